@@ -1,0 +1,52 @@
+"""A row as tokens: what the data hands to the engine."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Span:
+    tokens: NDArray[np.int32]
+    trained: NDArray[np.bool_]  # whether predicting each token counts; never the first token of a sequence
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+@dataclass(frozen=True)
+class Example:
+    """One sequence, the trunk; or several, each the trunk followed by one branch.
+
+    A pair's trunk is its prompt and its branches are (chosen, rejected). No span is empty, and a trunk that has
+    branches has no trained token.
+    """
+
+    trunk: Span
+    branches: tuple[Span, ...] = ()
+    label: int | None = None  # classify: the index of the row's class
+    row: int = 0  # its number in its source, as messages give it
+    cut: bool = False
+    query: str = ""  # the prompt as its author wrote it
+    columns: Mapping[str, Any] = field(default_factory=dict)  # ppo, grpo: the row's other cells
+    # What an objective worked out beforehand, each with a value a sequence or a value a trained token.
+    given: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.trunk) + sum(map(len, self.branches))
+
+    @property
+    def trained_tokens(self) -> int:
+        return sum(int(span.trained.sum()) for span in (self.trunk, *self.branches))
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What the planner must know of the data."""
+
+    largest: tuple[tuple[int, ...], ...]  # (trunk, *branches) lengths of the batch_size largest examples, largest first
+    mean_tokens: float
+    mean_trained: float

@@ -1,0 +1,1 @@
+"""Trace memory, estimate time, choose a Plan."""

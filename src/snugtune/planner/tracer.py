@@ -1,0 +1,87 @@
+"""Count the bytes that are alive while PyTorch code runs, on any device and above all on `meta`."""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+GRAIN = 512  # CUDA's allocator rounds every block up to this
+
+
+@dataclass
+class Block:
+    size: int
+    owner: str
+
+
+class Tracer(TorchDispatchMode):
+    """Within `with Tracer()`, every new storage on `device` is charged to the current `owner` until it is freed."""
+
+    def __init__(self, device: str = "meta") -> None:
+        super().__init__()
+        self.device = device
+        self.owner = "other"
+        self.live = 0
+        self.held: Counter[str] = Counter()
+        self.peak = 0
+        self.held_at_peak: Counter[str] = Counter()
+        self._blocks: dict[int, Block] = {}
+
+    def charge(self, tensors: Iterable[Tensor], owner: str) -> None:
+        """Charge these tensors to `owner`, whether they were made before the trace or in it."""
+        for tensor in tensors:
+            block = self._blocks.get(id(tensor.untyped_storage())) or self._open(tensor)
+            self.held[block.owner] -= block.size
+            self.held[owner] += block.size
+            block.owner = owner
+        self._note_peak()
+
+    def reset_peak(self) -> None:
+        self.peak = 0
+        self._note_peak()
+
+    def allocated(self, op: Any, tensor: Tensor) -> None:
+        """Called for each new storage, once it is counted. Subclasses watch here."""
+
+    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Carry out one operator. Subclasses stand in here for those that `meta` lacks."""
+        return op(*args, **kwargs)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = self.run(func, args, kwargs or {})
+        if func.is_view or func._schema.is_mutable:
+            return result
+        for tensor in (result,) if isinstance(result, Tensor) else tree_leaves(result):
+            if self._is_new(tensor):
+                self._open(tensor)
+                self._note_peak()
+                self.allocated(func, tensor)
+        return result
+
+    def _is_new(self, value: Any) -> bool:
+        if not isinstance(value, Tensor) or value.device.type != self.device or value.layout != torch.strided:
+            return False
+        return id(value.untyped_storage()) not in self._blocks
+
+    def _open(self, tensor: Tensor) -> Block:
+        storage = tensor.untyped_storage()
+        block = self._blocks[id(storage)] = Block(-(-storage.nbytes() // GRAIN) * GRAIN, self.owner)
+        weakref.finalize(storage, self._close, id(storage)).atexit = False
+        self.live += block.size
+        self.held[block.owner] += block.size
+        return block
+
+    def _close(self, key: int) -> None:
+        block = self._blocks.pop(key)
+        self.live -= block.size
+        self.held[block.owner] -= block.size
+
+    def _note_peak(self) -> None:
+        if self.live > self.peak:
+            self.peak, self.held_at_peak = self.live, +self.held

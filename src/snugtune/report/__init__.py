@@ -1,0 +1,1 @@
+"""What users read: progress, plans, data and reports."""

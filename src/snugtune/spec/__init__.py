@@ -1,0 +1,1 @@
+"""What a job is, how it is fitted, and the cards it can run on. Nothing here imports torch."""

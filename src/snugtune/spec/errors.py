@@ -1,0 +1,30 @@
+"""The errors that are shown as a message, never as a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class SnugtuneError(Exception):
+    """Its text names the cause and the fix."""
+
+    exit_status = 1
+
+
+class InputError(SnugtuneError, ValueError):
+    """The job, its data or its model cannot be used as given."""
+
+    exit_status = 2
+
+
+class DoesNotFit(SnugtuneError):
+    """No Plan fits the memory at hand."""
+
+
+class TrainingStopped(SnugtuneError):
+    """A run ended early, with its weights as the last whole update left them."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence offering the known word most like `word`, or nothing."""
+    close = get_close_matches(word, list(known), n=1)
+    return f' Did you mean "{close[0]}"?' if close else ""

@@ -1,0 +1,254 @@
+"""The Job: what to learn. Flags, YAML keys and keyword arguments are all its fields."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError, model_validator
+
+from snugtune.spec.errors import InputError, nearest
+from snugtune.spec.sizes import MiB
+
+Task = Literal["sft", "classify", "reward", "dpo", "ppo", "grpo"]
+SAMPLING_TASKS = ("ppo", "grpo")
+PAIR_TASKS = ("reward", "dpo")
+MAX_JOB_FILE = MiB
+# How job.yaml records a DataFrame, generator or function that only the calling program holds.
+PYTHON_OBJECT = "python:"
+
+
+def _listed(value: Any) -> Any:
+    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+def _path_as_text(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    return str(Path(value).expanduser()) if isinstance(value, str) and value.startswith("~/") else value
+
+
+def _interval(value: Any) -> Any:
+    if value == "epoch":
+        return value
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        number = -1.0
+    if number >= 0 and number.is_integer():
+        return int(number)
+    if 0 < number < 1:
+        return number
+    raise ValueError('give a whole number of updates, a share of the run below 1, or "epoch"')
+
+
+def _count_or_all(value: Any) -> Any:
+    if value != "all" and not (str(value).isdecimal() and int(value) > 0):
+        raise ValueError('give a count of 1 or more, or "all"')
+    return value
+
+
+Text = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+Source = Annotated[Any, BeforeValidator(_path_as_text)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Interval = Annotated[int | float | Literal["epoch"], BeforeValidator(_interval)]
+
+# (LoRA, every weight)
+LEARNING_RATES = {
+    "sft": (2e-4, 2e-5),
+    "classify": (3e-4, 5e-5),
+    "reward": (1e-4, 1e-5),
+    "dpo": (5e-5, 1e-6),
+    "ppo": (5e-5, 2e-6),
+    "grpo": (5e-5, 2e-6),
+}
+BETAS = {"dpo": 0.1, "ppo": 0.02, "grpo": 0.0}
+
+
+def _field(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default=default, description=description, **limits)
+
+
+class Job(BaseModel):
+    """Everything that decides what a run learns, and the memory it may use."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    model: Text = Field(description="hub id, folder, or an earlier run's folder")
+    data: Source = _field(None, "file, folder or hub data set to train on")
+    eval_data: Source = _field(None, "rows to evaluate on")
+    eval_fraction: float | None = _field(
+        None, "share held out when there is no eval_data (default: 5%, at most 200 rows); 0 for none", ge=0, lt=1
+    )
+    task: Task | None = _field(None, "read from the columns where they leave no doubt")
+    text_column: str | None = _field(None, "the column of plain text, where its name does not tell")
+    prompt_column: str | None = _field(None, "the column of prompts, where its name does not tell")
+    answer_column: str | None = _field(None, "the column of answers, where its name does not tell")
+    label_column: str | None = _field(None, "the column of labels, where its name does not tell")
+    skip_bad_rows: bool = _field(False, "leave out rows that cannot be read, and count them")
+    out: Text | None = _field(None, "the run's folder (default: runs/MODEL-TASK)")
+    overwrite: bool = _field(False, "discard the run that is in `out` and start afresh")
+
+    tune: Literal["lora", "full"] = _field("lora", "train adapters, or every weight")
+    lora_rank: int = _field(16, "rank of each adapter", ge=1, le=4096)
+    lora_alpha: float | None = _field(None, "adapters are scaled by alpha / rank (default: twice the rank)", gt=0)
+    lora_dropout: float = _field(0.0, "dropout on the adapters' inputs", ge=0, lt=1)
+    lora_targets: Names = _field((), "names of the projections to adapt (default: every projection)")
+    train_embeddings: bool = _field(False, "train the embedding and output matrices beside the adapters")
+    add_tokens: Names = _field((), "new tokens for the vocabulary; the embeddings are then trained")
+    quantize: Literal["none", "nf4"] = _field("none", "store the frozen weights in 4 bits; this changes results")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = _field(
+        "auto", "auto is bfloat16 where the hardware has it, else float16 on a card and float32 on a CPU"
+    )
+
+    batch_size: int | None = _field(
+        None, "rows (pairs, prompts) per update (default: 8; 32 for classify)", ge=1, le=2**20
+    )
+    epochs: float | None = _field(None, "passes over the data (default: 1, or as max_steps needs)", gt=0)
+    max_steps: int | None = _field(None, "number of updates; it overrides epochs", ge=1)
+    learning_rate: float | None = _field(None, "peak rate (default: by task and tune)", ge=0)
+    schedule: Literal["cosine", "linear", "constant"] | None = _field(
+        None, "how the rate falls after the warm-up (default: linear; constant for ppo and grpo)"
+    )
+    warmup: Interval = _field(0.05, "updates, or share of the run, over which the rate rises")
+    weight_decay: float = _field(0.0, "decoupled decay of matrices", ge=0)
+    max_grad_norm: float = _field(1.0, "clip the gradient's global norm to this; 0 for no clipping", ge=0)
+    optimizer: Literal["adamw", "adamw_8bit"] = _field("adamw", "adamw_8bit keeps its moments in a byte each")
+    seed: int = _field(0, "seeds shuffling, new weights, dropout, sampling and rounding", ge=0, lt=2**63)
+
+    max_length: int | None = _field(None, "most tokens of prompt plus answer (default: the model's context)", ge=2)
+    max_prompt_length: int | None = _field(None, "most tokens of a prompt", ge=1)
+    max_new_tokens: int | None = _field(None, "most tokens of a sampled answer (default: 256)", ge=1)
+    temperature: float = _field(1.0, "sampling temperature", gt=0)
+    top_p: float = _field(1.0, "sample among the likeliest tokens that hold this share", gt=0, le=1)
+    top_k: int = _field(0, "sample among this many likeliest tokens; 0 for all", ge=0)
+    group_size: int = _field(8, "grpo: answers sampled for each prompt", ge=2, le=4096)
+    ppo_epochs: int | None = _field(None, "optimizer steps on each rollout (default: 4 for ppo, 1 for grpo)", ge=1)
+    reward: Source = _field(None, "ppo, grpo: a function, file.py:function, or a reward or classifier run")
+    beta: float | None = _field(None, "the DPO or KL weight (default: 0.1 dpo, 0.02 ppo, 0 grpo)", ge=0)
+    dpo_loss: Literal["sigmoid", "ipo"] = _field("sigmoid", "dpo: which loss")
+    sft_weight: float = _field(0.0, "dpo: weight of an added SFT loss on the chosen answer", ge=0)
+
+    eval_every: Interval = _field(0.25, 'updates, share of the run, or "epoch"; 0 for only the start and the end')
+    save_every: Interval = _field(0, 'updates, share of the run, or "epoch"; a run also saves every ten minutes')
+    keep_checkpoints: Annotated[int | Literal["all"], BeforeValidator(_count_or_all)] = _field(2, 'a count, or "all"')
+    keep_best: bool = _field(False, "finish with the best evaluated weights")
+    report_to: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(_listed)] = _field(
+        (), "also send metrics to tensorboard or wandb"
+    )
+
+    memory: ByteSize | None = _field(None, "budget on the card, such as 12GiB; on a CPU, for the whole process")
+    host_memory: ByteSize | None = _field(None, "budget in host memory (default, for both: what is free now)")
+    gpu: str | None = _field(None, "plan: a card by name, such as t4, rtx4090 or a100-40gb")
+    gpus: int | None = _field(None, "number of cards", ge=1)
+    labels: int | None = _field(None, "plan without data: the number of classes", ge=2)
+
+    @model_validator(mode="after")
+    def _agrees_with_itself(self) -> "Job":
+        if self.tune == "full" and self.quantize != "none":
+            raise ValueError("Quantised weights cannot be trained. Use tune: lora, or quantize: none.")
+        if self.eval_data is not None and self.eval_fraction:
+            raise ValueError("Give eval_data or eval_fraction, not both.")
+        if self.task == "dpo" and self.beta == 0:
+            raise ValueError("With beta 0, DPO's loss does not depend on the model. Use a beta such as 0.1.")
+        for name in ("memory", "host_memory"):
+            size = getattr(self, name)
+            if size is not None and size < MiB:
+                raise ValueError(f"{name}: {int(size)} bytes is too little. Give a unit, as in 12GiB.")
+        return self
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str] | None = None, /, **fields: Any) -> "Job":
+        """The job in the YAML file at `path`, if any, with `fields` laid over it."""
+        fields = (_read_yaml(Path(path)) if path is not None else {}) | fields
+        for name in fields:
+            if name not in cls.model_fields:
+                raise InputError(unknown_option(name))
+        try:
+            return cls(**{name: value for name, value in fields.items() if value is not None})
+        except ValidationError as error:
+            raise InputError("\n".join(_explain(problem) for problem in error.errors())) from None
+
+    def but(self, **changes: Any) -> "Job":
+        return Job.read(**(dict(self) | changes))
+
+    def filled(self, task: Task) -> "Job":
+        """This job with every default that depends on its task filled in."""
+        samples = task in SAMPLING_TASKS
+        defaults = {
+            "out": f"runs/{Path(self.model).name}-{task}",
+            "lora_alpha": 2.0 * self.lora_rank,
+            "batch_size": 32 if task == "classify" else 8,
+            "epochs": None if self.max_steps else 1.0,
+            "learning_rate": LEARNING_RATES[task][self.tune == "full"],
+            "schedule": "constant" if samples else "linear",
+            "max_new_tokens": 256 if samples else None,
+            "ppo_epochs": {"ppo": 4, "grpo": 1}.get(task),
+            "beta": BETAS.get(task),
+        }
+        return self.but(task=task, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
+
+    def record(self) -> dict[str, Any]:
+        """Plain values for job.yaml: paths are absolute, and Python objects appear by name."""
+        plain = self.model_dump(mode="json", exclude={"data", "eval_data", "reward"})
+        sources = {name: _recorded(getattr(self, name)) for name in ("model", "data", "eval_data", "reward")}
+        plain |= sources | {"out": self.out and str(Path(self.out).absolute()), "overwrite": False}
+        return {name: plain[name] for name in Job.model_fields}
+
+
+def _recorded(source: Any) -> str | None:
+    if source is None:
+        return None
+    if not isinstance(source, str):
+        return PYTHON_OBJECT + getattr(source, "__name__", type(source).__name__)
+    file = re.sub(r"(?<=\.py):\w+$", "", source)
+    return str(Path(file).absolute()) + source[len(file) :] if os.path.lexists(file) else source
+
+
+_SPLIT = " batch_size is the rows per update; snugtune chooses how to split and fit them."
+_HABITS = {
+    "gradient_accumulation_steps": _SPLIT,
+    "per_device_train_batch_size": _SPLIT,
+    "gradient_checkpointing": " snugtune decides for each layer whether to recompute it.",
+    "lr": ' Did you mean "learning_rate"?',
+    "output_dir": ' Did you mean "out"?',
+    "lora_r": ' Did you mean "lora_rank"?',
+}
+
+
+def unknown_option(name: str) -> str:
+    return f'There is no option "{name}".' + (_HABITS.get(name) or nearest(name, Job.model_fields))
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    message = problem["msg"].removeprefix("Value error, ")
+    if not problem["loc"]:
+        return message
+    if problem["type"] == "missing":
+        return "No model was given. Name a hub id or a folder with --model."
+    given = problem["input"]
+    shown = repr(given)[:80] if isinstance(given, str | int | float) else f"a {type(given).__name__}"
+    return f"{problem['loc'][0]} cannot be {shown}: {message[0].lower()}{message[1:]}."
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_JOB_FILE:
+            raise InputError(f"{path} is over 1 MiB, too large for a job file. Data goes after --data.")
+        fields = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: cannot read the job file ({error.strerror}).") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path} is not a YAML job file. Data goes after --data.\n{error}") from None
+    if not isinstance(fields, dict):
+        raise InputError(f'{path} should hold lines such as "model: ...". Data goes after --data.')
+    fields = {str(name).replace("-", "_"): value for name, value in fields.items()}
+    # Inputs are looked for beside the job file first, so that a job runs from any folder.
+    for name in ("model", "data", "eval_data", "reward"):
+        if isinstance(fields.get(name), str):
+            beside = str(path.parent / fields[name])
+            if _recorded(beside) != beside or os.path.lexists(beside):
+                fields[name] = beside
+    return fields
