@@ -1,0 +1,46 @@
+"""The form in which rows became tokens, kept with a run so that prediction and export use the same."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from snugtune.data.template import Template
+from snugtune.data.tokens import tokens_of
+
+_PLAIN = (
+    "{% for message in messages %}"
+    "{{ message['role'] | capitalize }}:{{ '' if message['content'][:1] in (' ', '\\n') else ' ' }}"
+    "{{ message['content'] }}{{ eos_token if message['role'] == 'assistant' else '' }}{{ '\\n\\n' }}"
+    "{% endfor %}{{ 'Assistant:' if add_generation_prompt else '' }}"
+)
+
+
+@dataclass(frozen=True)
+class PromptFormat:
+    """`text`: as it stands. `chat`: through the model's chat template. `plain`: "User: ...", for a base model."""
+
+    kind: Literal["text", "chat", "plain"] = "text"
+
+
+def dialogue_format(tokenizer: Any) -> PromptFormat:
+    return PromptFormat("chat" if tokenizer.chat_template else "plain")
+
+
+def export_template(tokenizer: Any, format: PromptFormat) -> str | None:
+    """The chat template that a base model's tokenizer needs to reproduce the training form, if it needs one."""
+    if format.kind != "plain":
+        return None
+    starts = tokens_of(tokenizer).opening == [tokenizer.bos_token_id]
+    return "{{ bos_token }}" * starts + _PLAIN
+
+
+def template_of(tokenizer: Any, format: PromptFormat) -> Template:
+    """What chats go through. A run on plain text can still be handed a chat."""
+    if format.kind != "plain":
+        format = dialogue_format(tokenizer)
+    return Template(tokenizer, export_template(tokenizer, format))
+
+
+def end_tokens(tokenizer: Any, format: PromptFormat) -> tuple[int, ...]:
+    """The ids that end an answer, the one that training puts there first."""
+    turn = tokens_of(tokenizer).added.get(template_of(tokenizer, format).end) if format.kind == "chat" else None
+    return tuple(dict.fromkeys(token for token in (turn, tokenizer.eos_token_id) if token is not None))

@@ -1,0 +1,77 @@
+"""The classes of a classifier: the user's labels, in order, with their names."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from snugtune.data.records import BadRow, listed, quoted
+from snugtune.data.rows import Row
+from snugtune.spec.errors import InputError, nearest
+
+
+@dataclass(frozen=True)
+class Classes:
+    names: tuple[str, ...]
+    values: tuple[Any, ...]
+
+    @cached_property
+    def _by_name(self) -> dict[str | None, int]:
+        return {name: index for index, name in enumerate(self.names)}
+
+    @cached_property
+    def _by_label(self) -> dict[str | None, int]:
+        return self._by_name | {str(value): index for index, value in enumerate(self.values)}
+
+    def index(self, row: Row) -> int:
+        index = self._by_name.get(row.label_name, self._by_label.get(str(row.label)))
+        if index is None:
+            hint = nearest(str(row.label), self.names).rstrip("?") or f" The labels are {listed(self.values)}"
+            raise BadRow(
+                f"the label {quoted(row.label)} is not among the training labels", f"{hint.strip()}. Correct it"
+            )
+        return index
+
+
+def _natural(value: int | str) -> tuple[Any, ...]:
+    """Numbers in their order, then words with "class2" before "class10"."""
+    if isinstance(value, int):
+        return 0, value
+    pieces = re.split(r"([0-9]{1,18})", value.casefold())
+    return 1, [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], value
+
+
+class LabelCensus:
+    """The labels met in a scan, numbered in the order they came."""
+
+    def __init__(self) -> None:
+        self.seen: dict[Any, int] = {}
+        self._names: dict[Any, str] = {}
+        self._owners: dict[str, Any] = {}
+
+    def add(self, row: Row) -> int:
+        label, name = row.label, row.label_name
+        if name is not None:
+            if self._names.get(label, name) != name:
+                earlier = quoted(self._names[label])
+                raise BadRow(f"the label {quoted(label)} is named {quoted(name)} here, but {earlier} in earlier rows")
+            if self._owners.setdefault(name, label) != label:
+                raise BadRow(f"{quoted(name)} names both the labels {listed([self._owners[name], label])}")
+            self._names[label] = name
+        return self.seen.setdefault(label, len(self.seen))
+
+    def classes(self, source: str) -> Classes:
+        if len(self.seen) < 2:
+            raise InputError(
+                f"{source}: every row read has the label {listed(self.seen)}, so there is nothing to tell apart.\n"
+                "Add rows of another class, or name the right column with --label-column."
+            )
+        values = tuple(sorted(self.seen, key=_natural))
+        return Classes(tuple(self._names.get(value, str(value)) for value in values), values)
+
+
+def lookalikes(names: Sequence[str]) -> list[str]:
+    spellings = Counter(name.casefold() for name in names)
+    return [name for name in names if spellings[name.casefold()] > 1]

@@ -1,0 +1,79 @@
+"""The largest examples and the number of cut rows, found by tokenising as few rows as will prove them."""
+
+import heapq
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from snugtune.data.cuts import Limits
+from snugtune.data.example import Example
+from snugtune.data.rows import Row
+from snugtune.data.store import Store
+from snugtune.spec.sizes import MiB
+
+Shape = tuple[int, ...]  # lengths of a trunk and its branches
+# Bytes of rows to tokenise before training starts, each row counting for a little more than itself. It is work and
+# not time, so that the same data always gives the same Plan.
+BUDGET = 8 * MiB
+_PER_ROW = 256
+
+
+def shape_of(example: Example) -> Shape:
+    return len(example.trunk), *map(len, example.branches)
+
+
+def bounding_shape(longest: int, total: int) -> Shape:
+    """A shape as costly as any whose longest sequence and whole have these lengths."""
+    if total <= longest:
+        return (longest,)
+    full, rest = divmod(total - 1, longest - 1)
+    return (1, longest, longest) if full == 2 and rest == 1 else (1, *[longest - 1] * full, *[rest] * (rest > 0))
+
+
+def largest(shapes: Iterable[Shape], count: int) -> tuple[Shape, ...]:
+    return tuple(heapq.nlargest(count, shapes, key=sum))
+
+
+class Lengths:
+    def __init__(self, store: Store, encode: Callable[[Row], Example], limits: Limits, count: int) -> None:
+        self._store, self._encode = store, encode
+        self.cut = self.made_identical = 0
+        self.first_cut: int | None = None
+        longest, total = np.asarray(store.longest), np.asarray(store.total)
+        self._unsure = longest > min(limits.length, limits.prompt)  # could be cut, and not yet tokenised
+        order = np.lexsort((-longest, -total))
+        found: list[tuple[int, Shape]] = []  # a heap of the `count` largest
+        self._spent = done = 0
+        for index in order:
+            if self._spent > BUDGET or (len(found) == count and total[index] <= found[0][0]):
+                break
+            shape = shape_of(self._measure(index))
+            (heapq.heappushpop if len(found) == count else heapq.heappush)(found, (sum(shape), shape))
+            done += 1
+        rest = [i for i in order[done : done + count] if len(found) < count or total[i] > found[0][0]]
+        bounds = [bounding_shape(min(int(longest[i]), limits.length), int(total[i])) for i in rest]
+        self.largest = largest([shape for _, shape in found] + bounds, count)
+        self.count_cuts(BUDGET)
+
+    def _measure(self, index: int) -> Example:
+        row = self._store[index]
+        example = self._encode(row)
+        self._spent += self._store.size_on_disk(index) + _PER_ROW
+        self._unsure[index] = False
+        if example.cut:
+            self.cut += 1
+            self.first_cut = min(self.first_cut or row.number, row.number)
+            if len(row.answers) == 2 and repr(row.answers[0]) != repr(row.answers[1]):
+                self.made_identical += np.array_equal(*(branch.tokens for branch in example.branches))
+        return example
+
+    @property
+    def exact(self) -> bool:
+        return not self._unsure.any()
+
+    def count_cuts(self, budget: float = float("inf")) -> int:
+        for index in np.flatnonzero(self._unsure):
+            if self._spent > budget:
+                break
+            self._measure(index)
+        return self.cut

@@ -1,0 +1,102 @@
+"""What every reader yields: numbered records, and the faults that take a record's place."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from snugtune.spec.sizes import MiB
+
+MAX_ROW_BYTES = 4 * MiB
+MAX_DEPTH = 32
+MAX_MESSAGES = 1000
+
+
+class BadRow(Exception):
+    """What is wrong with one row, and how to mend it. Whoever reads the rows adds where it is."""
+
+    def __init__(self, cause: str, fix: str = "Correct it") -> None:
+        super().__init__(cause, fix)
+        self.cause, self.fix = cause, fix
+
+
+# (file or source, row number, cells by column name)
+Record = tuple[str, int, dict[Any, Any] | BadRow]
+Records = Iterator[Record]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What readers need to know of the job, and where they leave word of what they passed over."""
+
+    known: frozenset[str]  # column names that mark a header
+    notes: list[str] = field(default_factory=list)
+    for_eval: bool = False
+
+
+def too_large() -> BadRow:
+    return BadRow(f"it is over the limit of {MAX_ROW_BYTES // MiB} MiB a row", "Split it into shorter rows")
+
+
+def too_deep() -> BadRow:
+    return BadRow(f"its lists and objects are nested over the limit of {MAX_DEPTH} deep", "Flatten it")
+
+
+@lru_cache(maxsize=4096)
+def column_key(name: Any) -> str:
+    """A column's name without the case, spacing and invisible marks that differ from one export to the next."""
+    return re.sub(r"[\s_\-\ufeff\u200b]+", "_", str(name).casefold()).strip("_")
+
+
+def as_cells(value: Any) -> dict[Any, Any] | BadRow:
+    """A row may also be a bare string, or a bare list of messages."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, str):
+        return {"text": value}
+    if isinstance(value, list | tuple) and value and hasattr(value[0], "keys"):
+        return {"messages": value}
+    if hasattr(value, "keys"):
+        return dict(value)
+    return BadRow(f"it is {kind_of(value)}, with no named columns", 'Write it as an object such as {"text": "..."}')
+
+
+def kind_of(value: Any) -> str:
+    kinds = {dict: "an object", list: "a list", int: "a number", float: "a number", type(None): "empty", str: "text"}
+    return kinds.get(type(value), f"a {type(value).__name__}")
+
+
+def is_missing(value: Any) -> bool:
+    # pandas has three ways to say so, and its NA cannot be compared.
+    return (
+        value is None or (isinstance(value, float) and value != value) or type(value).__name__ in ("NAType", "NaTType")
+    )
+
+
+def plain_value(value: Any, depth: int = 0) -> Any:
+    """Lists and dicts in place of arrays and tuples, within the limit on nesting."""
+    if isinstance(value, str):
+        return value
+    if depth > MAX_DEPTH:
+        raise too_deep()
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: plain_value(item, depth + 1) for key, item in value.items()}
+    return [plain_value(item, depth + 1) for item in value] if isinstance(value, list | tuple) else value
+
+
+def quoted(value: Any) -> str:
+    """A user's value, short and on one line, for a message."""
+    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value)[:60])
+    return f'"{text}..."' if len(str(value)) > 60 else f'"{text}"'
+
+
+def listed(values: Any, most: int = 12) -> str:
+    values = list(values)
+    return ", ".join(map(quoted, values[:most])) + (f" and {len(values) - most} more" if len(values) > most else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)

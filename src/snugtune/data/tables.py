@@ -1,0 +1,154 @@
+"""CSV, TSV and Excel: finding the separator and the header, and keeping every cell as it was typed."""
+
+import csv
+import datetime
+import re
+import warnings
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+from snugtune.data.lines import lines, undecoded
+from snugtune.data.records import MAX_ROW_BYTES, BadRow, Reading, Records, column_key, counted, quoted, too_large
+from snugtune.spec.errors import InputError
+
+Line = tuple[int, list[str] | BadRow]
+_HEADER_WITHIN = 30  # rows that are not empty
+
+
+def read_csv(path: Path, reading: Reading) -> Records:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))  # the module has no limit per reader
+
+    def fit(separator: str) -> tuple[int, int]:
+        head = list(islice(_split(path, separator), _HEADER_WITHIN))
+        index, known = _header(head, reading)
+        widths = [len(cells) for _, cells in head[index:] if isinstance(cells, list)]
+        # A name for a single column has no separator in it, and then the file's own kind decides.
+        return known, widths.count(widths[0]) if widths and widths[0] > 1 else 0
+
+    separator = max("\t,;|" if ".tsv" in path.name.lower() else ",;\t|", key=fit)
+    head = list(islice(_split(path, separator), _HEADER_WITHIN))
+    header = head[_header(head, reading)[0]][1] if head else []
+    spaced = isinstance(header, list) and len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+    return _records(str(path), _split(path, separator, spaced), reading)
+
+
+def _split(path: Path, separator: str, spaced: bool = False) -> Iterator[Line]:
+    """The rows that are not empty, each numbered by the line it starts on."""
+    source = lines(path)
+    again: deque[tuple[int, str | BadRow]] = deque()
+    taken: list[tuple[int, Any]] = []
+
+    def feed() -> Iterator[str]:
+        while line := again.popleft() if again else next(source, None):
+            taken.append(line)
+            if isinstance(line[1], BadRow):
+                raise line[1]
+            yield line[1]
+
+    while True:
+        try:
+            for cells in csv.reader(feed(), delimiter=separator, strict=True, skipinitialspace=spaced):
+                number, text = taken[0][0], "".join(cells)
+                taken.clear()
+                if text.strip():
+                    yield number, undecoded(text) or cells
+            return
+        except (csv.Error, BadRow) as error:
+            # An open quote swallows the lines after it. They are rows of their own, so read them again.
+            number, first = taken[0]
+            again.extendleft(reversed(taken[1:]))
+            taken.clear()
+            if isinstance(first, BadRow):
+                yield number, first
+            elif separator == "\t":  # most programs write TSV with no quoting at all
+                yield number, undecoded(first) or first.removesuffix("\n").split("\t")
+            elif "field limit" in str(error):
+                yield number, BadRow(f"a quote is never closed, or {too_large().cause}")
+            else:
+                fix = 'Put the whole cell in quotes and double each quote inside it ("")'
+                yield number, BadRow("a quote is not closed where its cell ends", fix)
+
+
+def _header(head: list[Line], reading: Reading) -> tuple[int, int]:
+    """Which of the first rows is the header, and how many known names it has. Titles have fewer cells."""
+    rows = [[cell for cell in cells if cell.strip()] if isinstance(cells, list) else [] for _, cells in head]
+    if not rows:
+        return 0, 0
+    known = [len({column_key(cell[:100]) for cell in cells} & reading.known) for cells in rows]
+    if max(known):
+        return known.index(max(known)), max(known)
+    usual = Counter(map(len, rows)).most_common(1)[0][0]
+    # pandas leaves the name of its index column empty.
+    return next(i for i, cells in enumerate(rows) if len(cells) >= min(usual, max(2, usual - 1))), 0
+
+
+def _records(name: str, rows: Iterator[Line], reading: Reading, pad: bool = False) -> Records:
+    head = list(islice(rows, _HEADER_WITHIN))
+    if not head:
+        return
+    index, _ = _header(head, reading)
+    number, header = head[index]
+    if isinstance(header, BadRow):
+        raise InputError(f"{name}, row {number}: {header.cause}.\n{header.fix}.")
+    if index:
+        reading.notes.append(f"{name}: the header is row {number}; passed over {counted(index, 'row')} above it.")
+    names = [cell.strip() for cell in header]
+    for key, times in Counter(map(column_key, names)).items():
+        if times > 1 and key in reading.known:
+            raise InputError(f"{name}, row {number}: {times} columns are named {quoted(key)}.\nRename all but one.")
+    width = max(i for i, cell in enumerate(names) if cell) + 1
+    for number, cells in chain(head[index + 1 :], rows):
+        if isinstance(cells, BadRow):
+            yield name, number, cells
+        elif cells == header:
+            continue  # files that were joined repeat it
+        elif (len(cells) < width and not pad) or (len(cells) > width and "".join(cells[width:]).strip()):
+            cause = f"it has {counted(len(cells), 'cell')}, but the header has {width}"
+            fix = "Add the missing cells" if len(cells) < width else "Put quotes around a cell that holds the separator"
+            yield name, number, BadRow(cause, "Give each column a name" if pad else fix)
+        else:
+            yield name, number, dict(zip(names[:width], cells + [""] * (width - len(cells)), strict=False))
+
+
+def read_excel(path: Path, reading: Reading) -> Records:
+    import openpyxl
+
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which hold no data
+            book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+    except (BadZipFile, KeyError, ValueError, SyntaxError) as error:
+        raise InputError(f"{path} is not an Excel workbook ({error}).\nSave it again as .xlsx or CSV.") from None
+    try:
+        sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        heads = {sheet: head for sheet in sheets if (head := list(islice(_sheet_rows(sheet), _HEADER_WITHIN)))}
+        if heads:
+            sheet = max(heads, key=lambda sheet: _header(heads[sheet], reading)[1])
+            if len(heads) > 1:
+                reading.notes.append(f"{path}: read only the sheet {quoted(sheet.title)}, of {len(heads)}.")
+            yield from _records(str(path), _sheet_rows(sheet), reading, pad=True)
+    finally:
+        book.close()
+
+
+def _sheet_rows(sheet: Any) -> Iterator[Line]:
+    sheet.reset_dimensions()  # some programs record a wrong extent, which would hide rows
+    rows: Iterable[Any] = sheet.iter_rows()
+    for number, row in enumerate(rows, 1):
+        cells = [_as_shown(cell) for cell in row]
+        if "".join(cells).strip():
+            yield number, cells
+
+
+def _as_shown(cell: Any) -> str:
+    value = cell.value
+    if isinstance(value, str):
+        return value.replace("_x000D_", "").replace("\r\n", "\n")
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date().isoformat()
+    if type(value) is int and re.fullmatch("00+", cell.number_format):
+        return str(value).zfill(len(cell.number_format))
+    return "" if value is None else f"{value:.15g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,161 @@
+"""Chats through a chat template, and where each answer lies in the result.
+
+Nothing here knows a model family: what a template can do is found by rendering small probes.
+"""
+
+import json
+import re
+from functools import cached_property
+from os.path import commonprefix
+from typing import Any
+
+from jinja2 import TemplateError
+
+from snugtune.data.chats import Chat, Message
+from snugtune.data.records import BadRow
+from snugtune.data.tokens import Marked, any_of, tokens_of
+from snugtune.spec.errors import InputError
+
+Tools = list[dict[str, Any]] | None
+_MARK = "Qz7mark"
+_USER: Message = {"role": "user", "content": "a"}
+_ANSWER: Message = {"role": "assistant", "content": "b"}
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _call(name: str) -> Message:
+    call = {"id": "call00001", "type": "function", "function": {"name": name, "arguments": {"a": 1}}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+class Template:
+    def __init__(self, tokenizer: Any, source: str | None) -> None:
+        """`source` replaces the tokenizer's own template."""
+        self._tokenizer, self._source, self._tokens = tokenizer, source, tokens_of(tokenizer)
+        try:
+            closing = self.render([_USER, _ANSWER | {"content": _MARK}]).partition(_MARK)[2]
+        except BadRow as fault:
+            raise InputError(f"A question with its answer cannot be written out: {fault.cause}.") from None
+        found = any_of(filter(str.strip, self._tokens.added)).search(closing)
+        self.end: str = found[0] if found else tokenizer.eos_token
+        if not self.end:
+            raise InputError("This model's tokenizer has no end token, so it cannot learn answers.\nUse another model.")
+        self._ends = any_of({self.end, tokenizer.eos_token or self.end})
+
+    def render(self, chat: Chat, tools: Tools = None, generate: bool = False) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                chat, tools=tools, chat_template=self._source, add_generation_prompt=generate, tokenize=False
+            )
+        except (TemplateError, TypeError, ValueError, LookupError) as error:
+            raise BadRow(f"the model's chat template refuses it ({str(error)[:200]})") from None
+
+    def _shows(self, chat: Chat, tools: Tools = None) -> bool:
+        try:
+            return _MARK in self.render(chat, tools, generate=chat[-1]["role"] != "assistant")
+        except BadRow:
+            return False
+
+    @cached_property
+    def _has_system(self) -> bool:
+        return self._shows([{"role": "system", "content": _MARK}, _USER])
+
+    @cached_property
+    def _has_calls(self) -> bool:
+        result = {"role": "tool", "content": _MARK, "tool_call_id": "call00001", "name": "f"}
+        return self._shows([_USER, _call(_MARK)]) and self._shows([_USER, _call("f"), result])
+
+    @cached_property
+    def _has_tools(self) -> bool:
+        function = {"name": _MARK, "description": "a", "parameters": {"type": "object", "properties": {}}}
+        return self._shows([_USER], [{"type": "function", "function": function}])
+
+    @cached_property
+    def _has_reasoning(self) -> bool:
+        return self._shows([_USER, _ANSWER | {"reasoning_content": _MARK}])
+
+    @cached_property
+    def rewrites(self) -> bool:
+        """Whether a turn can read differently once it is history."""
+        chat = [{"role": "system", "content": "s"}, _USER, _ANSWER | {"content": "<think>\nr\n</think>\n\nb"}]
+        try:
+            return len(self.answers(*self.adapted([*chat, _USER, _ANSWER], None), first=0)) > 1
+        except BadRow:
+            return True
+
+    @cached_property
+    def overhead(self) -> tuple[int, int]:
+        """No fewer tokens than the template adds to a chat, and to each message in it."""
+        one, two = (self._tokens.count(self.render([_USER, _ANSWER] * n + [_USER], generate=True)) for n in (1, 2))
+        return one + self._tokens.count(self.render([_USER, _ANSWER])), two - one + 4
+
+    def adapted(self, chat: Chat, tools: Tools) -> tuple[Chat, Tools]:
+        """The chat, safe to render, with whatever the template would refuse or drop written into ordinary turns."""
+        chat, tools = self._tokens.literal(chat), self._tokens.literal(tools)
+        if tools and not self._has_tools:
+            listing = "You can call these tools:\n" + "\n".join(_json(tool["function"]) for tool in tools)
+            if chat[0]["role"] == "system":
+                listing = f"{chat.pop(0)['content']}\n\n{listing}"
+            chat, tools = [{"role": "system", "content": listing}, *chat], None
+        result: Chat = []
+        joins = False  # the last message was made a user's, and the next user's text belongs with it
+        for message in chat:
+            role, content = message["role"], message["content"]
+            if "reasoning_content" in message and not self._has_reasoning:
+                content = f"<think>\n{message.pop('reasoning_content')}\n</think>\n\n{content}"
+            if "tool_calls" in message and not self._has_calls:
+                calls = (f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message.pop("tool_calls"))
+                content = "\n".join(filter(None, (content, *calls)))
+            if role == "tool" and not self._has_calls:
+                role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
+            elif role == "system" and not self._has_system:
+                role = "user"
+            moved = role != message["role"]
+            if role == "user" and result and result[-1]["role"] == "user" and (joins or moved):
+                result[-1]["content"] += f"\n\n{content}"
+            else:
+                result.append(message | {"role": role, "content": content})
+            joins = moved
+        return result, tools
+
+    def answers(self, chat: Chat, tools: Tools, first: int) -> list[Marked]:
+        """Texts that hold each assistant turn from `first` on, each after exactly the prompt that would ask for it.
+
+        That is one text, unless the template rewrites earlier turns.
+        """
+        texts: list[Marked] = []
+        for index in range(max(first, 1), len(chat)):
+            if chat[index]["role"] == "assistant" and "weight" not in chat[index]:
+                prompt, answer = self._turn(chat[:index], chat[index], tools)
+                ranges = texts.pop()[1] if texts and prompt.startswith(texts[-1][0]) else []
+                texts.append((prompt + answer, [*ranges, (len(prompt), len(prompt) + len(answer))]))
+        return texts
+
+    def _turn(self, history: Chat, message: Message, tools: Tools) -> tuple[str, str]:
+        prompt, whole = self.render(history, tools, generate=True), self.render([*history, message], tools)
+        answer = whole[len(prompt) :]
+        if not whole.startswith(prompt):
+            before, _, after = self.render([*history, _ANSWER | {"content": _MARK}], tools).rpartition(_MARK)
+            start = len(commonprefix([before, whole]))
+            if before.startswith(prompt):  # the prompt closes a thought that this answer fills
+                prompt, answer = whole[:start], whole[start:]
+            else:  # the prompt has something that history lacks: the system text, or an opened thought
+                gap = "" if prompt[-1:].isspace() else before[len(before.rstrip()) :]
+                answer = gap + whole[start:]
+                opened = prompt[len(commonprefix([prompt, before])) :].strip()
+                if opened and message["content"].startswith(opened) and "tool_calls" not in message:
+                    answer = message["content"].removeprefix(opened).lstrip("\n") + after
+        if end := self._ends.search(answer):
+            return prompt, answer[: end.end()]
+        answer = answer.rstrip()
+        closed = "tool_calls" in message and re.search(f"(?:{self._tokens.special.pattern})$", answer)
+        return prompt, answer if closed else answer + self.end
+
+    def frame(self, chat: Chat, tools: Tools) -> tuple[int, int]:
+        """Tokens before the first user message's text, and from the end of a prompt's last text to the answer."""
+        first = next((index for index, message in enumerate(chat) if message["role"] == "user"), 0)
+        before, _, after = self.render([*chat[:first], _USER | {"content": _MARK}], tools, True).rpartition(_MARK)
+        return self._tokens.count(before), self._tokens.count(after)

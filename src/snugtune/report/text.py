@@ -1,0 +1,13 @@
+"""Users' text on a terminal."""
+
+import re
+
+from rich.text import Text
+
+# Control characters other than tab and newline, the marks that reorder text, and what UTF-8 cannot carry.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: str) -> Text:
+    """`text` as it reads: never markup, and with terminal escapes spelt out instead of obeyed."""
+    return Text(_UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text))
