@@ -208,18 +208,20 @@ def _recorded(source: Any) -> str | None:
 
 
 _SPLIT = " batch_size is the rows per update; snugtune chooses how to split and fit them."
-_HABITS = {
+_NO_SUCH = {
     "gradient_accumulation_steps": _SPLIT,
     "per_device_train_batch_size": _SPLIT,
     "gradient_checkpointing": " snugtune decides for each layer whether to recompute it.",
-    "lr": ' Did you mean "learning_rate"?',
-    "output_dir": ' Did you mean "out"?',
-    "lora_r": ' Did you mean "lora_rank"?',
 }
+_ELSEWHERE = {"lr": "learning_rate", "output_dir": "out", "dataset": "data", "r": "lora_rank"}
 
 
-def unknown_option(name: str) -> str:
-    return f'There is no option "{name}".' + (_HABITS.get(name) or nearest(name, Job.model_fields))
+def unknown_option(name: str, as_flag: bool = False) -> str:
+    def spelt(name: str) -> str:
+        return "--" + name.replace("_", "-") if as_flag else name
+
+    hint = _NO_SUCH.get(name) or nearest(spelt(_ELSEWHERE.get(name, name)), map(spelt, Job.model_fields))
+    return f'There is no option "{spelt(name)}".{hint}'
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

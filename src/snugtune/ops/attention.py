@@ -1,0 +1,172 @@
+"""Attention within a pack: no row sees another, and windows and soft caps hold.
+
+`Flex` is one fused kernel, for compiled layers on a card. `Blocks` is its twin for everywhere else: it cuts the pack
+into blocks and gives each to PyTorch's own fused attention. Both take (1, heads, tokens, size) and return
+(1, tokens, heads, size).
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.functional import dropout as drop
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from snugtune.ops.device import Device
+
+FLEX_BLOCK = 128
+GROUP = 96  # short rows share a masked block of up to this many tokens, to save on calls
+MASKED_BLOCK, CAPPED_BLOCK = 1024, 256  # queries at once where a mask, or the scores themselves, must exist
+
+
+class Attention(Protocol):
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Forest:
+    """Who may see whom, as `data.pack.Pack` lays it out."""
+
+    positions: NDArray[np.int64]
+    ends: NDArray[np.int64]
+    trees: Sequence[Sequence[int]]
+    causal: bool
+    window: int | None  # a token sees those fewer than this many positions away
+
+    def relations(self, bounds: Sequence[int]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """For each (query block, key block): whether some pair may be visible, and whether all surely are."""
+        first, last = np.array(bounds[:-1]), np.array(bounds[1:]) - 1
+        least_end, most_end = np.minimum.reduceat(self.ends, first), np.maximum.reduceat(self.ends, first)
+        if self.causal:
+            some = (first <= last[:, None]) & (first[:, None] < most_end)
+            every = (last <= first[:, None]) & (last[:, None] < least_end)
+        else:
+            some = (least_end <= most_end[:, None]) & (least_end[:, None] <= most_end)
+            every = (least_end == most_end[:, None]) & (least_end[:, None] == most_end)
+        if self.window:
+            low, high = np.minimum.reduceat(self.positions, first), np.maximum.reduceat(self.positions, first)
+            some &= np.maximum(low[:, None] - high, low - high[:, None]) < self.window
+            every &= np.maximum(high[:, None] - low, high - low[:, None]) < self.window
+        return some, every
+
+
+def _sees(q: Tensor, k: Tensor, positions: Tensor, ends: Tensor, causal: bool, window: int | None) -> Tensor:
+    seen = (k <= q) & (q < ends[k]) if causal else ends[q] == ends[k]
+    return seen & ((positions[q] - positions[k]).abs() < window) if window else seen
+
+
+class Flex:
+    def __init__(self, forest: Forest, device: Device) -> None:
+        size, causal, window = len(forest.ends), forest.causal, forest.window
+        positions, ends = (device.put(array.astype(np.int32)) for array in (forest.positions, forest.ends))
+
+        def listed(blocks: NDArray[np.bool_]) -> list[Tensor]:
+            counted = blocks.sum(-1), np.argsort(~blocks, axis=-1, kind="stable")
+            return [device.put(np.ascontiguousarray(array[None, None], dtype=np.int32)) for array in counted]
+
+        def mask(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+            return _sees(q, k, positions, ends, causal, window)
+
+        some, every = forest.relations(range(0, size + 1, FLEX_BLOCK))
+        (counts, blocks), (full_counts, full_blocks) = listed(some & ~every), listed(every)
+        self.mask = BlockMask.from_kv_blocks(counts, blocks, full_counts, full_blocks, FLEX_BLOCK, mask, (size, size))
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float) -> Tensor:
+        def capped(score: Tensor, *_: Tensor) -> Tensor:
+            return torch.tanh(score / cap) * cap if cap else score
+
+        groups = q.shape[1] // k.shape[1]
+        if groups & (groups - 1):  # some of its kernels need a power of two, and Falcon has 71
+            k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
+        mixed: Any = flex_attention(q, k, v, capped if cap else None, self.mask, scale, k.shape[1] != q.shape[1])
+        return mixed.transpose(1, 2)
+
+
+class Blocks:
+    def __init__(self, forest: Forest, device: Device, dtype: torch.dtype, capped: bool) -> None:
+        self.device, self.causal = device, forest.causal
+        bounds, whole = _bounds(forest, capped)
+        self.sizes = np.diff(bounds).tolist()
+        self.keys = [np.flatnonzero(row).tolist() for row in forest.relations(bounds)[0]]
+        positions, ends = device.put(forest.positions), device.put(forest.ends)
+        indices = torch.arange(bounds[-1], device=device.torch).split(self.sizes)
+        self.masks: list[Tensor | None] = []
+        for start, queries, keys in zip(bounds, indices, self.keys, strict=False):
+            if start in whole:
+                self.masks.append(None)
+                continue
+            seen = _sees(queries[:, None], _joined(indices, keys, 0), positions, ends, forest.causal, forest.window)
+            # Made additive here, once, or every layer would make and keep its own copy.
+            self.masks.append(torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf))
+
+    @torch.compiler.disable  # its loop differs from pack to pack
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float) -> Tensor:
+        qs, ks, vs = (x.split(self.sizes, 2) if len(self.sizes) > 1 else (x,) for x in (q, k, v))
+        outputs = []
+        for query, keys, mask in zip(qs, self.keys, self.masks, strict=True):
+            if cap:
+                arguments = (query, [ks[i] for i in keys], [vs[i] for i in keys], mask, scale, cap, dropout)
+                mixed = checkpoint(_capped, *arguments, use_reentrant=False, preserve_rng_state=dropout > 0)
+            else:
+                key, value = _joined(ks, keys, 2), _joined(vs, keys, 2)
+                mixed = fused(query, key, value, mask, self.causal and mask is None, scale, dropout, self.device)
+            outputs.append(mixed.transpose(1, 2))
+        return _joined(outputs, range(len(outputs)), 1)
+
+
+def _bounds(forest: Forest, capped: bool) -> tuple[list[int], set[int]]:
+    """Where blocks start, and the starts of those that are a whole trunk and so need no mask."""
+    bounds: list[int] = []
+    whole: set[int] = set()
+    grouping = False
+    for tree in forest.trees:
+        if grouping and tree[-1] - bounds[-1] <= GROUP:
+            continue
+        grouping = tree[-1] - tree[0] <= GROUP
+        if grouping:
+            bounds.append(tree[0])
+            continue
+        for start, end in pairwise(tree):
+            if start == tree[0] and not capped and end - start <= (forest.window or end):
+                bounds.append(start)
+                whole.add(start)
+            else:
+                bounds.extend(range(start, end, CAPPED_BLOCK if capped else MASKED_BLOCK))
+    return [*bounds, forest.trees[-1][-1]], whole
+
+
+def _joined(parts: Sequence[Tensor], chosen: Sequence[int], dim: int) -> Tensor:
+    return parts[chosen[0]] if len(chosen) == 1 else torch.cat([parts[index] for index in chosen], dim)
+
+
+def fused(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, dropout: float, device: Device
+) -> Tensor:
+    """PyTorch's attention, called so that it takes a kernel whose memory grows with the length and not its square."""
+    flash = device.capability >= (8, 0) and mask is None and q.dtype != torch.float32
+    if device.is_card and not flash and k.shape[1] != q.shape[1]:  # the memory-efficient kernel has no groups
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    if q.is_meta and (device.is_card or not dropout):
+        # `meta` would take the quadratic path, so name a kernel that allocates what the fused ones do.
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        return kernel(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)[0]
+    return scaled_dot_product_attention(
+        q, k, v, mask, dropout, causal, scale=scale, enable_gqa=k.shape[1] != q.shape[1]
+    )
+
+
+def _capped(
+    q: Tensor, keys: list[Tensor], values: list[Tensor], mask: Tensor, scale: float, cap: float, dropout: float
+) -> Tensor:
+    k, v = torch.cat(keys, 2), torch.cat(values, 2)
+    grouped = q.reshape(1, k.shape[1], -1, q.shape[-1])
+    scores = (grouped @ k.mT).view(*q.shape[:3], -1).float()
+    weights = drop((torch.tanh(scores * (scale / cap)) * cap + mask).softmax(-1).to(q.dtype), dropout)
+    return (weights.view(1, k.shape[1], -1, k.shape[2]) @ v).view(*q.shape[:3], -1)

@@ -1,0 +1,217 @@
+"""The place where a run computes: its memory, and copies between it and the host."""
+
+import ctypes
+import mmap
+import platform
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from snugtune.spec.sizes import GiB, MiB
+
+
+@dataclass
+class Transfer:
+    """Copies that may still be under way. It keeps their sources alive until they are waited for."""
+
+    copies: list[Tensor]
+    sources: Sequence[Tensor] = ()
+    done: torch.cuda.Event | None = None
+
+    def wait(self) -> list[Tensor]:
+        if self.done is not None:
+            self.done.wait()
+        self.sources, self.done = (), None
+        return self.copies
+
+
+class Device:
+    """What every device does. As it stands it serves `meta`, where nothing is held or timed."""
+
+    def __init__(self, name: str, capability: tuple[int, int] = (0, 0)) -> None:
+        self.torch = torch.device(name)
+        self.capability = capability  # (0, 0) for a CPU
+
+    @property
+    def is_card(self) -> bool:
+        return self.capability != (0, 0)
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, *, host: bool = False) -> Tensor:
+        """A tensor that lasts, here or in host memory."""
+        return torch.empty(shape, dtype=dtype, device=self.torch)
+
+    def moved(self, tensor: Tensor, *, host: bool) -> Tensor:
+        return self.empty(tensor.shape, tensor.dtype, host=host).copy_(tensor)
+
+    def put(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.torch)
+
+    def fetch(self, tensors: Sequence[Tensor]) -> Transfer:
+        """Start copying host tensors here, beside the work that is queued next."""
+        return Transfer([self.moved(tensor, host=False) for tensor in tensors])
+
+    def park(self, tensor: Tensor) -> Transfer:
+        """Start copying a tensor to the host, for a short stay."""
+        return Transfer([self.moved(tensor, host=True)], [tensor])
+
+    def random_state(self) -> Tensor:
+        return torch.get_rng_state()
+
+    def set_random_state(self, state: Tensor) -> None:
+        torch.set_rng_state(state)
+
+    def generator(self, *key: int) -> torch.Generator:
+        """A generator that depends on `key` alone."""
+        seed = int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0])
+        return torch.Generator("cuda" if self.torch.type == "cuda" else "cpu").manual_seed(seed)
+
+    @contextmanager
+    def randomness(self, state: Tensor) -> Iterator[None]:
+        """Let dropout draw from `state`, and leave the process's own generator as it was."""
+        before = self.random_state()
+        self.set_random_state(state)
+        try:
+            yield
+        finally:
+            self.set_random_state(before)
+
+    @contextmanager
+    def limited(self, budget: int, expected: int) -> Iterator[None]:
+        """Hold the process to `budget` bytes, given the peak that it is expected to reach."""
+        yield
+
+    def breathe(self) -> None:
+        """Called between layers and chunks, where little is in flight."""
+
+    def release(self) -> None:
+        """Finish queued work and give unused memory back."""
+
+    def peak(self) -> int:
+        """The most that the process has held here since `limited` began."""
+        return 0
+
+
+class Cpu(Device):
+    """A CPU has no out-of-memory error, and glibc keeps what is freed, so the resident size is watched instead."""
+
+    def __init__(self) -> None:
+        super().__init__("cpu")
+        self._libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+        self._process = psutil.Process()
+        self._ceiling = 0
+        self._seen = 0
+        self._earlier = _high_water()
+
+    @contextmanager
+    def limited(self, budget: int, expected: int) -> Iterator[None]:
+        self._ceiling = min(budget, expected)
+        if self._libc:
+            # Reusing freed blocks is much faster than mapping new ones: M_TRIM_THRESHOLD, M_MMAP_THRESHOLD.
+            self._libc.mallopt(-1, GiB)
+            self._libc.mallopt(-3, 32 * MiB)
+        try:
+            yield
+        finally:
+            self.release()
+
+    def breathe(self) -> None:
+        resident = self._process.memory_info().rss
+        self._seen = max(self._seen, resident)
+        if resident > self._ceiling > 0:
+            self.release()
+
+    def release(self) -> None:
+        if self._libc:
+            self._libc.malloc_trim(0)
+
+    def peak(self) -> int:
+        # The system's mark cannot be reset, so it speaks for this run only once the run has raised it.
+        mark = _high_water()
+        return mark if mark > self._earlier else max(self._seen, self._process.memory_info().rss)
+
+
+def _high_water() -> int:
+    if psutil.LINUX:
+        with open("/proc/self/status") as status:  # noqa: PTH123
+            return next((int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM")), 0)
+    return 0
+
+
+class Cuda(Device):
+    def __init__(self, context: int) -> None:
+        super().__init__(f"cuda:{torch.cuda.current_device()}", torch.cuda.get_device_capability())
+        self.context = context
+        # Ragged passes fragment fixed segments badly.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+
+    @cached_property
+    def _side(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream()
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, *, host: bool = False) -> Tensor:
+        if not host:
+            return super().empty(shape, dtype)
+        size = int(np.prod(shape)) * dtype.itemsize
+        if size < MiB:
+            return torch.empty(shape, dtype=dtype, pin_memory=True)
+        # torch's pinned allocator rounds up to a power of two, which could nearly double a model.
+        pages = mmap.mmap(-1, size)
+        tensor = torch.frombuffer(pages, dtype=dtype).view(tuple(shape))
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), size, 0))
+        weakref.finalize(tensor.untyped_storage(), _unpin, tensor.data_ptr(), pages).atexit = False
+        return tensor
+
+    def put(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).pin_memory().to(self.torch, non_blocking=True)
+
+    def fetch(self, tensors: Sequence[Tensor]) -> Transfer:
+        return self._copy([torch.empty_like(tensor, device=self.torch) for tensor in tensors], tensors)
+
+    def park(self, tensor: Tensor) -> Transfer:
+        return self._copy([torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)], [tensor])
+
+    def _copy(self, copies: list[Tensor], sources: Sequence[Tensor]) -> Transfer:
+        # Both ends belong to the main stream's pool, so the side stream must wait for their earlier users.
+        self._side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._side), torch.no_grad():
+            for copy, source in zip(copies, sources, strict=True):
+                copy.copy_(source, non_blocking=True)
+        return Transfer(copies, sources, self._side.record_event())
+
+    def random_state(self) -> Tensor:
+        return torch.cuda.get_rng_state()
+
+    def set_random_state(self, state: Tensor) -> None:
+        torch.cuda.set_rng_state(state)
+
+    @contextmanager
+    def limited(self, budget: int, expected: int) -> Iterator[None]:
+        total, before = torch.cuda.mem_get_info()[1], torch.cuda.get_per_process_memory_fraction()
+        torch.cuda.set_per_process_memory_fraction(min(1.0, max(0, budget - self.context) / total))
+        self.release()
+        torch.cuda.reset_peak_memory_stats()
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(before)
+            torch.cuda.empty_cache()
+
+    def release(self) -> None:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+    def peak(self) -> int:
+        return torch.cuda.max_memory_reserved() + self.context
+
+
+def _unpin(address: int, pages: mmap.mmap) -> None:
+    """`pages` is an argument so that it stays mapped until CUDA has let go of it."""
+    torch.cuda.synchronize()
+    torch.cuda.cudart().cudaHostUnregister(address)

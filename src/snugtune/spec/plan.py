@@ -1,0 +1,22 @@
+"""The Plan: how to fit a Job. Any two Plans give the same update, up to rounding and dropout's draws."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Plan:
+    tokens: int = 2048  # most tokens a pass; a larger example goes alone
+    chunk: int = 256  # tokens whose logits exist at once
+    # Each of these three counts layers from the first. A layer that is offloaded or streamed is also recomputed.
+    recomputed: int = 0  # keep only their input, and run again for the backward pass
+    offloaded: int = 0  # that input waits in host memory
+    streamed: int = 0  # their weights live in host memory
+    tile: int = 0  # tokens that go through an MLP at once; 0 for all
+    host_embeddings: bool = False
+    host_gradients: bool = False
+    host_optimizer: bool = False
+    compiled: bool = False
+
+    def __post_init__(self) -> None:
+        if max(self.offloaded, self.streamed) > self.recomputed:
+            raise ValueError("Offloaded and streamed layers must be among the recomputed ones.")
