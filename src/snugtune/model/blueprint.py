@@ -1,0 +1,161 @@
+"""A model with a Job's adapters, heads and dtypes, built on `meta`: shapes without weights."""
+
+import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from snugtune.model import families
+from snugtune.model.adapter import Adapter
+from snugtune.model.projection import Projection, Quantized, quantize_experts
+from snugtune.model.source import Source
+from snugtune.spec.errors import InputError, nearest
+from snugtune.spec.job import Job
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    job: Job
+    source: Source
+    dtype: torch.dtype
+    labels: tuple[str, ...] = ()
+    vocabulary: int = 0  # the tokenizer's size, which added tokens may take past the model's
+    trainable: bool = True  # off when a model is only used: it then gets no new adapter
+    # The fast path, as far as the check at load allows it:
+    packed: bool = True  # else rows go one at a time through the model's own attention
+    chunked: bool = True  # else the model makes its own logits
+
+    @property
+    def classifier(self) -> bool:
+        return self.job.task in ("classify", "reward")
+
+    @property
+    def encoder(self) -> bool:
+        return families.is_encoder(self.source.config)
+
+    @property
+    def full(self) -> bool:
+        return self.trainable and self.job.tune == "full"
+
+    @cached_property
+    def earlier(self) -> Adapter | None:
+        return Adapter(self.source.adapter) if self.source.adapter else None
+
+    @cached_property
+    def stored_quantization(self) -> dict[str, Any]:
+        stored = getattr(self.source.config, "quantization_config", None) or {}
+        if stored and not stored.get("load_in_4bit"):
+            raise InputError(
+                f"{self.source.base} is stored in a quantised form ({stored.get('quant_method', 'unknown')}) that "
+                "cannot be trained on. Use its 16-bit or its bitsandbytes 4-bit version."
+            )
+        return stored
+
+    @property
+    def kind(self) -> str | None:
+        """The 4-bit type of the frozen weights. An adapter keeps the quantised base that it was trained on."""
+        if self.stored_quantization:
+            return self.stored_quantization.get("bnb_4bit_quant_type", "fp4")
+        inherited = self.source.adapter and self.source.record.get("quantize") == "nf4"
+        return "nf4" if self.job.quantize == "nf4" or inherited else None
+
+    def as_used(self) -> "Blueprint":
+        """The source as it stands, with nothing to train."""
+        return replace(self, trainable=False)
+
+    def skeleton(self) -> "Skeleton":
+        return Skeleton(self)
+
+    def config(self) -> Any:
+        config = copy.deepcopy(self.source.config)
+        vars(config).pop("quantization_config", None)
+        text = config.get_text_config()
+        text.vocab_size = max(text.vocab_size, self.vocabulary, self.source.record.get("vocabulary", 0))
+        if self.classifier:
+            names = self.labels or ("score",)
+            config.id2label, config.label2id = dict(enumerate(names)), {name: i for i, name in enumerate(names)}
+            config.problem_type = "single_label_classification" if self.labels else None
+        return config
+
+    def stock(self, attention: str | None = None) -> Any:
+        """transformers' own model, untouched."""
+        config = self.config()
+        # Its fused attention leaves the soft cap out.
+        attention = attention or ("eager" if families.attention_cap(config) else None)
+        builder = families.model_class(config, self.classifier)
+        return builder.from_config(config, dtype=self.dtype, attn_implementation=attention, trust_remote_code=False)
+
+
+class Skeleton:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint = blueprint
+        with torch.device("meta"):
+            self.model = model = blueprint.stock().eval().requires_grad_(blueprint.full)
+        self.layers = families.layers_of(model)
+        self.prefix = next(name for name, module in model.named_modules() if module is self.layers)
+        self.projections: dict[str, Projection] = {}
+        self.quantized: dict[str, Quantized] = {}  # by the name of the weight that each stands for
+        self.heads = self._heads()
+        self.embeddings = self._embeddings()
+        if not blueprint.full:
+            self._swap_projections()
+        if blueprint.trainable:
+            for module in self.whole_modules().values():
+                module.requires_grad_()
+            if not blueprint.full:
+                self._add_adapters()
+
+    def whole_modules(self) -> dict[str, nn.Module]:
+        """The modules that are trained whole, even beside adapters."""
+        job = self.blueprint.job
+        return self.heads | (self.embeddings if job.train_embeddings or job.add_tokens else {})
+
+    def _heads(self) -> dict[str, nn.Module]:
+        if not self.blueprint.classifier:
+            return {}
+        base = self.model.base_model
+        heads = {name: part.float() for name, part in self.model.named_children() if part is not base}
+        if getattr(base, "pooler", None) is not None:
+            heads[f"{self.model.base_model_prefix}.pooler"] = base.pooler
+        return {name: head for name, head in heads.items() if list(head.parameters())}
+
+    def _embeddings(self) -> dict[str, nn.Module]:
+        ends = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        return {name: module for name, module in self.model.named_modules() if any(module is end for end in ends)}
+
+    def _swap_projections(self) -> None:
+        kind, earlier = self.blueprint.kind, self.blueprint.earlier
+        left_dense = self.blueprint.stored_quantization.get("llm_int8_skip_modules") or ()
+        for name, module in list(self.layers.named_modules(prefix=self.prefix)):
+            if isinstance(module, families.LINEARS) and not name.endswith(".router"):
+                dense = any(f".{part}." in f".{name}." for part in left_dense)
+                self.projections[name] = projection = Projection(module, None if dense else kind).eval()
+                self.model.set_submodule(name, projection)
+                if projection.quantized:
+                    self.quantized[f"{name}.weight"] = projection.quantized
+        if kind and not self.blueprint.stored_quantization:
+            paths = {module: name for name, module in self.model.named_modules()}
+            for module, name in families.expert_stacks(self.layers):
+                self.quantized[f"{paths[module]}.{name}"] = quantize_experts(module, name, kind)
+        if earlier:
+            for name, rank in earlier.ranks().items():
+                if name not in self.projections:
+                    raise InputError(f"{earlier.folder} adapts {name}, which is not a projection inside a layer.")
+                self.projections[name].add_earlier(rank)
+
+    def _add_adapters(self) -> None:
+        job = self.blueprint.job
+        targets = [target for target in job.lora_targets if target != "all-linear"]
+        known = sorted({name.rpartition(".")[2] for name in self.projections})
+        for target in targets:
+            if not any(name.endswith(f".{target}") for name in self.projections):
+                raise InputError(
+                    f'lora_targets: this model has no projection "{target}".{nearest(target, known)} '
+                    f"It has {', '.join(known)}."
+                )
+        for name, projection in self.projections.items():
+            if not targets or name.endswith(tuple(f".{target}" for target in targets)):
+                projection.add_adapter(job.lora_rank, job.lora_alpha or job.lora_rank, job.lora_dropout)

@@ -1,0 +1,141 @@
+"""What differs between model families. Whatever is missed here is caught by the check at load."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.models.auto import modeling_auto
+from transformers.pytorch_utils import Conv1D
+
+from snugtune.spec.errors import InputError
+
+ATTENTION = "snugtune"
+LINEARS = (nn.Linear, Conv1D)
+
+
+def is_encoder(config: Any) -> bool:
+    return config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
+        config, "is_decoder", False
+    )
+
+
+def model_class(config: Any, classifier: bool) -> Any:
+    name = config.model_type
+    if getattr(config, "is_encoder_decoder", False):
+        raise InputError(f"{name} is an encoder-decoder model. snugtune trains decoders, and encoders as classifiers.")
+    if is_encoder(config) and not classifier:
+        raise InputError(f"{name} is an encoder, which cannot generate. Use it for classify or reward.")
+    known = (
+        modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+        if classifier
+        else modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    )
+    if name not in known:
+        raise InputError(f"transformers has no {'classifier' if classifier else 'language model'} of type {name}.")
+    return transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
+
+
+def layers_of(model: nn.Module) -> nn.ModuleList:
+    """The repeated layers: the list that holds the most weights."""
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    if not lists:
+        raise InputError(f"{type(model).__name__} has no list of layers, which snugtune needs.")
+    return max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters()))
+
+
+def first_position(config: Any) -> int:
+    counts_from_padding = "roberta" in config.model_type or config.model_type in ("camembert", "mpnet")
+    return config.pad_token_id + 1 if counts_from_padding else 0
+
+
+def context_of(config: Any) -> int:
+    """The most tokens in a sequence. Families with no positions of their own are taken to have Falcon's."""
+    return getattr(config.get_text_config(), "max_position_embeddings", 2048) - first_position(config)
+
+
+def window_of(config: Any, layer: int) -> int | None:
+    text = config.get_text_config()
+    window, kinds = getattr(text, "sliding_window", None), getattr(text, "layer_types", None)
+    if not window or (kinds and kinds[layer] != "sliding_attention"):
+        return None
+    return window + 1 if is_encoder(config) else window  # an encoder's counts the tokens on each side
+
+
+def attention_cap(config: Any) -> float | None:
+    return getattr(config.get_text_config(), "attn_logit_softcapping", None)
+
+
+def logit_shape(config: Any) -> tuple[float, float | None]:
+    """The scale and soft cap that follow the output matrix."""
+    text = config.get_text_config()
+    scale = (getattr(text, "logit_scale", None) or 1.0) / (getattr(text, "logits_scaling", None) or 1.0)
+    return scale, getattr(text, "final_logit_softcapping", None)
+
+
+def rotation_switches(config: Any, longest: int) -> bool:
+    """Whether positions this long change the rotation of every row in the pass, as LongRoPE's do."""
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    limit = rope.get("original_max_position_embeddings") or context_of(config)
+    return rope.get("rope_type") in ("longrope", "dynamic") and longest > limit
+
+
+def dropouts(config: Any) -> dict[str, float]:
+    fields = config.get_text_config().to_dict().items()
+    return {name: rate for name, rate in fields if "drop" in name and isinstance(rate, float) and rate > 0}
+
+
+def attention_drops(config: Any) -> bool:
+    return any("att" in name for name in dropouts(config))
+
+
+def use_own_attention(model: Any) -> None:
+    """Send every layer's attention to whatever the layer is handed as its mask."""
+    model.config._attn_implementation = ATTENTION
+    for module in model.modules():
+        # In transformers 5.17 Falcon ignores the attention interface.
+        if type(module).__name__ == "FalconAttention" and hasattr(module, "_split_heads"):
+            module.__class__ = _falcon_attention()
+
+
+def _attend(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, dropout: float = 0.0, **options: Any
+) -> tuple[Tensor, None]:
+    if options.get("s_aux") is not None:
+        raise NotImplementedError("it has attention sinks")
+    scale = options.get("scaling") or q.shape[-1] ** -0.5
+    return attention_mask(q, k, v, scale, options.get("softcap"), dropout), None
+
+
+transformers.AttentionInterface.register(ATTENTION, _attend)
+
+
+def _falcon_attention() -> type:
+    from transformers.models.falcon.modeling_falcon import FalconAttention, apply_rotary_pos_emb
+
+    class PackedFalconAttention(FalconAttention):
+        def forward(self, hidden: Tensor, attention_mask: Any, position_embeddings: Any, **_: Any) -> Any:
+            q, k, v = (x.transpose(1, 2) for x in self._split_heads(self.query_key_value(hidden)))
+            mixed, weights = _attend(self, *apply_rotary_pos_emb(q, k, *position_embeddings), v, attention_mask)
+            return self.dense(mixed.flatten(2)), weights
+
+    return PackedFalconAttention
+
+
+def expert_stacks(layer: nn.Module) -> list[tuple[nn.Module, str]]:
+    """A mixture's experts, which are 3-D parameters and not linear layers."""
+    return [
+        (module, name)
+        for path, module in layer.named_modules()
+        if path.endswith("experts")
+        for name, weight in module.named_parameters(recurse=False)
+        if weight.ndim == 3
+    ]
+
+
+def pooled(config: Any, hidden: Tensor, firsts: Tensor, lengths: list[int]) -> Tensor:
+    """What an encoder's head reads of each sequence."""
+    if getattr(config, "classifier_pooling", None) == "mean":
+        return torch.stack([rows.mean(0) for rows in hidden[: sum(lengths)].split(lengths)])
+    return hidden[firsts]

@@ -1,0 +1,200 @@
+"""Filling a Network with weights: each goes straight to its place, quantised on the way if need be."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from zlib import crc32
+
+import torch
+from torch import Tensor, nn
+
+from snugtune.model.adapter import Adapter
+from snugtune.model.blueprint import Blueprint
+from snugtune.model.files import TensorFiles, fill
+from snugtune.model.network import VALUE_HEAD, Network
+from snugtune.model.projection import Quantized
+from snugtune.model.source import ADAPTER_CONFIG, Source
+from snugtune.model.weights import Weights
+from snugtune.ops import nf4
+from snugtune.ops.device import Device
+from snugtune.ops.rounding import round_stochastically
+from snugtune.spec.errors import InputError
+from snugtune.spec.plan import Plan
+
+
+class Origin:
+    """The weights that a run starts from: its source's, as an earlier run left them."""
+
+    def __init__(self, blueprint: Blueprint, device: Device) -> None:
+        self.blueprint, self.device, self.earlier = blueprint, device, blueprint.earlier
+        with torch.device("meta"):
+            self.stock = blueprint.stock()
+        self.weights = Weights(blueprint.source.weight_files(), self.stock)
+
+    @cached_property
+    def _aliases(self) -> dict[str, list[str]]:
+        names: dict[int, list[str]] = {}
+        for name, tensor in self.stock.state_dict(keep_vars=True).items():
+            names.setdefault(id(tensor), []).append(name)
+        return {name: tied for tied in names.values() for name in tied}
+
+    def _find(self, name: str) -> tuple[tuple[int, ...], Iterator[Tensor]] | None:
+        for alias in self._aliases[name]:
+            if self.earlier and (key := self.earlier.whole_key(alias)):
+                return self.earlier.files.shapes[key], self.earlier.files.slices(key)
+        for alias in self._aliases[name]:
+            if alias in self.weights:
+                return self.weights.shape(alias), self.weights.slices(alias)
+        return None
+
+    def has(self, name: str) -> bool:
+        found = self._find(name)
+        return found is not None and found[0] == self.weights.expected[name].shape
+
+    def slices(self, name: str) -> Iterator[Tensor]:
+        wanted, found = self.weights.expected[name].shape, self._find(name)
+        if found is None:
+            raise InputError(f"{self.blueprint.source.base} has no weight {name}, which its config calls for.")
+        shape, slices = found
+        if shape == wanted:
+            return slices
+        if wanted[0] == self.stock.config.get_text_config().vocab_size > shape[0] and shape[1:] == wanted[1:]:
+            return _grown(slices, wanted[0] - shape[0])
+        raise InputError(f"{self.blueprint.source.base}: {name} is {shape}, but its config calls for {tuple(wanted)}.")
+
+    def fill_quantized(self, name: str, target: Quantized) -> None:
+        if self.weights.is_quantized(name):
+            codes, scales = self.weights.codes_and_scales(name)
+            if scales.shape != target.scales.shape:
+                raise InputError(f"{self.blueprint.source.base}: {name} is not quantised in blocks of {nf4.BLOCK}.")
+            fill(target.codes, [codes])
+            fill(target.scales, [scales])
+            return
+        slices = self.slices(name)
+        done = 0
+        for part in [torch.cat(list(slices)).T] if target.transposed else slices:
+            codes, scales = nf4.quantize(part.to(self.device.torch, self.blueprint.dtype), target.kind)
+            fill(target.codes[done // 2 :], [codes])
+            fill(target.scales[done // nf4.BLOCK :], [scales])
+            done += part.numel()
+
+    def merged(self, name: str, dtype: torch.dtype, quantized: Quantized | None = None) -> Iterator[Tensor]:
+        """A weight with the earlier adapter added, over the base as that adapter saw it (`quantized`, if it was)."""
+        module = name.removesuffix(".weight")
+        adapted = self.earlier is not None and self.earlier.adapts(module)
+        if not adapted and quantized is None:
+            return (part.to(dtype) for part in self.slices(name))
+        return self._merge(name, dtype, quantized, self.earlier if adapted else None)
+
+    def _merge(
+        self, name: str, dtype: torch.dtype, quantized: Quantized | None, adapter: Adapter | None
+    ) -> Iterator[Tensor]:
+        module = name.removesuffix(".weight")
+        transposed = name.endswith(".weight") and not isinstance(self.stock.get_submodule(module), nn.Linear)
+        slices = self.slices(name)
+        a, b, scale = adapter.factors(module) if adapter else (None, None, 0.0)
+        generator = Device("cpu").generator(crc32(name.encode()))
+        done = 0
+        for part in [torch.cat(list(slices)).T.contiguous()] if transposed else slices:
+            if quantized and not self.weights.is_quantized(name):
+                part = part.to(self.blueprint.dtype)
+                part = nf4.dequantize(*nf4.quantize(part, quantized.kind), part.shape, quantized.kind, part)
+            if a is not None and b is not None:
+                # Plain rounding would lose most of the adapter: its changes are smaller than a 16-bit step.
+                exact = torch.addmm(part.float(), b[done : done + len(part)], a, alpha=scale)
+                part = round_stochastically(exact, dtype, generator)
+            done += len(part)
+            yield (part.T if transposed else part).to(dtype)
+
+
+def _grown(slices: Iterator[Tensor], extra: int) -> Iterator[Tensor]:
+    """New tokens start at the mean of the old ones, which leaves the model's predictions nearly as they were."""
+    total, rows = torch.zeros(()), 0
+    for part in slices:
+        total, rows = total + part.sum(0, dtype=torch.float32), rows + len(part)
+        yield part
+    yield (total / rows).expand(extra, *total.shape)
+
+
+@torch.no_grad()
+def load(network: Network, plan: Plan) -> None:
+    blueprint, skeleton, device = network.blueprint, network.skeleton, network.device
+    origin = Origin(blueprint, device)
+    _start_afresh(network)
+    network.allocate(plan)
+    # A run that trains every weight starts from the earlier adapter merged in; any other keeps it beside them.
+    as_adapted = blueprint.as_used().skeleton().quantized if blueprint.full and blueprint.earlier else {}
+    for name, tensor in chain(network.model.named_parameters(), network.model.named_buffers()):
+        if name in origin.weights.expected and name not in skeleton.quantized:
+            optional = name.startswith(tuple(f"{head}." for head in skeleton.heads))
+            if optional or not isinstance(tensor, nn.Parameter):
+                if origin.has(name) and not (optional and _other_classes(blueprint, name)):
+                    fill(tensor, origin.slices(name))
+            elif blueprint.full:
+                fill(tensor, origin.merged(name, tensor.dtype, as_adapted.get(name)))
+            else:
+                fill(tensor, origin.slices(name))
+            device.breathe()
+    for name, target in skeleton.quantized.items():
+        origin.fill_quantized(name, target)
+        device.breathe()
+    for name, projection in skeleton.projections.items():
+        if projection.earlier_a is not None and blueprint.earlier:
+            a, b, scale = blueprint.earlier.factors(name)
+            projection.earlier_a.copy_(a)
+            projection.earlier_b.copy_(b * scale)
+        if projection.lora_a is not None:
+            bound = projection.in_features**-0.5
+            generator = Device("cpu").generator(blueprint.job.seed, crc32(name.encode()))
+            projection.lora_a.copy_(torch.empty(projection.lora_a.shape).uniform_(-bound, bound, generator=generator))
+            projection.lora_b.zero_()
+    if network.value_head is not None:
+        for weight in network.value_head.parameters():
+            weight.zero_()
+    device.release()
+
+
+def _other_classes(blueprint: Blueprint, name: str) -> bool:
+    """Whether this is the last layer of a stored classifier for other labels, which would only mislead."""
+    stored = blueprint.source.record.get("labels") or list(blueprint.source.config.id2label.values())
+    last = name.split(".")[-2] in ("classifier", "score", "out_proj")
+    return last and bool(blueprint.labels) and list(blueprint.labels) != stored and not stored[0].startswith("LABEL_")
+
+
+def _start_afresh(network: Network) -> None:
+    """Give real values to what a checkpoint may not hold: computed buffers, and a new head."""
+    model = network.model
+    heads = [module for head in network.skeleton.heads.values() for module in head.modules()]
+    cpu = Device("cpu")
+    with cpu.randomness(cpu.generator(network.blueprint.job.seed).get_state()):
+        for module in model.modules():
+            own = [*module.buffers(recurse=False), *(module.parameters(recurse=False) if module in heads else ())]
+            for tensor in own:
+                network.materialize(tensor, torch.zeros_like(tensor, device="cpu"))
+            if own:
+                model._init_weights(module)
+
+
+@torch.no_grad()
+def restore(network: Network, folder: Path) -> None:
+    """Set the trained weights to those that `save_model` wrote to `folder` during this same run."""
+    trained = {name: weight for name, weight in network.model.named_parameters() if weight.requires_grad}
+    if (folder / ADAPTER_CONFIG).is_file():
+        adapter = Adapter(folder)
+        for name, projection in network.skeleton.projections.items():
+            if projection.lora_a is not None:
+                a, b, _ = adapter.factors(name)
+                rank = len(projection.lora_a)  # the trained part comes first
+                trained.pop(f"{name}.lora_a").copy_(a[:rank])
+                trained.pop(f"{name}.lora_b").copy_(b[:, :rank])
+        for name, weight in trained.items():
+            adapter.files.fill(weight, adapter.whole_key(name) or name)
+    else:
+        weights = Weights(Source(str(folder), None).weight_files(), network.model)
+        for name, weight in trained.items():
+            fill(weight, weights.slices(name))
+    if network.value_head is not None:
+        files = TensorFiles([folder / VALUE_HEAD])
+        for name, weight in network.value_head.named_parameters():
+            files.fill(weight, name)

@@ -1,0 +1,245 @@
+"""A transformers model as objectives see it: packs in, log-probabilities or scores out."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import embedding
+
+from snugtune.data.example import Example
+from snugtune.data.pack import Pack, pack
+from snugtune.model import families
+from snugtune.model.blueprint import Blueprint
+from snugtune.model.stages import Attentions, Stack
+from snugtune.ops.attention import FLEX_BLOCK, Attention, Blocks, Flex, Forest
+from snugtune.ops.device import Device
+from snugtune.ops.logprobs import Head, token_logprobs
+from snugtune.spec.plan import Plan
+
+VALUE_HEAD = "value_head.safetensors"
+
+
+class Network:
+    """Built on `meta`; `loading.load` gives it weights."""
+
+    def __init__(self, blueprint: Blueprint, device: Device) -> None:
+        self.blueprint, self.device = blueprint, device
+        self.skeleton = blueprint.skeleton()
+        self.model = self.skeleton.model
+        self.config = self.model.config
+        if blueprint.packed:
+            families.use_own_attention(self.model)
+        layers = list(self.skeleton.layers)
+        self.stack = Stack(layers, [families.window_of(self.config, index) for index in range(len(layers))], device)
+        self.embedding = self.model.get_input_embeddings()
+        self.value_head = None
+        if blueprint.job.task == "ppo" and blueprint.trainable:
+            self.value_head = nn.Linear(self.model.get_output_embeddings().in_features, 1, device="meta")
+        self._host_embeddings = False
+        self._starting: list[Tensor] | None = None
+
+    @property
+    def plan(self) -> Plan:
+        return self.stack.plan
+
+    @property
+    def shares_prompts(self) -> bool:
+        return self.blueprint.packed and not self.blueprint.encoder
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        extra = self.value_head.named_parameters("value_head") if self.value_head else ()
+        return {name: weight for name, weight in chain(self.model.named_parameters(), extra) if weight.requires_grad}
+
+    def tensors(self) -> list[Tensor]:
+        extra = self.value_head.parameters() if self.value_head else ()
+        return [*self.model.parameters(), *self.model.buffers(), *extra]
+
+    # Placement
+
+    def can_host_embeddings(self) -> bool:
+        output = self.model.get_output_embeddings()
+        tied = output is not None and output.weight is self.embedding.weight
+        return not tied and not self.embedding.weight.requires_grad
+
+    def hosted(self, plan: Plan) -> set[Tensor]:
+        """The model's tensors that `plan` keeps in host memory."""
+        streamed = {weight for stage in self.stack.stages[: plan.streamed] for weight in stage.weights}
+        return streamed | ({*self.embedding.parameters(), *self.embedding.buffers()} if plan.host_embeddings else set())
+
+    @staticmethod
+    def materialize(tensor: Tensor, value: Tensor) -> None:
+        """Give a `meta` tensor real storage. It stays the same object, so tied weights stay tied."""
+        if tensor.is_meta:
+            parameter = isinstance(tensor, nn.Parameter)
+            torch.utils.swap_tensors(tensor, nn.Parameter(value, tensor.requires_grad) if parameter else value)
+        else:
+            tensor.data = value
+
+    def allocate(self, plan: Plan) -> None:
+        """Make room for every tensor where `plan` wants it, keeping the values of those that have any."""
+        hosted = self.hosted(plan)
+        for tensor in self.tensors():
+            room = self.device.empty(tensor.shape, tensor.dtype, host=tensor in hosted)
+            self.materialize(tensor, room if tensor.is_meta else room.copy_(tensor.detach()))
+        for stage in self.stack.stages:
+            stage.streamed = stage.index < plan.streamed
+        self._host_embeddings = plan.host_embeddings
+        self.place(plan)
+
+    def place(self, plan: Plan) -> None:
+        if plan.host_embeddings != self._host_embeddings:
+            for tensor in (*self.embedding.parameters(), *self.embedding.buffers()):
+                tensor.data = self.device.moved(tensor.data, host=plan.host_embeddings)
+            self._host_embeddings = plan.host_embeddings
+        vars(self.embedding).pop("forward", None)
+        if plan.host_embeddings:
+            self.embedding.forward = self._look_up_on_host
+        self.stack.place(plan)
+
+    def _look_up_on_host(self, tokens: Tensor) -> Tensor:
+        table = self.embedding
+        return type(table).forward(table, tokens.to(table.weight.device)).to(self.device.torch)
+
+    # Modes
+
+    def set_dropout(self, on: bool, *, own: bool = True) -> None:
+        """`own` is the model's dropout, beside the adapters'. With none to apply, the mode is left alone."""
+        own = own and bool(families.dropouts(self.config))
+        if own or self.blueprint.job.lora_dropout:
+            self.model.train(on and own)
+            for module in chain(self.skeleton.layers, self.skeleton.projections.values()):
+                module.training = on
+
+    def remember_start(self) -> None:
+        """Keep a copy of the trained weights in host memory, for `reference`."""
+        self._starting = [self.device.moved(weight.detach(), host=True) for weight in self.replaced_weights()]
+
+    def replaced_weights(self) -> list[nn.Parameter]:
+        """The trained weights that switching the adapter off does not undo."""
+        return [
+            weight for name, weight in self.model.named_parameters() if weight.requires_grad and "lora_" not in name
+        ]
+
+    @contextmanager
+    def reference(self) -> Iterator[None]:
+        """Be the model that the run started from: the trained adapter off, and remembered weights swapped in."""
+        adapted = [projection for projection in self.skeleton.projections.values() if projection.enabled]
+        swapped = []
+        try:
+            for projection in adapted:
+                projection.enabled = False
+            for weight, waiting in zip(self.replaced_weights(), self._starting or (), strict=False):
+                _exchange(weight, waiting)
+                swapped.append((weight, waiting))
+            yield
+        finally:
+            self.stack.settle()
+            for weight, waiting in swapped:
+                _exchange(weight, waiting)
+            for projection in adapted:
+                projection.enabled = True
+
+    # Passes
+
+    def size(self, example: Example) -> int:
+        """The tokens that it takes up in a pack."""
+        repeats = 0 if self.shares_prompts else max(0, len(example.branches) - 1)
+        return len(example) + repeats * len(example.trunk)
+
+    def pack(self, examples: Sequence[Example]) -> Pack:
+        return pack(examples, share=self.shares_prompts, multiple=FLEX_BLOCK if self.flexible() else 1)
+
+    def flexible(self) -> bool:
+        """Whether FlexAttention serves. It needs the compiler and a card, and has no dropout."""
+        usable = self.plan.compiled and self.blueprint.packed and self.device.is_card
+        return usable and not families.attention_drops(self.config)
+
+    def attentions(self, packed: Pack) -> Attentions:
+        longest = int(packed.positions.max()) + 1
+
+        @cache
+        def within(window: int | None) -> Attention:
+            forest = Forest(packed.positions, packed.ends, packed.trees, not self.blueprint.encoder, window)
+            if self.flexible():
+                return Flex(forest, self.device)
+            return Blocks(forest, self.device, self.blueprint.dtype, bool(families.attention_cap(self.config)))
+
+        return lambda stage: within(stage.window if stage.window and stage.window < longest else None)
+
+    def run(self, module: nn.Module, tokens: Tensor, positions: Tensor | None, attentions: Attentions) -> Any:
+        """Call the model or its backbone on (rows, tokens), each layer attending as `attentions` says."""
+        options: dict[str, Any] = {} if self.blueprint.encoder else {"use_cache": False}
+        if positions is not None:
+            options["position_ids"] = positions + families.first_position(self.config)
+        self.stack.attentions = attentions
+        try:
+            return module(input_ids=tokens, **options)
+        finally:
+            self.stack.attentions = None
+            self.stack.settle()
+
+    def _outputs(self, module: nn.Module, packed: Pack) -> list[Tensor]:
+        tokens = self.device.put(packed.tokens)[None]
+        if self.blueprint.packed:
+            return [self.run(module, tokens, self.device.put(packed.positions)[None], self.attentions(packed))[0]]
+        return [self.run(module, tokens[:, tree[0] : tree[-1]], None, None)[0] for tree in packed.trees]
+
+    def _rows(self, packed: Pack, indices: np.ndarray) -> Tensor:
+        outputs = self._outputs(self.model.base_model if self.blueprint.chunked else self.model, packed)
+        hidden = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+        return embedding(self.device.put(indices), hidden.squeeze(0))  # unlike indexing, its gradient is deterministic
+
+    def hidden(self, packed: Pack) -> Tensor:
+        """For each trained token, the hidden state that predicts it."""
+        return self._rows(packed, packed.readers)
+
+    def head(self, temperature: float = 1.0) -> Head:
+        if not self.blueprint.chunked:
+            return Head(None, temperature=temperature)
+        output = self.model.get_output_embeddings()
+        return Head(output.weight, output.bias, *families.logit_shape(self.config), temperature)
+
+    def logprobs(
+        self, packed: Pack, hidden: Tensor | None = None, *, temperature: float = 1.0, entropy: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """For each trained token, its log-probability and (if asked) the entropy where it was chosen."""
+        return token_logprobs(
+            self.hidden(packed) if hidden is None else hidden,
+            self.device.put(packed.targets),
+            self.head(temperature),
+            self.plan.chunk,
+            entropy=entropy,
+            compiled=self.plan.compiled and self.device.torch.type != "meta",
+            between=self.device.breathe,
+        )
+
+    def scores(self, packed: Pack) -> Tensor:
+        """A classifier's logits, (sequences, labels), in float32."""
+        if not self.blueprint.encoder:
+            return self.model.score(self._rows(packed, packed.lasts).float())
+        base = self.model.base_model
+
+        def one_token_each(module: nn.Module, inputs: Any, output: Any) -> None:
+            # The model's own head then takes the pack for a batch of one-token rows.
+            hidden = output.last_hidden_state
+            if self.blueprint.packed:
+                lengths = (packed.lasts - packed.firsts + 1).tolist()
+                hidden = families.pooled(self.config, hidden[0], self.device.put(packed.firsts), lengths)[:, None]
+            if getattr(base, "pooler", None) is not None:
+                output.pooler_output = base.pooler(hidden).float()
+            output.last_hidden_state = hidden.float()
+
+        with base.register_forward_hook(one_token_each):
+            return torch.cat(self._outputs(self.model, packed))
+
+
+@torch.no_grad()
+def _exchange(weight: Tensor, waiting: Tensor) -> None:
+    current = weight.to(waiting.device, copy=True)
+    weight.copy_(waiting)
+    waiting.copy_(current)

@@ -1,0 +1,97 @@
+"""The one adapted linear layer, over a 16-bit or a 4-bit base."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import dropout, linear
+
+from snugtune.ops import nf4
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A weight held as codes and scales."""
+
+    codes: Tensor
+    scales: Tensor
+    shape: tuple[int, ...]
+    kind: str
+    transposed: bool = False  # its file has it as (inputs, outputs)
+
+    @classmethod
+    def on_meta(cls, shape: tuple[int, ...], kind: str, transposed: bool = False) -> "Quantized":
+        size = prod(shape)
+        codes, scales = blank((-(-size // 2),), torch.uint8), blank((-(-size // nf4.BLOCK),), torch.float32)
+        return cls(codes, scales, shape, kind, transposed)
+
+
+def blank(shape: tuple[int, ...], dtype: torch.dtype, trained: bool = False) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=trained)
+
+
+class Projection(nn.Module):
+    """base(x) + an earlier run's frozen adapter + the adapter being trained."""
+
+    def __init__(self, stock: Any, kind: str | None) -> None:
+        super().__init__()
+        self.transposed = not isinstance(stock, nn.Linear)  # GPT-2's Conv1D
+        self.out_features, self.in_features = stock.weight.shape[:: -1 if self.transposed else 1]
+        self.kind = kind
+        self.quantized = kind and Quantized.on_meta((self.out_features, self.in_features), kind, self.transposed)
+        self.weight, self.scales = (
+            (self.quantized.codes, self.quantized.scales) if self.quantized else (stock.weight, None)
+        )
+        self.bias = stock.bias
+        self.lora_a = self.lora_b = self.earlier_a = self.earlier_b = None  # type: Any
+        self.scale, self.dropout = 1.0, 0.0
+        self.enabled = False
+
+    def add_adapter(self, rank: int, alpha: float, rate: float) -> None:
+        self.lora_a, self.lora_b = self._pair(rank, trained=True)
+        self.scale, self.dropout, self.enabled = alpha / rank, rate, True
+
+    def add_earlier(self, rank: int) -> None:
+        """Its scale is folded into `earlier_b`."""
+        self.earlier_a, self.earlier_b = self._pair(rank, trained=False)
+
+    def _pair(self, rank: int, trained: bool) -> tuple[nn.Parameter, nn.Parameter]:
+        a, b = (rank, self.in_features), (self.out_features, rank)
+        return blank(a, torch.float32, trained), blank(b, torch.float32, trained)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, self.in_features)
+        if self.kind:
+            y = nf4.Product.apply(rows, self.weight, self.scales, (self.out_features, self.in_features), self.kind)
+            y = y if self.bias is None else y + self.bias
+        else:
+            y = linear(rows, self.weight.T if self.transposed else self.weight, self.bias)
+        if self.earlier_a is not None:
+            y = _add_product(y, rows, self.earlier_a, self.earlier_b, 1.0)
+        if self.enabled:
+            rows = dropout(rows, self.dropout) if self.dropout and self.training else rows
+            y = _add_product(y, rows, self.lora_a, self.lora_b, self.scale)
+        return y.view(*x.shape[:-1], self.out_features)
+
+
+def _add_product(y: Tensor, rows: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    low, up = linear(rows, a.to(rows.dtype)) * scale, b.to(rows.dtype).T
+    # In place saves a pass over the output, but torch 2.11 has compiled that into a wrong gradient.
+    return torch.addmm(y, low, up) if torch.compiler.is_compiling() else y.addmm_(low, up)
+
+
+def quantize_experts(module: nn.Module, name: str, kind: str) -> Quantized:
+    """Hold a stack of experts in four bits, and unpack it for the length of each call."""
+    stored = Quantized.on_meta(tuple(module.get_parameter(name).shape), kind)
+    delattr(module, name)
+    module.register_parameter(f"{name}_codes", stored.codes)  # type: ignore[arg-type]
+    module.register_parameter(f"{name}_scales", stored.scales)  # type: ignore[arg-type]
+
+    def unpack(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        setattr(module, name, nf4.dequantize(stored.codes, stored.scales, stored.shape, kind, inputs[0].detach()))
+
+    module.register_forward_pre_hook(unpack)
+    module.register_forward_hook(lambda module, *_: setattr(module, name, None), always_call=True)
+    return stored

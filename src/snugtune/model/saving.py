@@ -1,0 +1,154 @@
+"""Writing a trained model: a PEFT adapter, or a transformers model."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, revert_weight_conversion
+
+from snugtune.model.adapter import PREFIX, A, B
+from snugtune.model.files import write_tensors
+from snugtune.model.network import VALUE_HEAD, Network
+from snugtune.model.projection import Projection
+from snugtune.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, FORMAT_VERSION, RECORD, WEIGHTS, WEIGHTS_INDEX
+from snugtune.spec.sizes import GiB
+
+SHARD = 4 * GiB
+
+
+def save_model(network: Network, tokenizer: Any, record: dict[str, Any], folder: Path) -> None:
+    """`record` says how rows became tokens, and whatever else using the model needs."""
+    blueprint = network.blueprint
+    folder.mkdir(parents=True, exist_ok=True)
+    network.device.release()
+    if blueprint.full:
+        tensors = network.model.state_dict()
+        write_model(network.model, lambda name: [tensors[name]], folder)
+        write_config(network.model, tokenizer, record["end_tokens"], folder)
+    else:
+        _write_adapter(network, folder)
+        if blueprint.classifier:  # PEFT's format has no place for the labels
+            write_config(network.model, tokenizer, [], folder)
+    if network.value_head is not None:
+        values = network.value_head.state_dict()
+        write_tensors(folder / VALUE_HEAD, values, values.values())
+    tokenizer.save_pretrained(folder)
+    facts = {
+        "format_version": FORMAT_VERSION,
+        "quantize": "nf4" if blueprint.kind and not blueprint.full else "none",
+        "dtype": str(blueprint.dtype).removeprefix("torch."),
+        "vocabulary": network.config.get_text_config().vocab_size,
+    }
+    write_json(folder / RECORD, facts | record)
+
+
+def write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def write_config(model: Any, tokenizer: Any, end_tokens: list[int], folder: Path) -> None:
+    config = type(model.config).from_dict(model.config.to_dict())
+    config.architectures = [type(model).__name__]
+    text = config.get_text_config()
+    if not model.can_generate():
+        # A decoder's classifier finds each row's last token by this id, so it must be one that no text ends with.
+        text.pad_token_id = tokenizer.pad_token_id
+    else:
+        from transformers import GenerationConfig
+
+        ids = {"bos_token_id": tokenizer.bos_token_id, "pad_token_id": tokenizer.pad_token_id}
+        GenerationConfig(eos_token_id=end_tokens or None, **ids).save_pretrained(folder)
+    config.save_pretrained(folder)
+
+
+def write_model(model: Any, slices: Callable[[str], Iterable[Tensor]], folder: Path) -> None:
+    """Write the weights of a stock `model` (which may be on `meta`), asking `slices` for one at a time."""
+    unique: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        unique.setdefault(id(tensor), (name, torch.empty_like(tensor, device="meta")))
+    # Experts go back to the one-by-one form that other programs read; that takes a module's tensors at once.
+    converts = any(isinstance(rule, WeightConverter) for rule in get_model_conversion_mapping(model))
+    groups = [dict(group) for _, group in groupby(unique.values(), lambda item: item[0].rsplit(".", 2)[0])]
+
+    def stored(group: dict[str, Tensor]) -> dict[str, Tensor]:
+        return revert_weight_conversion(model, group) if converts else group
+
+    def values(shard: list[dict[str, Tensor]]) -> Iterator[Tensor]:
+        for group in shard:
+            if converts:
+                whole = {name: torch.cat([part.cpu().reshape(-1) for part in slices(name)]) for name in group}
+                yield from stored({name: whole[name].view(like.shape) for name, like in group.items()}).values()
+            else:
+                yield from (part for name in group for part in slices(name))
+
+    shards: list[list[dict[str, Tensor]]] = [[]]
+    total = filled = 0
+    for group in groups:
+        size = sum(like.nbytes for like in group.values())
+        if filled and filled + size > SHARD:
+            shards.append([])
+            filled = 0
+        shards[-1].append(group)
+        total, filled = total + size, filled + size
+    index = {}
+    for number, shard in enumerate(shards, 1):
+        file = WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+        layout = {name: like for group in shard for name, like in stored(group).items()}
+        write_tensors(folder / file, layout, values(shard))
+        index |= dict.fromkeys(layout, file)
+    if len(shards) > 1:
+        write_json(folder / WEIGHTS_INDEX, {"metadata": {"total_size": total}, "weight_map": index})
+
+
+def _write_adapter(network: Network, folder: Path) -> None:
+    blueprint, skeleton = network.blueprint, network.skeleton
+    job, earlier = blueprint.job, blueprint.earlier
+    adapted = {name: p for name, p in skeleton.projections.items() if p.lora_a is not None or p.earlier_a is not None}
+    rank = job.lora_rank + max(0 if p.earlier_a is None else len(p.earlier_a) for p in adapted.values())
+    scale = (job.lora_alpha or job.lora_rank) / job.lora_rank
+    layout = {}
+    for name, projection in adapted.items():
+        layout[PREFIX + name + A] = torch.empty(rank, projection.in_features, device="meta")
+        layout[PREFIX + name + B] = torch.empty(projection.out_features, rank, device="meta")
+    whole = skeleton.whole_modules()
+    if earlier and any(earlier.whole_key(f"{name}.weight") for name in skeleton.embeddings):
+        whole |= skeleton.embeddings
+    weights = {
+        f"{PREFIX}{name}.{part}": weight for name, module in whole.items() for part, weight in module.named_parameters()
+    }
+    factors = (factor for p in adapted.values() for factor in _joined(p, job.lora_rank, rank, scale))
+    write_tensors(folder / ADAPTER_WEIGHTS, layout | weights, (*factors, *weights.values()))
+
+    # Short names, as people write them, unless they would also match modules that have no adapter.
+    short = {name.rpartition(".")[2] for name in adapted}
+    matched = {name for name, _ in network.model.named_modules() if name.rpartition(".")[2] in short}
+    config = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if blueprint.classifier else "CAUSAL_LM",
+        "base_model_name_or_path": blueprint.source.base,
+        "r": rank,
+        "lora_alpha": scale * rank,
+        "lora_dropout": job.lora_dropout,
+        "bias": "none",
+        "fan_in_fan_out": any(projection.transposed for projection in adapted.values()),
+        "inference_mode": True,
+        "target_modules": sorted(short) if matched == set(adapted) else list(adapted),
+        "modules_to_save": [name.rpartition(".")[2] for name in whole] or None,
+    }
+    write_json(folder / ADAPTER_CONFIG, config)
+
+
+def _joined(projection: Projection, trained: int, rank: int, scale: float) -> tuple[Tensor, Tensor]:
+    """The trained adapter and the earlier one as a single adapter, side by side along the rank."""
+    a, b = torch.zeros(rank, projection.in_features), torch.zeros(projection.out_features, rank)
+    if projection.lora_a is not None:
+        a[:trained], b[:, :trained] = projection.lora_a.detach(), projection.lora_b.detach()
+    if projection.earlier_a is not None:
+        end = trained + len(projection.earlier_a)
+        a[trained:end], b[:, trained:end] = projection.earlier_a, projection.earlier_b.cpu() / scale
+    return a, b

@@ -1,0 +1,188 @@
+"""How each layer runs under a Plan: compiled or not, kept or recomputed, on the card or streamed from the host."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from snugtune.ops.attention import Attention
+from snugtune.ops.device import Device, Transfer
+from snugtune.spec.plan import Plan
+
+# Gives a layer its attention. None leaves the model's own masks and attention in place.
+Attentions = Callable[["Stage"], Attention] | None
+MOST_GRAPHS = 64  # a layer compiles anew for each window, for evaluation, and with its adapter off
+
+
+class Stack:
+    """The model's layers, each of whose `forward` it takes over, and the copies in flight between them."""
+
+    def __init__(self, layers: Sequence[nn.Module], windows: Sequence[int | None], device: Device) -> None:
+        self.device = device
+        self.plan = Plan()
+        self.attentions: Attentions = None
+        self.stages = [Stage(self, layer, index, windows[index]) for index, layer in enumerate(layers)]
+        self.watch: Callable[[Stage, Tensor, bool], None] = lambda stage, hidden, leaving: None
+        self._coming: dict[int, Transfer] = {}
+        self._parked: _Parked | None = None
+
+    def place(self, plan: Plan) -> None:
+        """Move weights to where `plan` wants them."""
+        self.settle()
+        for stage in self.stages:
+            streamed = stage.index < plan.streamed
+            if streamed != stage.streamed:
+                for weight in stage.weights:
+                    weight.data = self.device.moved(weight.data, host=streamed)
+                stage.streamed = streamed
+            stage.tile(plan.tile)
+        self.plan = plan
+
+    def settle(self) -> None:
+        """Drop the copies that a finished or abandoned pass left in flight."""
+        for transfer in self._coming.values():
+            transfer.wait()
+        self._coming.clear()
+        self.park(None)
+
+    def park(self, hidden: Tensor | None) -> "_Parked | None":
+        """Send a layer's input to the host, once the previous one has arrived there."""
+        earlier = self._parked
+        if earlier:
+            earlier.leaving.wait()
+        self._parked = None if hidden is None else _Parked(self.device, hidden, earlier)
+        return self._parked
+
+    @contextmanager
+    def resident(self, stage: "Stage", direction: int) -> Iterator[None]:
+        """Have a layer's weights on the device, and meanwhile fetch those of the layer that runs next."""
+        if not stage.streamed:
+            yield
+            return
+        homes = [weight.data for weight in stage.weights]
+        copies = (self._coming.pop(stage.index, None) or self.device.fetch(homes)).wait()
+        following = stage.index + direction
+        if 0 <= following < self.plan.streamed and following not in self._coming:
+            self._coming[following] = self.device.fetch([weight.data for weight in self.stages[following].weights])
+        try:
+            for weight, copy in zip(stage.weights, copies, strict=True):
+                weight.data = copy
+            yield
+        finally:
+            for weight, home in zip(stage.weights, homes, strict=True):
+                weight.grad = None if weight.grad is None or weight.grad.device != home.device else weight.grad
+                weight.data = home
+
+
+class Stage:
+    def __init__(self, stack: Stack, layer: nn.Module, index: int, window: int | None) -> None:
+        self.stack, self.layer, self.index, self.window = stack, layer, index, window
+        self.streamed = False
+        # Adapters being trained are small and stay on the device.
+        self.weights = [weight for name, weight in layer.named_parameters() if "lora_" not in name]
+        self._forward = type(layer).forward
+        self._names = list(inspect.signature(self._forward).parameters)[2:]
+        layer.forward = self
+
+    def tile(self, tokens: int) -> None:
+        mlp = getattr(self.layer, "mlp", None)
+        if mlp is not None:
+            vars(mlp).pop("forward", None)
+            if tokens:
+                mlp.forward = partial(_tiled, mlp, tokens)
+
+    def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        stack = self.stack
+        stack.device.breathe()
+        kwargs |= dict(zip(self._names, args, strict=False))
+        if stack.attentions:
+            kwargs["attention_mask"] = stack.attentions(self)
+        forward = _compiled(self._forward) if stack.plan.compiled and not hidden.is_meta else self._forward
+        run = partial(forward, self.layer, **kwargs)
+        learning = torch.is_grad_enabled()
+        if learning and not hidden.requires_grad:
+            hidden = hidden.detach().requires_grad_()
+        stack.watch(self, hidden, False)
+        if learning and self.index < stack.plan.recomputed:
+            rest: list[Any] = []
+            output = _Recomputed.apply(hidden, self, run, rest)
+            output = (output, *rest[0]) if rest else output
+        else:
+            stack.park(None)
+            with stack.resident(self, +1):
+                output = run(hidden)
+        if learning:
+            _hidden(output).register_hook(lambda _: stack.device.breathe())
+        stack.watch(self, _hidden(output), True)
+        return output
+
+
+def _hidden(output: Any) -> Tensor:
+    return output if isinstance(output, Tensor) else output[0]
+
+
+@cache
+def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """The class's own function, compiled once for all its layers."""
+    return torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS)(torch.compile(forward))
+
+
+def _tiled(mlp: nn.Module, tokens: int, hidden: Tensor) -> Any:
+    forward = partial(type(mlp).forward, mlp)
+    if hidden.shape[-2] <= tokens:
+        return forward(hidden)
+    return torch.cat([checkpoint(forward, tile, use_reentrant=False) for tile in hidden.split(tokens, -2)], -2)
+
+
+class _Parked:
+    """A layer's input, waiting in host memory for the backward pass."""
+
+    def __init__(self, device: Device, hidden: Tensor, earlier: "_Parked | None") -> None:
+        self.device, self.earlier = device, earlier
+        self.leaving = device.park(hidden.detach())
+        self.returning: Transfer | None = None
+
+    def call_back(self) -> Transfer:
+        self.returning = self.returning or self.device.fetch(self.leaving.wait())
+        return self.returning
+
+    def take(self) -> Tensor:
+        (hidden,), self.returning = self.call_back().wait(), None
+        self.leaving.copies.clear()
+        if self.earlier:
+            self.earlier.call_back()
+        return hidden
+
+
+class _Recomputed(torch.autograd.Function):
+    """torch's checkpoint, with the chance to bring weights and the input back before the layer runs again."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, stage: Stage, run: Callable[[Tensor], Any], rest: list[Any]) -> Tensor:
+        stack = stage.stack
+        ctx.stage, ctx.run, ctx.random = stage, run, stack.device.random_state()
+        ctx.parked = stack.park(hidden if stage.index < stack.plan.offloaded else None)
+        if not ctx.parked:
+            ctx.save_for_backward(hidden)
+        # Compiled with and without gradients, dropout would draw differently: so with dropout, both runs have them.
+        with stack.resident(stage, +1), torch.set_grad_enabled(stack.plan.compiled and stage.layer.training):
+            output = run(hidden.detach().requires_grad_(torch.is_grad_enabled()))
+        if not isinstance(output, Tensor):
+            rest.append(output[1:])
+        return _hidden(output).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        stack = ctx.stage.stack
+        hidden = (ctx.parked.take() if ctx.parked else ctx.saved_tensors[0]).detach().requires_grad_()
+        with stack.resident(ctx.stage, -1):
+            with torch.enable_grad(), stack.device.randomness(ctx.random):
+                output = _hidden(ctx.run(hidden))
+            stack.device.breathe()
+            torch.autograd.backward(output, grad)
+        return hidden.grad, None, None, None
