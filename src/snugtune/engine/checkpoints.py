@@ -1,0 +1,104 @@
+"""Checkpoints: a usable model, the optimizer's moments, and where the run stands. safetensors and JSON only.
+
+Every random draw is keyed by the seed and the step, and so is the position in the data: the step is all their state.
+"""
+
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from snugtune.engine.folder import STATE, RunFolder
+from snugtune.engine.learner import Learner
+from snugtune.model.files import TensorFiles, write_tensors
+from snugtune.model.loading import restore
+from snugtune.model.saving import write_json
+from snugtune.model.source import FORMAT_VERSION
+
+MOMENTS = "optimizer.safetensors"
+
+
+@dataclass
+class Progress:
+    run: str = field(default_factory=lambda: uuid4().hex)  # names it to trackers across resumes
+    step: int = 0
+    evaluated: int = -1  # the step of the latest evaluation
+    best_step: int | None = None
+    best_score: float | None = None
+    tokens: int = 0
+    seconds: float = 0.0
+    retries: int = 0
+
+
+@dataclass
+class Checkpoints:
+    folder: RunFolder
+    learner: Learner
+    save_model: Callable[[Path], None]
+    fingerprint: str
+    saved: Progress | None = field(default=None, init=False)
+
+    def path(self, step: int) -> Path:
+        return self.folder.path / "checkpoints" / f"step-{step:08}"
+
+    def save(self, progress: Progress) -> None:
+        if progress == self.saved:
+            return
+        learner, target = self.learner, self.path(progress.step)
+        state = {
+            "format_version": FORMAT_VERSION,
+            "progress": asdict(progress),
+            "optimizer_steps": learner.optimizer.steps,
+            "loss_scale": learner.loss_scale,
+            "plan": asdict(learner.network.plan),
+            "job": learner.job.record(),
+            "fingerprint": self.fingerprint,
+            "logs": self.folder.log_sizes(),
+        }
+
+        def write(path: Path) -> None:
+            self.save_model(path / "model")
+            moments = learner.optimizer.state()
+            write_tensors(path / MOMENTS, moments, moments.values())
+            write_json(path / STATE, state)
+
+        if target.exists():  # the same weights, evaluated since
+            self.folder.publish(target / STATE, lambda path: write_json(path, state))
+        else:
+            self.folder.publish(target, write)
+        self.saved = Progress(**asdict(progress))
+        keep = learner.job.keep_checkpoints
+        best = self.path(progress.best_step) if learner.job.keep_best and progress.best_step is not None else None
+        for old in [] if keep == "all" else self.folder.checkpoints()[:-keep]:
+            if old != best:
+                self.folder.discard(old)
+
+    def load(self, state: dict[str, Any]) -> Progress:
+        progress, learner = Progress(**state["progress"]), self.learner
+        path = self.path(progress.step)
+        restore(learner.network, path / "model")
+        files = TensorFiles([path / MOMENTS])
+        for name, moment in learner.optimizer.state().items():
+            files.fill(moment, name)
+            learner.network.device.breathe()
+        learner.optimizer.steps, learner.loss_scale = state["optimizer_steps"], state["loss_scale"]
+        self.saved = Progress(**state["progress"])
+        return progress
+
+    def finish_with(self, step: int) -> None:
+        """Make a checkpoint's model the run's, as hard links where the disk has them."""
+
+        def link(source: str, target: str) -> None:
+            try:
+                os.link(source, target)
+            except OSError:
+                shutil.copy(source, target)
+
+        def weights_linked(source: str, target: str) -> None:
+            link(source, target) if source.endswith(".safetensors") else shutil.copy(source, target)
+
+        model = self.path(step) / "model"
+        self.folder.publish(self.folder.model, lambda path: shutil.copytree(model, path, copy_function=weights_linked))

@@ -1,0 +1,98 @@
+"""The machine at hand: its device, its card, and how much memory is free for this process."""
+
+import shutil
+import time
+from dataclasses import replace
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+import torch
+
+from snugtune.ops.device import Cpu, Cuda, Device
+from snugtune.spec.cards import CARDS, Card
+from snugtune.spec.errors import InputError
+from snugtune.spec.job import Job
+from snugtune.spec.sizes import MiB
+
+_CGROUPS = (
+    ("/sys/fs/cgroup", "memory.max", "anon"),
+    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
+)
+
+
+def this_card() -> Card:
+    if not torch.cuda.is_available():
+        flops = _cpu_flops()
+        Cpu().release()
+        # Only the arithmetic is measured. The rest keeps a fixed ratio to it, so that noise never changes the Plan.
+        return Card("cpu", host_memory(), (0, 0), flops, flops / 8, flops / 8, psutil.Process().memory_info().rss)
+    _check_wheel()
+    facts, capability = torch.cuda.get_device_properties(None), torch.cuda.get_device_capability()
+    alike = min(CARDS.values(), key=lambda card: (card.capability != capability, abs(card.memory - facts.total_memory)))
+    return replace(alike, name=facts.name, memory=facts.total_memory, capability=capability)
+
+
+def device_for(card: Card) -> Device:
+    return Cpu() if card.is_cpu else Cuda(card.context)
+
+
+def _check_wheel() -> None:
+    major, minor = torch.cuda.get_device_capability()
+    built = [int("".join(filter(str.isdigit, arch))) for arch in torch.cuda.get_arch_list()]
+    if built and major * 10 + minor < min(built):
+        raise InputError(
+            f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name()}. Its CUDA 12.6 build "
+            "has: pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
+        )
+
+
+@cache
+def _cpu_flops() -> float:
+    a = torch.ones(512, 512, dtype=torch.bfloat16 if _cpu_has_bfloat16() else torch.float32)
+    times = []
+    for _ in range(8):
+        started = time.perf_counter()
+        a @ a
+        times.append(time.perf_counter() - started)
+    return 2 * 512**3 / min(times)
+
+
+def _cpu_has_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def dtype_for(job: Job, card: Card) -> torch.dtype:
+    if job.dtype == "bfloat16" and not (card.ampere or card.is_cpu):
+        raise InputError(f"The {card.name} has no bfloat16. Use dtype: auto, which is float16 with loss scaling there.")
+    if job.dtype != "auto":
+        return getattr(torch, job.dtype)
+    if card.is_cpu:
+        return torch.bfloat16 if _cpu_has_bfloat16() else torch.float32
+    return torch.bfloat16 if card.ampere else torch.float16
+
+
+def can_compile(card: Card) -> bool:
+    return card.ampere and find_spec("triton") is not None and any(map(shutil.which, ("gcc", "cc", "clang")))
+
+
+def host_memory() -> int:
+    """What this process holds now plus what it could still get, within its container's limit."""
+    free = psutil.virtual_memory().available
+    for folder, limit_file, used_key in _CGROUPS:
+        try:
+            limit = Path(folder, limit_file).read_text().strip()
+            used = dict(line.split() for line in Path(folder, "memory.stat").read_text().splitlines())
+        except OSError:
+            continue
+        if limit.isdigit():
+            free = min(free, int(limit) - int(used.get(used_key, 0)))
+    return psutil.Process().memory_info().rss + int(0.95 * free)
+
+
+def card_memory(card: Card) -> int:
+    """The same for this machine's card, whoever else is using it."""
+    if card.is_cpu:
+        return host_memory()
+    return min(card.memory, torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() + card.context) - 64 * MiB

@@ -1,0 +1,45 @@
+"""Ctrl-C and SIGTERM stop a run at once, except while weights or files are changing."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        super().__init__(signal.Signals(number).name)
+        self.exit_status = 128 + number
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self._depth = 0
+        self._pending: int | None = None
+
+    @contextmanager
+    def caught(self) -> Iterator[None]:
+        in_main = threading.current_thread() is threading.main_thread()  # no other thread may set handlers
+        before = {number: signal.signal(number, self._receive) for number in (signal.SIGINT, signal.SIGTERM) if in_main}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        if not self._depth:
+            raise Interrupted(number)
+        self._pending = number
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+        if self._pending and not self._depth:
+            number, self._pending = self._pending, None
+            raise Interrupted(number)

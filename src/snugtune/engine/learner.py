@@ -1,0 +1,95 @@
+"""One optimizer step: the gradient over all its passes, checked, clipped and applied."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import isfinite
+
+import torch
+from torch import Tensor
+
+from snugtune.data.example import Example
+from snugtune.engine.gradients import Gradients
+from snugtune.engine.optimizer import Optimizer
+from snugtune.engine.runner import Runner
+from snugtune.objectives.objective import Objective
+from snugtune.spec.errors import TrainingStopped
+from snugtune.spec.plan import Plan
+
+# float16 gradients underflow unless the loss is scaled up first.
+FIRST_SCALE, LEAST_SCALE, MOST_SCALE, GROW_EVERY = 2.0**12, 2.0**-6, 2.0**20, 200
+COMPILED_TOLERANCE = 0.2  # far above 16-bit noise, far below a gradient that is wrong
+
+
+class Learner:
+    """All state is allocated here, before the first update."""
+
+    def __init__(self, runner: Runner, objective: Objective) -> None:
+        self.runner, self.objective, self.network = runner, objective, runner.network
+        self.job, plan, weights = objective.job, self.network.plan, self.network.trained()
+        self.gradients = Gradients(list(weights.values()), self.network.device, plan.host_gradients)
+        self.optimizer = Optimizer(weights, self.job, self.network.device, plan.host_optimizer)
+        self.scaled = self.network.blueprint.dtype == torch.float16
+        self.loss_scale = FIRST_SCALE if self.scaled else 1.0
+        runner.movers.append(self._place)
+
+    def _place(self, plan: Plan) -> None:
+        self.gradients.place(plan.host_gradients)
+        self.optimizer.place(plan.host_optimizer)
+
+    def gradient(self, examples: Sequence[Example]) -> dict[str, float]:
+        """Leave the gradient in `gradients`, and return the step's metrics. The weights do not change."""
+
+        def attempt() -> dict[str, float]:
+            self.gradients.clear()
+            key = (self.job.seed, self.optimizer.steps)
+            totals = self.runner.backward(self.objective, examples, self.loss_scale, key)
+            norm = self.gradients.finish()
+            return totals.means() | {"grad_norm": norm.item() / self.loss_scale}
+
+        while True:
+            metrics = self.runner.retrying(attempt)
+            if isfinite(metrics["loss"] + metrics["grad_norm"]):
+                return metrics
+            if not (self.scaled and isfinite(metrics["loss"]) and self.loss_scale > LEAST_SCALE):
+                raise TrainingStopped(self._not_finite(metrics, examples))
+            self.loss_scale /= 2  # and redo it: a skipped update would be rows never learned
+
+    def _not_finite(self, metrics: dict[str, float], examples: Sequence[Example]) -> str:
+        what = "gradient" if isfinite(metrics["loss"]) else "loss"
+        rows = sorted({example.row for example in examples})
+        shown = ", ".join(map(str, rows[:16])) + (", ..." if len(rows) > 16 else "")
+        fix = "This model may overflow float16: try dtype: float32, or a" if self.scaled else "Try a"
+        return f"The {what} is not finite on rows {shown}; it has not reached the weights. {fix} lower learning_rate."
+
+    def apply(self, norm: float, rate: float) -> None:
+        clip = max(1.0, (norm + 1e-6) / self.job.max_grad_norm) if self.job.max_grad_norm else 1.0
+        work = self.optimizer.begin(self.gradients, rate, self.loss_scale * clip)
+
+        def remaining() -> None:
+            while work:
+                work[0]()
+                work.popleft()
+
+        self.runner.retrying(remaining)
+        if self.scaled and self.optimizer.steps % GROW_EVERY == 0:
+            self.loss_scale = min(2 * self.loss_scale, MOST_SCALE)
+
+    def rehearse(self, worst: Sequence[Example]) -> None:
+        """Run the worst pass now, so that trouble comes in the first minute. Check compiled gradients on it."""
+        found = self.runner.retrying(lambda: self._sketch(worst))
+        plan = self.network.plan
+        if not plan.compiled:
+            return
+        self.runner.follow(replace(plan, compiled=False, recomputed=len(self.network.stack.stages)))
+        expected = self.runner.retrying(lambda: self._sketch(worst))
+        now = self.network.plan  # memory may have run out meanwhile
+        self.runner.follow(replace(now, compiled=True, recomputed=max(plan.recomputed, now.offloaded, now.streamed)))
+        if not (found - expected).norm() <= COMPILED_TOLERANCE * expected.norm():
+            self.runner.uncompile("The compiled layers gave other gradients than the plain ones")
+
+    def _sketch(self, examples: Sequence[Example]) -> Tensor:
+        """A sample of each weight's gradient, without dropout."""
+        self.gradients.clear()
+        self.runner.backward(self.objective, examples, 1.0, ())
+        self.gradients.finish().item()
+        return torch.cat([total.view(-1)[:: max(1, total.numel() // 509)].cpu() for total in self.gradients.sums])

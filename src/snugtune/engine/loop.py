@@ -1,0 +1,163 @@
+"""The one training loop."""
+
+import time
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from itertools import chain, islice
+from typing import Any, Protocol, TypeVar
+
+from snugtune.data.dataset import Data
+from snugtune.data.example import Example
+from snugtune.engine.checkpoints import Checkpoints, Progress
+from snugtune.engine.interrupts import Interrupts
+from snugtune.engine.learner import Learner
+from snugtune.spec.errors import TrainingStopped
+from snugtune.spec.schedule import Schedule
+
+SAVE_SECONDS = 600
+EVALUATION_ROWS = 256  # tokenised and packed together
+T = TypeVar("T")
+
+
+class Listener(Protocol):
+    def say(self, message: str) -> None: ...
+
+    def logged(self, line: dict[str, Any]) -> None:
+        """A line of the metrics: an update's or an evaluation's."""
+
+
+class Loop:
+    def __init__(self, learner: Learner, data: Data, checkpoints: Checkpoints, listener: Listener) -> None:
+        self.learner, self.data, self.checkpoints, self.listener = learner, data, checkpoints, listener
+        self.job, self.runner, self.objective = learner.job, learner.runner, learner.objective
+        self.schedule = Schedule(self.job, data.train.rows)
+        self.progress = Progress()
+        self.interrupts = Interrupts()
+        self._whole = True  # false while the weights are part-way through an update
+        self._saved_at = time.monotonic()
+
+    def start(self, state: dict[str, Any] | None) -> None:
+        """Let the objective see the starting weights, then go to where `state` left off."""
+        streaming = self.data.train.rows is None
+        if self.objective.remembers_start(streaming):
+            self.learner.network.remember_start()
+        if not streaming:
+            first = state["progress"]["step"] if state else 0
+            # Two epochs' worth from any point hold every row.
+            coming = islice(self._batches(first), 2 * (self.schedule.per_epoch or 0))
+            self.objective.begin(chain(coming, in_batches(self.data.held_out or ())), self.runner)
+        if state:
+            self.progress = self.checkpoints.load(state)
+            self.runner.retries += self.progress.retries
+
+    def _batches(self, start: int) -> Iterator[list[Example]]:
+        batches = self.data.train.batches(self.job.batch_size or 1, self.job.seed, start)
+        return islice(batches, max(0, self.schedule.updates - start))
+
+    def run(self) -> None:
+        with self.interrupts.caught():
+            try:
+                self._evaluate_and_save()
+                with closing(ahead(self._batches(self.progress.step))) as batches:
+                    started = time.perf_counter()
+                    for rows in batches:
+                        self._update(rows, started)
+                        self._evaluate_and_save()
+                        started = time.perf_counter()
+                if self.progress.step < self.schedule.updates:
+                    self.listener.say(f"The stream ended after {self.progress.step:,} updates.")
+                self._evaluate_and_save(last=True)
+            except BaseException:
+                self._save_on_the_way_out()
+                raise
+            with self.interrupts.held():
+                best = self.progress.best_step if self.job.keep_best else None
+                kept = best is not None and self.checkpoints.path(best).exists()
+                self.checkpoints.finish_with(best if best is not None and kept else self.progress.step)
+
+    def _update(self, rows: Sequence[Example], started: float) -> None:
+        step = self.progress.step + 1
+        rate = self.schedule.rate(step)
+        examples = self.objective.prepare(rows, self.runner, step)
+        with ExitStack() as changing:
+            steps = []
+            for _ in range(self.objective.steps):
+                steps.append(self.learner.gradient(examples))
+                changing.enter_context(self.interrupts.held())
+                self._whole = False
+                self.learner.apply(steps[-1]["grad_norm"], rate)
+            tokens, seconds = sum(map(len, examples)), time.perf_counter() - started
+            metrics = {name: sum(each[name] for each in steps) / len(steps) for name in steps[0]}
+            self.progress.step = step
+            self.progress.tokens += tokens
+            self.progress.seconds += seconds
+            self._log({"step": step, **metrics, "learning_rate": rate, "tokens": tokens, "seconds": round(seconds, 4)})
+            self._whole = True
+
+    def _log(self, line: dict[str, Any]) -> None:
+        self.checkpoints.folder.log(line)
+        while self.objective.samples:
+            self.checkpoints.folder.log({"step": line["step"]} | self.objective.samples.pop(0), "samples.jsonl")
+        self.listener.logged(line)
+
+    def _evaluate_and_save(self, last: bool = False) -> None:
+        progress, job, step = self.progress, self.job, self.progress.step
+        if (
+            self.data.held_out
+            and progress.evaluated < step
+            and (last or not step or self.schedule.due(job.eval_every, step))
+        ):
+            metrics = self.runner.evaluate(self.objective, in_batches(self.data.held_out))
+            score = metrics.get("reward", metrics["accuracy"] if job.task == "classify" else -metrics["loss"])
+            with self.interrupts.held():
+                progress.evaluated = step
+                if progress.best_score is None or score > progress.best_score:
+                    progress.best_step, progress.best_score = step, score
+                self._log({"step": step} | {f"eval_{name}": value for name, value in metrics.items()})
+        due = step and self.schedule.due(job.save_every, step)
+        if (
+            last
+            or due
+            or (job.keep_best and progress.best_step == step)
+            or time.monotonic() - self._saved_at > SAVE_SECONDS
+        ):
+            self._save()
+
+    def _save(self) -> None:
+        self.progress.retries = self.runner.retries
+        with self.interrupts.held():
+            try:
+                self.checkpoints.save(self.progress)
+            except OSError as error:
+                raise TrainingStopped(
+                    f"Update {self.progress.step:,} could not be saved in {self.checkpoints.folder.path} "
+                    f"({error.strerror}). Earlier checkpoints are untouched, and the same command resumes from them."
+                ) from error
+        self._saved_at = time.monotonic()
+
+    def _save_on_the_way_out(self) -> None:
+        if self.progress.step and self._whole:
+            try:
+                self._save()
+            except TrainingStopped as failure:
+                self.listener.say(str(failure))
+            else:
+                self.listener.say(f"Saved at update {self.progress.step:,}. The same command resumes from there.")
+
+
+def in_batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
+    remaining = iter(examples)
+    return iter(lambda: list(islice(remaining, EVALUATION_ROWS)), [])
+
+
+def ahead(items: Iterator[T]) -> Generator[T, None, None]:
+    """The same items, each prepared in another thread while the one before it is used."""
+    pool = ThreadPoolExecutor(1, "snugtune-data")
+    try:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,161 @@
+"""AdamW in bounded pieces, wherever the weights, gradients and moments live.
+
+The arithmetic is always float32 and on the device. 16-bit weights and their bfloat16 moments are rounded
+stochastically on the way back, or most small updates would vanish.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from snugtune.engine.gradients import PIECE, Gradients, pieces
+from snugtune.ops.device import Device
+from snugtune.ops.rounding import round_stochastically
+from snugtune.spec.job import Job
+
+BETAS, EPSILON = (0.9, 0.999), 1e-8
+BYTE_BLOCK = 256  # 8-bit moments that share a scale
+SMALLEST_8BIT = 4096
+
+
+def moment_layout(weight: Tensor, job: Job) -> dict[str, tuple[int, torch.dtype]]:
+    """The size and dtype of each tensor of state. They change results, so they follow from the Job alone."""
+    size = weight.numel()
+    if job.optimizer == "adamw_8bit" and size >= SMALLEST_8BIT:
+        scales = (-(-size // BYTE_BLOCK), torch.float32)
+        return {"first": (size, torch.uint8), "second": (size, torch.uint8), "scale1": scales, "scale2": scales}
+    dtype = torch.float32 if weight.dtype == torch.float32 or size < SMALLEST_8BIT else torch.bfloat16
+    return {"first": (size, dtype), "second": (size, dtype)}
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    rate: float
+    divisor: float  # of the gradient: undoes the loss scale, and clips
+
+
+class Optimizer:
+    def __init__(self, weights: dict[str, nn.Parameter], job: Job, device: Device, on_host: bool) -> None:
+        self.weights, self.job, self.device, self.on_host = weights, job, device, on_host
+        self.steps = 0
+        self.moments = {
+            name: {
+                part: device.empty((size,), dtype, host=on_host).zero_()
+                for part, (size, dtype) in moment_layout(weight, job).items()
+            }
+            for name, weight in weights.items()
+        }
+
+    def state(self) -> dict[str, Tensor]:
+        return {f"{name}.{part}": tensor for name, parts in self.moments.items() for part, tensor in parts.items()}
+
+    def place(self, on_host: bool) -> None:
+        if on_host != self.on_host:
+            for tensor in self.state().values():
+                tensor.data = self.device.moved(tensor, host=on_host)
+            self.on_host = on_host
+
+    def begin(self, gradients: Gradients, rate: float, divisor: float) -> deque[Callable[[], None]]:
+        """The work of one step. Each item allocates before it writes, so one that runs out of memory can be redone."""
+        self.steps += 1
+        return deque(self._work(gradients, Step(self.steps, rate, divisor)))
+
+    def _work(self, gradients: Gradients, step: Step) -> Iterator[Callable[[], None]]:
+        plain: dict[bool, list[int]] = {True: [], False: []}
+        for index, (name, weight) in enumerate(self.weights.items()):
+            in_place = weight.dtype == self.moments[name]["first"].dtype == torch.float32
+            if in_place and not (self.on_host or gradients.on_host) and weight.device == self.device.torch:
+                plain[weight.ndim > 1].append(index)
+            else:
+                for number in range(-(-weight.numel() // PIECE)):
+                    yield partial(self._piece, gradients, step, index, number)
+        for indices in filter(None, plain.values()):
+            yield partial(self._together, gradients, step, indices)
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return list(self.weights)
+
+    def _decay(self, index: int) -> float:
+        return self.job.weight_decay if self.weights[self._names[index]].ndim > 1 else 0.0
+
+    def _together(self, gradients: Gradients, step: Step, indices: list[int]) -> None:
+        """Float32 tensors that are all on the device take one fused call."""
+        names = [self._names[index] for index in indices]
+        weights = [self.weights[name].detach().view(-1) for name in names]
+        if self.on_host or gradients.on_host or any(weight.device != self.device.torch for weight in weights):
+            for index, weight in zip(indices, weights, strict=True):  # a smaller Plan has moved them since `begin`
+                for number in range(len(pieces(weight))):
+                    self._piece(gradients, step, index, number)
+            return
+        firsts, seconds = ([self.moments[name][part] for name in names] for part in ("first", "second"))
+        grads = [gradients.sums[index].view(-1) for index in indices]
+        self._adamw(weights, grads, firsts, seconds, step, self._decay(indices[0]))
+
+    def _piece(self, gradients: Gradients, step: Step, index: int, number: int) -> None:
+        name = self._names[index]
+
+        def part(tensor: Tensor, size: int = PIECE) -> Tensor:
+            return tensor.detach().view(-1)[number * size : (number + 1) * size]
+
+        def copy(home: Tensor, dtype: torch.dtype) -> Tensor:
+            return home.to(self.device.torch, non_blocking=True).to(dtype, copy=True)
+
+        homes = [part(self.weights[name])]
+        homes += [part(t, PIECE // BYTE_BLOCK if "scale" in key else PIECE) for key, t in self.moments[name].items()]
+        exact = [copy(home, torch.float32 if home.is_floating_point() else home.dtype) for home in homes]
+        grad = copy(part(gradients.sums[index]), torch.float32)
+        if len(exact) == 3:
+            self._adamw(exact[:1], [grad], exact[1:2], exact[2:], step, self._decay(index))
+        else:
+            self._adamw_8bit(exact, grad.div_(step.divisor), step, self._decay(index))
+        del grad
+        generator = self.device.generator(self.job.seed, step.number, index, number)
+        rounded = [
+            round_stochastically(value, home.dtype, generator) if home.is_floating_point() else value
+            for value, home in zip(exact, homes, strict=True)
+        ]
+        for home, value in zip(homes, rounded, strict=True):
+            home.copy_(value, non_blocking=True)
+        self.device.breathe()
+
+    def _adamw(
+        self,
+        weights: list[Tensor],
+        grads: list[Tensor],
+        firsts: list[Tensor],
+        seconds: list[Tensor],
+        step: Step,
+        decay: float,
+    ) -> None:
+        if weights[0].is_meta:  # it has no fused kernel, and the real one allocates nothing
+            return
+        counts = torch.full((len(weights),), step.number - 1.0, device=self.device.torch).unbind()
+        adamw(
+            weights, grads, firsts, seconds, [], list(counts),
+            fused=True, grad_scale=torch.full((), step.divisor, device=self.device.torch), amsgrad=False,
+            beta1=BETAS[0], beta2=BETAS[1], lr=step.rate, weight_decay=decay, eps=EPSILON, maximize=False,
+        )  # fmt: skip
+
+    def _adamw_8bit(self, tensors: Sequence[Tensor], grad: Tensor, step: Step, decay: float) -> None:
+        if grad.is_meta:
+            return
+        from bitsandbytes.functional import optimizer_update_8bit_blockwise
+
+        weight, first, second, scale1, scale2 = tensors
+        optimizer_update_8bit_blockwise(
+            "adam", grad, weight, first, second, *BETAS, 0.0, 0.0, EPSILON, step.number, step.rate,
+            *self._byte_values, scale1, scale2, decay,
+        )  # fmt: skip
+
+    @cached_property
+    def _byte_values(self) -> list[Tensor]:
+        from bitsandbytes.functional import create_dynamic_map
+
+        return [create_dynamic_map(signed=signed).to(self.device.torch) for signed in (True, False)]

@@ -1,0 +1,22 @@
+"""Each task as a small function of log-probabilities or scores."""
+
+from snugtune.model.network import Network
+from snugtune.objectives.classify import Classify
+from snugtune.objectives.dpo import Dpo
+from snugtune.objectives.objective import Objective
+from snugtune.objectives.reward import Reward
+from snugtune.objectives.sft import Sft
+from snugtune.spec.errors import InputError
+from snugtune.spec.job import SAMPLING_TASKS, Job
+
+OBJECTIVES: dict[str | None, type[Objective]] = {"sft": Sft, "classify": Classify, "reward": Reward, "dpo": Dpo}
+
+
+def check_job(job: Job) -> None:
+    """Refuse, before any weights load, what the job's task cannot run with."""
+    if job.reward is not None and job.task not in SAMPLING_TASKS:
+        raise InputError(f"A reward function serves ppo and grpo, but the task is {job.task}. Leave out --reward.")
+
+
+def objective_for(network: Network) -> Objective:
+    return OBJECTIVES[network.blueprint.job.task](network)

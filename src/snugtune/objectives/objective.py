@@ -1,0 +1,90 @@
+"""What the training loop needs of a task."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snugtune.data.example import Example, Span
+from snugtune.data.pack import Pack
+from snugtune.model.network import Network
+
+T = TypeVar("T")
+
+
+class Term(NamedTuple):
+    """A sum over one pass. It is divided once, by the whole update's count, which makes every split equal."""
+
+    total: Tensor
+    per: str  # which of `Objective.counts` divides it
+    weight: float = 0.0  # its share of the loss; 0 for a term that is only reported
+
+
+class Passes(Protocol):
+    """Work without gradients, split to fit the Plan and redone if memory runs out."""
+
+    def map(self, examples: Sequence[Example], each: Callable[[Pack], Iterable[T]]) -> list[T]:
+        """`each` gives one result for each example of a pack. They come back in the order of `examples`."""
+        ...
+
+    def retrying(self, work: Callable[[], T]) -> T: ...
+
+    @property
+    def tell(self) -> Callable[[str], None]:
+        """Shows the user a line."""
+        ...
+
+
+class Objective:
+    # A reference or a sampled log-probability means nothing beside one that dropout has changed.
+    model_dropout: ClassVar[bool] = True
+
+    def __init__(self, network: Network) -> None:
+        self.network, self.job = network, network.blueprint.job
+        self.steps = 1  # optimizer steps on each prepared batch
+        self.samples: list[dict[str, Any]] = []  # the loop moves these to samples.jsonl after each update
+        self.passes_per_update = 1.0  # the work of an update, in forward and backward passes over its rows
+
+    def remembers_start(self, streaming: bool) -> bool:
+        """Whether the starting weights must wait in host memory, to serve as the reference."""
+        return False
+
+    def begin(self, batches: Iterable[Sequence[Example]], passes: Passes) -> None:
+        """Called on the starting weights, with every batch to come (none, for a stream)."""
+
+    def prepare(self, rows: Sequence[Example], passes: Passes, update: int | None) -> Sequence[Example]:
+        """Whatever needs the whole batch and no gradients. `update` is None when evaluating."""
+        return rows
+
+    def counts(self, examples: Sequence[Example]) -> Counter[str]:
+        return Counter(rows=len(examples), tokens=sum(example.trained_tokens for example in examples))
+
+    def terms(self, pack: Pack) -> dict[str, Term]:
+        raise NotImplementedError
+
+    def evaluation_terms(self, pack: Pack) -> dict[str, Term]:
+        return self.terms(pack)
+
+    def summarise(self, means: dict[str, Any]) -> dict[str, Any]:
+        """An evaluation's metrics, from the means of its terms."""
+        return means
+
+    def stand_in(self, shape: Sequence[int]) -> Example:
+        """A prepared example with spans of these lengths, for planning and for trying the worst pass first."""
+        words = np.random.default_rng(0).integers(0, min(64, self.network.embedding.weight.shape[0]), max(shape))
+        trunk, *branches = (Span(words[:length].astype(np.int32), np.ones(length, bool)) for length in shape)
+        trunk.trained[: len(trunk) if branches else 1] = False
+        return Example(trunk, tuple(branches), label=0)
+
+
+def per_sequence(values: Tensor, pack: Pack) -> Tensor:
+    """Sum a value a trained token into a value a sequence."""
+    return torch.stack([part.sum() for part in values.split(pack.trained)])
+
+
+def given(pack: Pack, name: str, network: Network) -> Tensor:
+    """What `prepare` worked out, for the whole pack."""
+    return network.device.put(np.concatenate([example.given[name] for example in pack.examples]))
