@@ -23,8 +23,10 @@ class Block:
 class Tracer(TorchDispatchMode):
     """Within `with Tracer()`, every new storage on `device` is charged to the current `owner` until it is freed."""
 
-    def __init__(self, device: str = "meta") -> None:
+    def __init__(self, device: str = "meta", remembered: dict[Any, Any] | None = None) -> None:
+        """`remembered` may be shared between traces: it holds the shapes that `meta` operators have returned."""
         super().__init__()
+        self._remembered = {} if remembered is None else remembered
         self.device = device
         self.owner = "other"
         self.live = 0
@@ -51,7 +53,20 @@ class Tracer(TorchDispatchMode):
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Carry out one operator. Subclasses stand in here for those that `meta` lacks."""
-        return op(*args, **kwargs)
+        if self.device != "meta" or op.is_view or op._schema.is_mutable or op is torch.ops.aten._unsafe_view.default:
+            return op(*args, **kwargs)
+        # Most `meta` kernels are written in Python and are slow, and a model repeats the same few calls.
+        try:
+            key = (op, _described(args), _described(tuple(kwargs.items())))
+            known = self._remembered.get(key)
+        except TypeError:
+            return op(*args, **kwargs)
+        if known is not None:
+            return torch.empty_strided(known[0], known[1], dtype=known[2], device="meta")
+        result = op(*args, **kwargs)
+        if isinstance(result, Tensor) and self._is_new(result) and not result.storage_offset():
+            self._remembered[key] = (result.shape, result.stride(), result.dtype)
+        return result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = self.run(func, args, kwargs or {})
@@ -85,3 +100,11 @@ class Tracer(TorchDispatchMode):
     def _note_peak(self) -> None:
         if self.live > self.peak:
             self.peak, self.held_at_peak = self.live, +self.held
+
+
+def _described(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        if value.layout != torch.strided:
+            raise TypeError
+        return value.shape, value.stride(), value.dtype, value.device.type
+    return tuple(map(_described, value)) if isinstance(value, list | tuple) else (type(value), value)

@@ -1,0 +1,145 @@
+"""What a Plan would take on a card, in memory and in time, put together from traced layers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from math import ceil
+
+import numpy as np
+from torch import Tensor
+
+from snugtune.engine.optimizer import moment_layout
+from snugtune.model.files import SLICE
+from snugtune.planner.profile import ATTENTION, ELEMENTWISE, Part, Profile, Profiler
+from snugtune.planner.workload import Workload
+from snugtune.spec.cards import Card
+from snugtune.spec.plan import Plan
+from snugtune.spec.sizes import GiB, MiB
+
+# What a trace cannot see. docs/memory.md says where each figure comes from.
+COMPILED_KEEPS = 0.8  # of the activations that an uncompiled layer keeps
+COMPILED_TOUCHES = 0.2  # of the bytes that its element-wise operators move
+COMPILED_LAUNCHES = 0.35
+CARD_WORKSPACE, CARD_SLACK = 128 * MiB, 0.05  # cuBLAS and kernels; the allocator's gaps, as a share of activations
+CPU_WORKSPACE, CPU_SLACK = 60 * MiB, 0.05
+HOST_PROCESS = 2 * GiB  # Python, torch and CUDA's libraries beside a card
+LAUNCH_SECONDS, LAUNCH_FLOPS = 12e-6, 3e6  # an operator's fixed cost: for a card, and on a CPU in its own arithmetic
+ATTENTION_RATE, BANDWIDTH_SHARE = 0.4, 0.8  # of the card's matrix rate, and of its listed bandwidth
+COMPILE_SECONDS = 45
+
+
+@dataclass(frozen=True)
+class Estimate:
+    plan: Plan
+    phases: dict[str, int]
+    parts: dict[str, int]  # at the peak
+    host: int
+    seconds: float  # an update
+
+    @property
+    def peak(self) -> int:
+        return max(self.phases.values())
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+class Estimator:
+    def __init__(self, profiler: Profiler, workload: Workload, card: Card) -> None:
+        self.profiler, self.workload, self.card = profiler, workload, card
+        network, trained = profiler.network, profiler.trained.values()
+        self.learning = network.blueprint.trainable
+        self.depth = len(profiler.stages)
+        self.weights = _bytes(profiler.tensors)
+        self.layer_weights = np.array([_bytes(stage.weights) for stage in profiler.stages])
+        self.embedding = _bytes(network.embedding.parameters())
+        self.trained = _bytes(trained)
+        self.gradients = sum(4 * weight.numel() for weight in trained)
+        layouts = (moment_layout(weight, network.blueprint.job).values() for weight in trained)
+        self.moments = sum(size * dtype.itemsize for layout in layouts for size, dtype in layout)
+        remembers = self.learning and profiler.objective.remembers_start(workload.streaming)
+        self.reference = _bytes(w for name, w in profiler.trained.items() if "lora_" not in name) if remembers else 0
+        self._layers = cache(self._layer_table)
+
+    def _profile(self, plan: Plan, recomputed: bool, learning: bool = True) -> Profile:
+        traced = Plan(0, plan.chunk, self.depth * recomputed, tile=plan.tile, compiled=plan.compiled)
+        return self.profiler.profile(self.workload.worst_pass(plan.tokens), traced, learning and self.learning)
+
+    def _layer_table(self, plan: Plan, recomputed: bool) -> np.ndarray:
+        """Rows of kept bytes, peak bytes, input bytes and seconds; a column a layer."""
+        layers = self._profile(plan, recomputed).layers
+        seconds = {id(part): self._seconds(part, plan.compiled) for part in {id(p): p for p in layers}.values()}
+        share = COMPILED_KEEPS if plan.compiled and not recomputed else 1.0
+        return np.array([(share * part.kept, part.peak, part.input, seconds[id(part)]) for part in layers]).T
+
+    def _seconds(self, part: Part, compiled: bool) -> float:
+        card, (kind, flops, touched) = self.card, part.work.T
+        rate = card.flops / (1 if card.is_cpu or self.profiler.network.blueprint.dtype.itemsize == 2 else 8)
+        touched = np.where((kind == ELEMENTWISE) & compiled, COMPILED_TOUCHES * touched, touched)
+        arithmetic = flops / np.where(kind == ATTENTION, ATTENTION_RATE * rate, rate)
+        busy = float(np.maximum(arithmetic, touched / (BANDWIDTH_SHARE * card.bandwidth)).sum())
+        if card.is_cpu:
+            return busy + len(kind) * LAUNCH_FLOPS / rate
+        return max(busy, len(kind) * LAUNCH_SECONDS * (COMPILED_LAUNCHES if compiled else 1.0))
+
+    def __call__(self, plan: Plan, *, every_phase: bool = False) -> Estimate:
+        """Without `every_phase`, evaluation is not traced: it is the training pass with nothing kept."""
+        card, index = self.card, np.arange(self.depth)
+        shape = Plan(plan.tokens, plan.chunk, tile=plan.tile, compiled=plan.compiled)
+        modes = {mode: self._layers(shape, mode) for mode in {plan.recomputed > 0, plan.recomputed == self.depth}}
+        kept, peak, inputs, seconds = np.where(index < plan.recomputed, modes.get(True, 0), modes.get(False, 0))
+        profile = self._profile(shape, plan.recomputed == self.depth)
+        offloaded, streamed = index < plan.offloaded, index < plan.streamed
+        kept = np.where(offloaded, 0, kept)
+        # A copy in flight holds the next layer's weights or input beside this one's.
+        peak = peak + offloaded * inputs + streamed * min(2, plan.streamed) * self.layer_weights
+        before = np.cumsum(kept) - kept
+        deepest = int((before + peak).argmax())
+        candidates = (before[deepest], peak[deepest]), (kept.sum(), profile.head.peak), (0, profile.ends.peak)
+        activations, working = map(int, max(candidates, key=sum))
+
+        hosted = int(self.layer_weights[streamed].sum()) + plan.host_embeddings * self.embedding
+        workspace, slack = (CPU_WORKSPACE, CPU_SLACK) if card.is_cpu else (CARD_WORKSPACE, CARD_SLACK)
+        base = card.context + workspace
+        held = {
+            "weights": self.weights - hosted + card.is_cpu * self.reference,
+            "gradients": self.gradients * (not plan.host_gradients),
+            "optimizer": self.moments * (not plan.host_optimizer),
+        }
+        resting = base + sum(held.values())
+        overhead = base + int(slack * (activations + working))
+        parts = held | {"activations": activations, "working space": working, "overhead": overhead}
+        phases = {"load": base + held["weights"] + 16 * SLICE, "train" if self.learning else "run": sum(parts.values())}
+        if self.learning:
+            phases |= {"optimizer step": resting + self.profiler.optimizer_peak, "save": resting + 4 * SLICE}
+        if self.learning and every_phase:
+            forward = self._profile(shape, False, learning=False)
+            in_flight = min(2, plan.streamed) * int(self.layer_weights.max())
+            phases["evaluate"] = resting + max(forward.head.peak, in_flight + max(p.peak for p in forward.layers))
+        parts["working space"] += max(phases.values()) - sum(parts.values())
+
+        # torch's pinned allocator, which holds the layers' inputs, rounds each up to a power of two.
+        parked = sum(1 << (int(size) - 1).bit_length() for size in inputs[offloaded])
+        state = self.gradients * plan.host_gradients + self.moments * plan.host_optimizer
+        host = max(phases.values()) if card.is_cpu else HOST_PROCESS + hosted + parked + state + self.reference
+        copies = (streamed * self.layer_weights + offloaded * inputs) * (1 + self.learning) / card.link
+        return Estimate(plan, phases, parts, host, self._update_seconds(plan, profile, seconds, copies))
+
+    def _update_seconds(self, plan: Plan, profile: Profile, layers: np.ndarray, copies: np.ndarray) -> float:
+        card, workload = self.card, self.workload
+        tokens = workload.mean_tokens * workload.rows
+        passes = min(workload.rows, ceil(tokens / max(plan.tokens, 1) - 1e-9))
+        fill = min(1.0, tokens / passes / profile.tokens)  # of the worst pass, in a typical one
+        ends = self._seconds(profile.head, plan.compiled) + self._seconds(profile.ends, False)
+        # A layer's copies hide behind its arithmetic, but never wholly.
+        each = float(np.maximum(layers * fill, copies).sum() + 0.1 * copies.sum()) + ends * fill
+        each += 2 * self.gradients * plan.host_gradients / card.link
+        each += self.weights / card.bandwidth  # read however empty the pass is
+        step = (self.trained + self.moments) * (2 if self.trained == self.gradients else 16) / card.bandwidth
+        travelling = 2 * self.moments * plan.host_optimizer + self.gradients * plan.host_gradients
+        return self.profiler.objective.passes_per_update * passes * each + step + travelling / card.link
+
+    def run_seconds(self, estimate: Estimate) -> float:
+        """A run of unknown length is taken to be long."""
+        return estimate.seconds * (self.workload.updates or 10_000) + COMPILE_SECONDS * estimate.plan.compiled

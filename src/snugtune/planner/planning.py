@@ -1,0 +1,104 @@
+"""A job on a card: does it fit, how, and if not, what would."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from snugtune.engine.hardware import can_compile, dtype_for
+from snugtune.model.blueprint import Blueprint
+from snugtune.planner.estimate import Estimate, Estimator
+from snugtune.planner.profile import Profiler
+from snugtune.planner.search import Budget, Search
+from snugtune.planner.workload import Workload
+from snugtune.spec.cards import Card
+from snugtune.spec.errors import InputError
+from snugtune.spec.plan import Plan
+
+SHORTEST = 128
+
+
+@dataclass(frozen=True)
+class Change:
+    """A change to the Job that would fit. It is offered, never made."""
+
+    option: str
+    estimate: Estimate
+
+
+@dataclass(frozen=True)
+class Planning:
+    blueprint: Blueprint
+    workload: Workload
+    card: Card
+    budget: Budget
+    here: bool = False  # whether `card` is this machine's
+    _profilers: dict[object, Profiler] = field(default_factory=dict, repr=False, compare=False)
+
+    @cached_property
+    def search(self) -> Search:
+        # Tracing depends on a card only through the kernels that it has.
+        kernels = (0, 0) if self.card.is_cpu else (8, 0) if self.card.ampere else (7, 0)
+        key = (kernels, self.blueprint.dtype)
+        if key not in self._profilers:
+            self._profilers[key] = Profiler(self.blueprint, kernels)
+        estimator = Estimator(self._profilers[key], self.workload, self.card)
+        return Search(estimator, self.blueprint.packed and (can_compile(self.card) if self.here else self.card.ampere))
+
+    @cached_property
+    def best(self) -> Estimate | None:
+        return self.search.fastest(self.budget)
+
+    def verdict(self, earlier: Plan | None = None) -> Estimate:
+        """The fastest Plan that fits, or else the smallest. An `earlier` Plan of this run is kept while it fits."""
+        estimator = self.search.estimator
+        if earlier and (self.search.may_compile or not earlier.compiled) and self.budget.allows(estimator(earlier)):
+            return estimator(earlier, every_phase=True)
+        return estimator((self.best or self.search.smallest(self.budget.host)).plan, every_phase=True)
+
+    def on(self, card: Card) -> "Planning | None":
+        """The same job on the whole of another card, if it has the job's dtype."""
+        try:
+            blueprint = replace(self.blueprint, dtype=dtype_for(self.blueprint.job, card))
+        except InputError:
+            return None
+        return replace(self, blueprint=blueprint, card=card, budget=Budget(card.memory, self.budget.host), here=False)
+
+    def changes(self) -> list[Change]:
+        """Single changes that fit; failing those, the same ones piled up."""
+        single = [Change(option, other.best) for option, other in self._changed() if other.best]
+        if single:
+            return single
+        options, planning = [], self
+        while (step := next(planning._changed(), None)) is not None:
+            options.append(step[0])
+            planning = step[1]
+            if planning.best:
+                return [Change(" ".join(options), planning.best)]
+        return []
+
+    def _changed(self) -> Iterator[tuple[str, "Planning"]]:
+        job, longest = self.blueprint.job, self.workload.longest
+
+        def but(**changes: object) -> "Planning":
+            blueprint = replace(self.blueprint, job=job.but(**changes))
+            return replace(self, blueprint=replace(blueprint, dtype=dtype_for(blueprint.job, self.card)), _profilers={})
+
+        if self.blueprint.dtype.itemsize == 4 and (job.dtype == "float32" or self.card.is_cpu):
+            option = "bfloat16" if self.card.is_cpu else "auto"
+            yield f"--dtype {option}", but(dtype=option)
+        if self.blueprint.full:
+            yield "--tune lora", but(tune="lora")
+            if job.optimizer == "adamw":
+                yield "--optimizer adamw_8bit", but(optimizer="adamw_8bit")
+        elif not self.blueprint.kind:
+            yield "--quantize nf4", but(quantize="nf4")
+        if longest > SHORTEST:
+            shortest = replace(self, workload=self.workload.cut_to(SHORTEST))
+            length = 1 << (longest - 1).bit_length() - 1
+            while length > SHORTEST and shortest.best:
+                shorter = replace(self, workload=self.workload.cut_to(length))
+                if self.budget.allows(shorter.search.smallest(self.budget.host)):
+                    yield f"--max-length {length}", shorter
+                    return
+                length //= 2
+            yield f"--max-length {SHORTEST}", shortest

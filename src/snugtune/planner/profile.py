@@ -1,0 +1,189 @@
+"""The engine's real step, traced on `meta`: what each layer keeps, needs at its peak, and costs."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from snugtune.data.example import Example
+from snugtune.data.pack import Pack
+from snugtune.engine.gradients import Gradients
+from snugtune.engine.optimizer import Optimizer
+from snugtune.engine.runner import Runner
+from snugtune.model.blueprint import Blueprint
+from snugtune.model.network import Network
+from snugtune.model.stages import Attentions, Stage
+from snugtune.objectives import objective_for
+from snugtune.ops.attention import fused
+from snugtune.ops.device import Device
+from snugtune.planner.tracer import Tracer
+from snugtune.planner.workload import Shape
+from snugtune.spec.plan import Plan
+
+aten = torch.ops.aten
+ENDS, HEAD = "ends", "head"  # before the first layer, in either direction; after the last
+ELEMENTWISE, PRODUCT, ATTENTION, OPAQUE = range(4)
+
+
+@dataclass
+class Part:
+    """One stretch of a pass: a layer, the head, or the ends."""
+
+    kept: int = 0  # bytes held from its forward pass until its backward pass
+    peak: int = 0  # the most bytes alive while it runs, beyond what earlier layers keep
+    input: int = 0
+    operators: list[tuple[int, float, int]] = field(default_factory=list)  # kind, arithmetic, bytes touched
+
+    @cached_property
+    def work(self) -> np.ndarray:
+        return np.array(self.operators, dtype=float).reshape(-1, 3)
+
+
+@dataclass(frozen=True)
+class Profile:
+    tokens: int
+    layers: list[Part]  # one for each layer of the whole model
+    head: Part
+    ends: Part
+
+
+class _StepTracer(Tracer):
+    def __init__(self, outputs: dict[Any, Any]) -> None:
+        super().__init__(remembered=outputs)
+        self.parts: dict[str, Part] = defaultdict(Part)
+        self.layers: list[str] = []
+        self.visible: float | None = None  # the share of all pairs of tokens that attend, where one kernel takes all
+        self._enter(ENDS)
+
+    def _enter(self, part: str) -> None:
+        self.part = self.owner = part
+        self._earlier = self.layers[: self.layers.index(part)] if part in self.layers else self.layers * (part == HEAD)
+
+    def watch(self, stage: Stage, hidden: Tensor, leaving: bool) -> None:
+        name = str(stage.index)
+        if leaving:
+            self.charge([hidden], HEAD)
+            self._enter(HEAD)
+            if hidden.requires_grad:
+                hidden.register_hook(lambda _: self._turn_back(name))
+            return
+        if name not in self.layers:
+            self.layers.append(name)
+        if name == self.layers[0] and hidden.requires_grad:
+            hidden.register_hook(lambda _: self._enter(ENDS))
+        self.charge([hidden], name)
+        self.parts[name].input = hidden.nbytes
+        self._enter(name)
+
+    def _turn_back(self, name: str) -> None:
+        self.parts[name].kept = max(self.parts[name].kept, self.held[name])
+        self._enter(name)
+        self.owner = "gradients"
+
+    def allocated(self, op: Any, tensor: Tensor) -> None:
+        part = self.parts[self.part]
+        part.peak = max(part.peak, self.live - sum(self.held[name] for name in self._earlier))
+
+    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op is aten._grouped_mm.default:  # its `meta` kernel insists on bfloat16 and aligned strides
+            a, b = args[:2]
+            groups = (len(args[2]),) if a.ndim == b.ndim == 2 else ()
+            result = a.new_empty(*groups, a.shape[-2], b.shape[-1])
+        else:
+            result = super().run(op, args, kwargs)
+        if not op.is_view and op not in _FREE:
+            outputs = (result,) if isinstance(result, Tensor) else tree_leaves(result)
+            touched = sum(x.nbytes for x in (*args, *outputs) if isinstance(x, Tensor))
+            if op is aten.embedding.default:
+                touched = 2 * result.nbytes
+            self.parts[self.part].operators.append((*self._arithmetic(op, args, kwargs), touched))
+        return result
+
+    def _arithmetic(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, float]:
+        name = op._schema.name.partition("::")[2].rstrip("_")
+        if name in ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm"):
+            a, b = args[1:3] if "add" in name else args[:2]
+            return PRODUCT, 2.0 * a.numel() * b.shape[-1]
+        if name.startswith("_scaled_dot_product"):
+            backward = name.endswith("backward")
+            q, k = args[backward : backward + 2]
+            share = self.visible or (0.5 if any(arg is True for arg in args) else 1.0)
+            return ATTENTION, (10.0 if backward else 4.0) * q.numel() * k.shape[2] * share
+        return (OPAQUE if op.namespace == "snugtune" else ELEMENTWISE), 0.0
+
+
+_FREE = {aten._unsafe_view.default, aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default}
+
+
+class _TracedNetwork(Network):
+    tracer: _StepTracer
+
+    def attentions(self, packed: Pack) -> Attentions:
+        if not self.flexible():
+            return super().attentions(packed)
+
+        def attention(stage: Stage) -> Any:
+            # FlexAttention allocates what any fused kernel does over the whole pack, and skips what is not visible.
+            seen = np.minimum(packed.positions + 1, stage.window or len(packed)) * (1 + self.blueprint.encoder)
+            self.tracer.visible = float(seen.sum()) / len(packed) ** 2
+            return lambda q, k, v, scale, *_: fused(q, k, v, None, False, scale, 0.0, self.device).transpose(1, 2)
+
+        return attention
+
+
+class Profiler:
+    """Holds the whole model on `meta`, but runs only one layer of each kind."""
+
+    def __init__(self, blueprint: Blueprint, capability: tuple[int, int]) -> None:
+        self.network = network = _TracedNetwork(blueprint, Device("meta", capability))
+        self.objective = objective_for(network)
+        self.trained = network.trained()
+        self.tensors = network.tensors()
+        self.stages = list(network.stack.stages)
+        firsts: dict[Any, Stage] = {}
+        self._alike = [firsts.setdefault(_signature(stage), stage) for stage in self.stages]
+        self._outputs: dict[Any, Any] = {}
+        running = list(firsts.values())
+        network.skeleton.layers._modules = {str(place): stage.layer for place, stage in enumerate(running)}
+        self._gradients = Gradients(list(network.trained().values()), network.device, on_host=False)
+        self.profile = cache(self._profile)
+
+    def stand_ins(self, shapes: Sequence[Shape]) -> list[Example]:
+        return [self.objective.stand_in(shape) for shape in shapes]
+
+    def _profile(self, shapes: tuple[Shape, ...], plan: Plan, learning: bool) -> Profile:
+        """One pass over `shapes`. `plan` recomputes all layers or none."""
+        network, examples = self.network, self.stand_ins(shapes)
+        network.place(replace(plan, tokens=2**40))
+        network.tracer = tracer = _StepTracer(self._outputs)
+        network.stack.watch = tracer.watch
+        self._gradients.clear()
+        with tracer, torch.no_grad():
+            if learning:
+                Runner(network).backward(self.objective, examples, 1.0, (0,))
+            else:
+                self.objective.terms(network.pack(examples))
+        layers = [tracer.parts[str(stage.index)] for stage in self._alike]
+        return Profile(sum(map(network.size, examples)), layers, tracer.parts[HEAD], tracer.parts[ENDS])
+
+    @cached_property
+    def optimizer_peak(self) -> int:
+        """The temporaries of the optimizer's largest piece."""
+        if not self.trained:
+            return 0
+        weight = nn.Parameter(torch.empty_like(max(self.trained.values(), key=Tensor.numel)))
+        device, job = self.network.device, self.network.blueprint.job
+        optimizer, gradients = Optimizer({"": weight}, job, device, True), Gradients([weight], device, False)
+        with Tracer() as tracer:
+            optimizer.begin(gradients, 0.0, 1.0)[0]()
+        return tracer.peak
+
+
+def _signature(stage: Stage) -> Any:
+    return stage.window, tuple((weight.shape, weight.requires_grad) for weight in stage.layer.parameters())

@@ -1,0 +1,152 @@
+"""Choosing the fastest Plan within the budgets."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+
+from snugtune.planner.estimate import COMPILE_SECONDS, Estimate, Estimator
+from snugtune.spec.plan import Plan
+from snugtune.spec.sizes import MiB
+
+LEAST_TOKENS, MOST_TOKENS, MOST_CPU_TOKENS = 256, 32768, 2048
+WORTH = 0.99  # more memory must buy at least 1% of the time
+# The orders in which layers take rungs: each climbs its first group through all layers, then the next.
+_LADDERS = (
+    (("recomputed",), ("offloaded",), ("streamed",)),
+    (("recomputed", "offloaded"), ("streamed",)),
+    (("recomputed", "streamed"), ("offloaded",)),
+    (("recomputed", "offloaded", "streamed"),),
+)
+
+
+@dataclass(frozen=True)
+class Budget:
+    card: int
+    host: int
+
+    def allows(self, estimate: Estimate) -> bool:
+        return estimate.peak <= self.card and estimate.host <= self.host
+
+
+@dataclass(frozen=True)
+class Search:
+    estimator: Estimator
+    may_compile: bool
+    floor: Plan | None = None  # what this Plan keeps in host memory stays there
+
+    def fastest(self, budget: Budget) -> Estimate | None:
+        estimator = self.estimator
+        best = self._fastest(budget, self.may_compile)
+        # Uncompiled layers take at least as long, so they can only win where compiling is much of the run.
+        if self.may_compile and (best is None or estimator.run_seconds(best) < 10 * COMPILE_SECONDS):
+            found = filter(None, (best, self._fastest(budget, False)))
+            return min(found, key=estimator.run_seconds, default=None)
+        return best
+
+    def _fastest(self, budget: Budget, compiled: bool) -> Estimate | None:
+        best = None
+        for tokens in self.pass_sizes():
+            found = self._fastest_at(tokens, budget, compiled)
+            if found is None:
+                break
+            if best is None or found.seconds < WORTH * best.seconds:
+                best = found
+            elif found.seconds > best.seconds / WORTH and not found.plan.streamed:
+                break
+        return best
+
+    def _fastest_at(self, tokens: int, budget: Budget, compiled: bool) -> Estimate | None:
+        found: list[Estimate] = []
+        for shape in self.shapes(tokens, compiled):
+            found += filter(budget.allows, self._climbs(shape, budget))
+            if any(estimate.plan == shape for estimate in found):  # nothing had to give way
+                break
+        return min(found, key=lambda estimate: (estimate.seconds, estimate.host), default=None)
+
+    def pass_sizes(self) -> list[int]:
+        workload, network = self.estimator.workload, self.estimator.profiler.network
+        least, update = sum(workload.largest[0]), sum(map(sum, workload.largest))
+        if not network.blueprint.packed:  # rows go one at a time anyway
+            return [least]
+        most = max(least, min(update, MOST_CPU_TOKENS if self.estimator.card.is_cpu else MOST_TOKENS))
+        sizes = {least, most, *(size for size in (LEAST_TOKENS << n for n in range(8)) if 1.2 * least < size < most)}
+        return sorted(sizes)
+
+    def shapes(self, tokens: int, compiled: bool) -> Iterator[Plan]:
+        """Chunks and tiles, from the fastest to the smallest."""
+        chunk, small, tile = (256, 64, 256) if self.estimator.card.is_cpu else (1024, 256, 1024)
+        yield Plan(tokens, chunk, compiled=compiled)
+        if not self.estimator.profiler.network.blueprint.classifier:
+            yield Plan(tokens, small, compiled=compiled)
+        if tokens > tile:
+            yield Plan(tokens, small, tile=max(tile, -(-tokens // 16)), compiled=compiled)
+
+    def _placements(self, shape: Plan) -> Iterator[Plan]:
+        estimator, floor = self.estimator, self.floor or Plan()
+        if estimator.card.is_cpu:  # its host memory is the same memory
+            yield shape
+            return
+        states = [(False, False), (True, False), (True, True)] if estimator.learning else [(False, False)]
+        tables = [False, True] if estimator.profiler.network.can_host_embeddings() else [False]
+        for (optimizer, gradients), table in product(states, tables):
+            if (
+                optimizer >= floor.host_optimizer
+                and gradients >= floor.host_gradients
+                and table >= floor.host_embeddings
+            ):
+                layers = {"recomputed": floor.streamed, "streamed": floor.streamed}
+                yield replace(
+                    shape, host_optimizer=optimizer, host_gradients=gradients, host_embeddings=table, **layers
+                )
+
+    def _climbs(self, shape: Plan, budget: Budget) -> Iterator[Estimate]:
+        """For each placement and ladder, the first rung that fits the card."""
+        ladders = [(("recomputed",),)] if self.estimator.card.is_cpu else _LADDERS
+        for start in self._placements(shape):
+            first = self.estimator(start)
+            if first.peak <= budget.card:
+                yield first
+                if start == shape:
+                    return
+                continue
+            for ladder in ladders:
+                rungs = range(len(ladder) * self.estimator.depth + 1)
+
+                def estimate(rung: int, ladder: tuple[tuple[str, ...], ...] = ladder, start: Plan = start) -> Estimate:
+                    return self.estimator(self._rung(start, ladder, rung))
+
+                if estimate(rungs[-1]).peak <= budget.card:
+                    yield estimate(bisect_left(rungs[:-1], True, key=lambda rung: estimate(rung).peak <= budget.card))
+
+    def _rung(self, start: Plan, ladder: tuple[tuple[str, ...], ...], rung: int) -> Plan:
+        depth = self.estimator.depth
+        counts = {
+            name: max(getattr(start, name), min(depth, rung - number * depth))
+            for number, names in enumerate(ladder)
+            for name in names
+        }
+        return replace(start, **counts)
+
+    def smallest(self, host: int) -> Estimate:
+        """The Plan that needs least of the card within `host` bytes; or, if none is within them, least of the host."""
+        depth, estimator = self.estimator.depth, self.estimator
+        found = []
+        for shape in list(self.shapes(self.pass_sizes()[0], self.may_compile))[-2:]:
+            for start in self._placements(shape):
+                counts = [0] if estimator.card.is_cpu else range(start.streamed, depth + 1)
+                for offloaded in {0, counts[-1]}:
+                    plans = [replace(start, recomputed=depth, offloaded=offloaded, streamed=n) for n in counts]
+                    most = bisect_left(plans, True, key=lambda plan: estimator(plan).host > host)
+                    found += [estimator(plans[0]), estimator(plans[max(0, most - 1)])]
+        return min(found, key=lambda estimate: (max(host, estimate.host), estimate.peak))
+
+    def below(self, plan: Plan, budget: Budget) -> Estimate | None:
+        """After `plan` has run out of memory: a Plan that is clearly smaller, or None at the foot of the ladder."""
+        search = replace(self, floor=plan, may_compile=plan.compiled)
+        failed, smallest = self.estimator(plan), search.smallest(budget.host)
+        room = failed.peak - smallest.peak
+        if room <= 0:
+            return None
+        target = min(budget.card, failed.peak - max(room // 4, min(room // 2, 256 * MiB), 1))
+        return search._fastest(replace(budget, card=target), plan.compiled) or smallest
