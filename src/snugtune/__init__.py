@@ -1,1 +1,45 @@
-"""Fine-tune language models without running out of memory."""
+"""Fine-tune language models without running out of memory.
+
+torch is imported on first use, so that `import snugtune` and `snugtune --help` are quick.
+"""
+
+from importlib import import_module
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+from snugtune.spec.errors import DoesNotFit, InputError, SnugtuneError, TrainingStopped
+from snugtune.spec.job import Job
+
+if TYPE_CHECKING:
+    from snugtune.api.run import Run
+    from snugtune.doctor import diagnose
+    from snugtune.report.plan import PlanReport
+
+__all__ = ["DoesNotFit", "InputError", "Job", "Run", "SnugtuneError", "TrainingStopped", "diagnose", "plan", "train"]
+_LATER = {"Run": "snugtune.api.run", "diagnose": "snugtune.doctor"}
+
+
+def train(job: Job | str | PathLike[str] | None = None, /, **fields: Any) -> "Run":
+    """Plan, train, evaluate and save. `job` is a Job or a YAML file; `fields` are a Job's, and override it."""
+    chosen = _job(job, fields)
+    from snugtune.api import training
+
+    return training.train(chosen)
+
+
+def plan(job: Job | str | PathLike[str] | None = None, /, **fields: Any) -> "PlanReport":
+    """Whether a job fits, how, and how long it would take. It needs no GPU and no weights."""
+    chosen = _job(job, fields)
+    from snugtune.api import planning
+
+    return planning.plan(chosen)
+
+
+def _job(job: Job | str | PathLike[str] | None, fields: dict[str, Any]) -> Job:
+    return job.but(**fields) if isinstance(job, Job) else Job.read(job, **fields)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LATER:
+        raise AttributeError(f"module 'snugtune' has no attribute {name!r}")
+    return getattr(import_module(_LATER[name]), name)

@@ -1,0 +1,89 @@
+"""`snugtune plan`, and the same planning for `train`."""
+
+from snugtune.api.setup import Inputs, open_inputs
+from snugtune.engine import hardware
+from snugtune.model import families
+from snugtune.model.blueprint import Blueprint
+from snugtune.model.check import checked
+from snugtune.model.source import Source, open_source
+from snugtune.planner.planning import Planning
+from snugtune.planner.search import Budget
+from snugtune.planner.workload import Workload
+from snugtune.report.plan import PlanReport
+from snugtune.spec.cards import Card, card_named
+from snugtune.spec.errors import InputError
+from snugtune.spec.job import Job
+from snugtune.spec.plan import Plan
+
+
+def plan(job: Job) -> PlanReport:
+    card = card_named(job.gpu) if job.gpu else None
+    source = open_source(job.model)
+    notes = []
+    if job.data is not None:
+        try:
+            tokenizer = source.tokenizer()
+        except InputError:
+            if not (job.max_length or job.max_prompt_length):
+                raise
+            notes.append("The model has no tokenizer here, so the stated lengths stand in for the data.")
+        else:
+            return plan_inputs(open_inputs(job, source, tokenizer), card)
+    job = job.filled(job.task or ("classify" if job.labels or families.is_encoder(source.config) else "sft"))
+    if job.task == "classify" and not job.labels:
+        if job.data is None:
+            raise InputError("To plan a classifier without data, give the number of classes with --labels.")
+        notes.append("The classes were not counted; two are assumed.")
+    workload, context = Workload.stated(job), families.context_of(source.config)
+    if workload.longest > context:
+        notes.append(f"This model's context is {context:,} tokens, so rows would be cut to that.")
+        workload = workload.cut_to(context)
+    labels = tuple(map(str, range(job.labels or 2))) if job.task == "classify" else ()
+    vocabulary = source.config.get_text_config().vocab_size + len(job.add_tokens)
+    return plan_workload(job, source, workload, card, labels=labels, vocabulary=vocabulary, notes=notes)
+
+
+def plan_inputs(inputs: Inputs, card: Card | None = None, earlier: Plan | None = None) -> PlanReport:
+    data = inputs.data
+    return plan_workload(
+        data.job,
+        inputs.source,
+        Workload.of(data),
+        card,
+        labels=data.labels,
+        vocabulary=len(inputs.tokenizer),
+        notes=data.notes,
+        earlier=earlier,
+    )
+
+
+def plan_workload(
+    job: Job,
+    source: Source,
+    workload: Workload,
+    card: Card | None,
+    *,
+    labels: tuple[str, ...],
+    vocabulary: int,
+    notes: list[str],
+    earlier: Plan | None = None,
+    trainable: bool = True,
+) -> PlanReport:
+    """With no `card`, for this machine and what is free on it now."""
+    if (job.gpus or 1) > 1:
+        raise InputError("This version trains on one card. Leave out --gpus; `snugtune plan` shows what fits one.")
+    here = card is None
+    dtype = hardware.dtype_for(job, card or hardware.this_card())
+    blueprint, note = checked(Blueprint(job, source, dtype, labels, vocabulary, trainable), workload.longest)
+    notes = [*notes, *filter(None, [note])]
+    if blueprint.kind and job.quantize == "none" and not blueprint.full:
+        notes.append(f"The frozen weights stay in {blueprint.kind}, as {job.model} has them.")
+    card = card or hardware.this_card()  # again: on a CPU, what the process holds by now counts
+    if here:
+        memory = min(job.memory or card.memory, hardware.card_memory(card))
+        host = min(job.host_memory or 2**62, hardware.host_memory())
+    else:
+        memory, host = job.memory or card.memory, job.host_memory or hardware.host_memory()
+    budget = Budget(min(memory, host), host) if card.is_cpu else Budget(int(memory), int(host))
+    planning = Planning(blueprint, workload, card, budget, here)
+    return PlanReport(planning, planning.verdict(earlier), notes)

@@ -1,0 +1,172 @@
+"""`snugtune train`: plan, load, train, save."""
+
+import copy
+import gc
+import json
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any
+
+from snugtune.api.planning import plan_inputs
+from snugtune.api.run import Run
+from snugtune.api.setup import Inputs, open_inputs
+from snugtune.data.format import end_tokens, export_template
+from snugtune.engine import hardware
+from snugtune.engine.checkpoints import Checkpoints
+from snugtune.engine.folder import RunFolder
+from snugtune.engine.learner import Learner
+from snugtune.engine.loop import Loop
+from snugtune.engine.runner import Runner
+from snugtune.model.loading import load
+from snugtune.model.network import Network
+from snugtune.model.saving import save_model
+from snugtune.objectives import check_job, objective_for
+from snugtune.ops.device import Device
+from snugtune.planner.planning import Planning
+from snugtune.report.plan import PlanReport
+from snugtune.report.progress import Display
+from snugtune.report.trackers import check_installed, tracking
+from snugtune.spec.errors import DoesNotFit, InputError
+from snugtune.spec.job import Job
+from snugtune.spec.plan import Plan
+from snugtune.spec.schedule import Schedule
+from snugtune.spec.sizes import show_size
+
+
+def train(job: Job) -> Run:
+    if job.gpu:
+        job = job.but(gpu=None)  # it names a card to plan for; training uses the one that is here
+    check_installed(job)
+    inputs, display = open_inputs(job), Display()
+    data, job = inputs.data, inputs.data.job
+    check_job(job)
+    folder, updates = RunFolder(job.out or "."), Schedule(job, data.train.rows).updates
+    with folder.claimed():
+        state = folder.resume_from(job, data.fingerprint)
+        done = state["progress"]["step"] if state else 0
+        if done > updates:
+            raise InputError(
+                f"{folder.path} has already made {done:,} updates, and this job has {updates:,}. "
+                "Raise epochs or max_steps to extend it, or give another --out."
+            )
+        if done == updates and folder.summary.exists():
+            display.say(f"The run in {folder.path} is finished. Raise epochs or max_steps to extend it.")
+            return Run(folder.path)
+        report = plan_inputs(inputs, earlier=Plan(**state["plan"]) if state else None)
+        for note in report.notes:
+            display.say(note)
+        if not report.fits:
+            raise DoesNotFit(report.short())
+        display.say(report.short())
+        folder.check_room(_disk_needed(report.planning))
+        if done:
+            display.say(f"Resuming from update {done:,}.")
+        device = hardware.device_for(report.planning.card)
+        with device.limited(report.budget_bytes, report.peak_bytes):
+            try:
+                _Training(inputs, report, folder, display, device).run(state)
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)  # a notebook keeps the traceback, and with it the model
+                raise
+            finally:
+                gc.collect()
+    return Run(folder.path)
+
+
+def _disk_needed(planning: Planning) -> int:
+    estimator, job = planning.search.estimator, planning.blueprint.job
+    saves = Schedule(job, None).interval(job.save_every) if job.save_every != "epoch" else 1
+    due = 1 + (planning.workload.updates or 0) // saves if saves else 2
+    kept = due if job.keep_checkpoints == "all" else min(due, job.keep_checkpoints + 1)  # one more while it is written
+    return (kept + job.keep_best) * (estimator.trained + estimator.moments)
+
+
+def loaded(report: PlanReport, device: Device, say: Callable[[str], None]) -> Runner:
+    """The planned model with its weights, under the safety net."""
+    planning = report.planning
+
+    def smaller(plan: Plan) -> Plan | None:
+        free = min(planning.budget.card, hardware.card_memory(planning.card))
+        found = planning.search.below(plan, replace(planning.budget, card=free))
+        return found and found.plan
+
+    network = Network(planning.blueprint, device)
+    load(network, report.estimate.plan)
+    return Runner(network, smaller, say)
+
+
+@dataclass
+class _Training:
+    inputs: Inputs
+    report: PlanReport
+    folder: RunFolder
+    display: Display
+    device: Device
+    track: Callable[[dict[str, Any]], None] = lambda line: None
+
+    def say(self, message: str) -> None:
+        self.display.say(message)
+
+    def logged(self, line: dict[str, Any]) -> None:
+        self.display.logged(line)
+        self.track(line)
+
+    def run(self, state: dict[str, Any] | None) -> None:
+        data, folder, planning = self.inputs.data, self.folder, self.report.planning
+        runner = loaded(self.report, self.device, self.say)
+        learner = Learner(runner, objective_for(runner.network))
+        if self.device.is_card:  # a CPU has no error to catch, so there it would only cost time
+            shapes = planning.workload.worst_pass(runner.network.plan.tokens)
+            learner.rehearse([learner.objective.stand_in(shape) for shape in shapes])
+        checkpoints = Checkpoints(folder, learner, self._saver(runner.network), data.fingerprint)
+        loop = Loop(learner, data, checkpoints, self)
+        loop.start(state)
+        folder.start(data.job, state)
+        done = loop.progress.step
+        with (
+            tracking(data.job, done, loop.progress.run) as self.track,
+            self.display.training(done, loop.schedule.updates, self.device.peak),
+        ):
+            loop.run()
+        summary = self._summary(loop)
+        folder.write("summary.json", json.dumps(summary, indent=2) + "\n")
+        self.say(
+            f"Done: {summary['steps']:,} updates at {summary['tokens_per_second']:,.0f} tokens/s, with a peak of "
+            f"{show_size(summary['measured_peak_bytes'])} ({show_size(self.report.peak_bytes)} predicted). "
+            f"The model is in {folder.model}."
+        )
+
+    def _saver(self, network: Network) -> Any:
+        data, tokenizer = self.inputs.data, copy.copy(self.inputs.tokenizer)
+        tokenizer.chat_template = export_template(tokenizer, data.format) or tokenizer.chat_template
+        record = {
+            "task": data.task,
+            "format": asdict(data.format),
+            "end_tokens": list(end_tokens(self.inputs.tokenizer, data.format)),
+            "labels": list(data.labels),
+            "label_values": list(data.label_values),
+            "job": data.job.record(),
+        }
+        return partial(save_model, network, tokenizer, record)
+
+    def _summary(self, loop: Loop) -> dict[str, Any]:
+        data, progress = self.inputs.data, loop.progress
+        held_out = data.held_out.rows if data.held_out else 0
+        final = progress.best_step if data.job.keep_best and progress.best_step is not None else progress.step
+        evaluation = next((line for line in self.folder.lines() if line["step"] == final and "eval_loss" in line), {})
+        return {
+            "steps": progress.step,
+            "tokens_per_second": round(progress.tokens / max(progress.seconds, 1e-9), 1),
+            "predicted_peak_bytes": self.report.peak_bytes,
+            "measured_peak_bytes": self.device.peak(),
+            "retries": loop.runner.retries,
+            "rows": data.train.rows and data.train.rows + ((held_out or 0) if data.job.eval_data is None else 0),
+            "rows_held_out": held_out,
+            "rows_cut": data.rows_cut,
+            "rows_dropped": data.rows_dropped,
+            "final_step": final,
+            **{name: value for name, value in evaluation.items() if name != "step"},
+            "settings": self.report.settings | asdict(loop.runner.network.plan),
+        }

@@ -1,0 +1,180 @@
+"""The command line. Its flags are the Job's fields; what a command needs is imported when it runs."""
+
+import argparse
+import gc
+import json
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
+
+from rich.console import Console
+
+from snugtune.report.text import plain
+from snugtune.spec.errors import InputError, SnugtuneError, nearest
+from snugtune.spec.job import Job, unknown_option
+
+
+class Outcome(NamedTuple):
+    json: Callable[[], Any]
+    show: Callable[[Console], object] = lambda console: None
+    status: int = 0
+
+
+def _job(arguments: argparse.Namespace) -> Job:
+    return Job.read(
+        arguments.job, **{name: value for name, value in vars(arguments).items() if name in Job.model_fields}
+    )
+
+
+def _train(arguments: argparse.Namespace) -> Outcome:
+    job = _job(arguments)
+    from snugtune.api.training import train
+
+    run = train(job)
+    return Outcome(lambda: run.summary | {"out": str(run.path)})
+
+
+def _plan(arguments: argparse.Namespace) -> Outcome:
+    job = _job(arguments)
+    from snugtune.api.planning import plan
+
+    report = plan(job)
+    return Outcome(report.to_json, lambda console: console.print(report), int(not report.fits))
+
+
+def _data(arguments: argparse.Namespace) -> Outcome:
+    job = _job(arguments)
+    from snugtune.api.setup import open_inputs
+    from snugtune.report.data import describe, show
+
+    inputs = open_inputs(job)
+    description = describe(inputs.data, inputs.tokenizer)
+    return Outcome(lambda: description, lambda console: show(description, console))
+
+
+def _doctor(arguments: argparse.Namespace) -> Outcome:
+    from snugtune.doctor import MAX_ERROR_BYTES, diagnose
+    from snugtune.report.diagnosis import show
+
+    error = None
+    if arguments.error == "-" or (not arguments.error and not arguments.script and not sys.stdin.isatty()):
+        error = sys.stdin.buffer.read(MAX_ERROR_BYTES + 1).decode(errors="replace")
+    elif arguments.error:
+        try:
+            with Path(arguments.error).open("rb") as file:
+                error = file.read(MAX_ERROR_BYTES + 1).decode(errors="replace")
+        except OSError as failure:
+            raise InputError(f"{arguments.error}: cannot read the error file ({failure.strerror}).") from None
+    names = ("model", "gpu", "memory", "gpus", "launch", "transformers", "write_job")
+    diagnosis = diagnose(arguments.script, error=error, **{name: getattr(arguments, name) for name in names})
+    return Outcome(diagnosis.to_json, lambda console: show(diagnosis, console), int(diagnosis.faulty))
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def _add_job_flags(parser: argparse.ArgumentParser, names: Sequence[str] = tuple(Job.model_fields)) -> None:
+    for name in names:
+        field = Job.model_fields[name]
+        kinds = (field.annotation, *get_args(field.annotation))
+        choices = [str(choice) for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
+        shown = field.default not in (None, (), False) and not field.is_required()
+        options: dict[str, Any] = {"metavar": "|".join(choices) if len(choices) > 1 else "VALUE"}
+        if field.annotation is bool:
+            options = {"action": argparse.BooleanOptionalAction}
+        elif get_origin(field.annotation) is tuple:
+            options = {"metavar": "A,B", "nargs": "+", "action": _Joined}
+        text = f"{field.description}{f' (default: {field.default})' * shown}".replace("%", "%%")
+        parser.add_argument(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, help=text, **options)
+
+
+class _Joined(argparse.Action):
+    """A list may be given with commas, with spaces, or by repeating its flag."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        setattr(namespace, self.dest, ",".join([getattr(namespace, self.dest, ""), *values]))
+
+
+def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = _Parser(prog="snugtune", description="Fine-tune language models without running out of memory.")
+    parser.add_argument("--version", action="version", version=version("snugtune"))
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, run: Callable[[argparse.Namespace], Outcome], text: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        added.add_argument("--json", action="store_true", help="print one JSON value; all else goes to standard error")
+        added.set_defaults(run=run)
+        return added
+
+    for added in (
+        command("train", _train, "plan, train, evaluate and save; the same command again resumes"),
+        command("plan", _plan, "will it fit, how, and how long; needs no GPU and no weights"),
+        command("data", _data, "what would be trained on, token by token"),
+    ):
+        added.usage = f"{added.prog} [JOB.yaml] [options]"
+        added.add_argument("job", nargs="?", metavar="JOB.yaml", help="a job file; flags override it")
+        _add_job_flags(added)
+
+    doctor = command("doctor", _doctor, "why your own script ran out of memory, or trains wrongly")
+    doctor.add_argument("script", nargs="?", metavar="SCRIPT", help="a .py file or a notebook; it is read, never run")
+    doctor.add_argument("--error", metavar="FILE", help="the error that it gave; - for standard input")
+    doctor.add_argument("--model", help="a folder with the model's config.json, when the hub is out of reach")
+    doctor.add_argument("--gpu", help="the card, by name")
+    doctor.add_argument("--memory", help="the card's memory, such as 24GiB")
+    doctor.add_argument("--gpus", type=int, help="how many cards the script sees")
+    doctor.add_argument("--launch", help='how it was started, such as "torchrun --nproc-per-node 2 train.py"')
+    doctor.add_argument("--transformers", metavar="VERSION", help="the version that it ran on")
+    doctor.add_argument("--write-job", metavar="FILE", help="write the same job for snugtune")
+    return parser, commands.choices
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace | None:
+    parser, commands = _parser()
+    if argv and not argv[0].startswith("-") and argv[0] not in commands:
+        raise InputError(f'There is no command "{argv[0]}".{nearest(argv[0], commands)} See `snugtune --help`.')
+    # Flags may be spelt as in YAML, with underscores.
+    parts = [word.partition("=") if word.startswith("--") else ("", "", word) for word in argv]
+    arguments, unknown = parser.parse_known_args([flag.replace("_", "-") + "".join(rest) for flag, *rest in parts])
+    if not arguments.command:
+        parser.print_help()
+        return None
+    flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
+    if flags and "job" in arguments:
+        raise InputError(unknown_option(flags[0].lstrip("-").replace("-", "_"), as_flag=True))
+    if unknown:
+        known = commands[arguments.command]._option_string_actions
+        raise InputError(f'`{arguments.command}` does not take "{unknown[0]}".{nearest(unknown[0], known)}')
+    return arguments
+
+
+def run(argv: Sequence[str]) -> int:
+    try:
+        arguments = _parse(argv)
+        if arguments is None:
+            return 2
+        with redirect_stdout(sys.stderr):  # whatever libraries and reward functions print
+            outcome = arguments.run(arguments)
+            value = outcome.json() if arguments.json else None
+        if arguments.json:
+            print(json.dumps(value, indent=2))
+        else:
+            outcome.show(Console(highlight=False))
+        return outcome.status
+    except SnugtuneError as error:
+        Console(stderr=True, soft_wrap=True).print(plain(str(error)))
+        return error.exit_status
+    except KeyboardInterrupt as interrupt:
+        return getattr(interrupt, "exit_status", 130)
+
+
+def main() -> NoReturn:
+    # Importing torch and transformers makes a million lasting objects, which the collector would walk again and again.
+    gc.set_threshold(200_000)
+    status = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)

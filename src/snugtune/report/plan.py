@@ -1,0 +1,176 @@
+"""A plan as people read it, and as JSON."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from snugtune.planner.estimate import Estimate
+from snugtune.planner.planning import Change, Planning
+from snugtune.report.text import plain
+from snugtune.spec.cards import CARDS
+from snugtune.spec.plan import Plan
+from snugtune.spec.sizes import show_duration, show_size
+
+OTHER_CARDS = ("t4", "rtx4090", "a100-40gb", "h100")
+BAR = 40
+COLOURS = ("blue", "magenta", "red", "green", "yellow", "white")
+
+
+@dataclass(frozen=True, repr=False)
+class PlanReport:
+    """What `snugtune.plan` returns. Print it, or read its attributes."""
+
+    planning: Planning
+    estimate: Estimate
+    notes: Sequence[str] = ()
+
+    @property
+    def fits(self) -> bool:
+        return self.planning.budget.allows(self.estimate)
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.estimate.peak
+
+    @property
+    def budget_bytes(self) -> int:
+        return self.planning.budget.card
+
+    @property
+    def host_bytes(self) -> int:
+        return self.estimate.host
+
+    @property
+    def phases(self) -> dict[str, int]:
+        return self.estimate.phases
+
+    @property
+    def parts(self) -> dict[str, int]:
+        return self.estimate.parts
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return asdict(self.estimate.plan) | {"dtype": str(self.planning.blueprint.dtype).removeprefix("torch.")}
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self._speed(self.estimate)
+
+    @property
+    def seconds(self) -> float | None:
+        return self.planning.search.estimator.run_seconds(self.estimate) if self.planning.workload.updates else None
+
+    def _speed(self, estimate: Estimate) -> float:
+        return round(self.planning.workload.mean_tokens * self.planning.workload.rows / estimate.seconds, 1)
+
+    @cached_property
+    def changes(self) -> list[Change]:
+        return [] if self.fits else self.planning.changes()
+
+    @cached_property
+    def other_cards(self) -> dict[str, Estimate | None]:
+        others = {name: self.planning.on(CARDS[name]) for name in OTHER_CARDS if name != self.planning.card.name}
+        return {name: planning.best for name, planning in others.items() if planning}
+
+    def to_json(self) -> dict[str, Any]:
+        names = ("fits", "peak_bytes", "budget_bytes", "host_bytes", "phases", "parts", "settings", "tokens_per_second")
+        return {name: getattr(self, name) for name in (*names, "seconds")} | {
+            "card": self.planning.card.name,
+            "host_budget_bytes": self.planning.budget.host,
+            "obstacle": None if self.fits else self._obstacle(),
+            "changes": [
+                {"option": change.option, "peak_bytes": change.estimate.peak, "host_bytes": change.estimate.host}
+                for change in self.changes
+            ],
+            "other_cards": {
+                name: {"fits": True, "peak_bytes": found.peak, "tokens_per_second": self._speed(found)}
+                if found
+                else {"fits": False}
+                for name, found in self.other_cards.items()
+            },
+            "notes": list(self.notes),
+        }
+
+    def short(self) -> str:
+        card, budget = self.planning.card, self.planning.budget
+        where = "in memory" if card.is_cpu else f"on the {card.name}"
+        host = "" if card.is_cpu else f", and {show_size(self.host_bytes)} of {show_size(budget.host)} on the host"
+        use = f"{show_size(self.peak_bytes)} of {show_size(budget.card)} {where}{host}"
+        if not self.fits:
+            return "\n".join([f"Does not fit: at the very least it needs {use}.", self._obstacle(), *self._advice()])
+        duration = f", {show_duration(self.seconds)} in all" if self.seconds else ""
+        how = in_words(self.estimate.plan, self.planning.search.estimator.depth)
+        return f"Fits: {use}.\n{how}\nAbout {self.tokens_per_second:,.0f} tokens/s{duration}."
+
+    def _obstacle(self) -> str:
+        estimator, budget = self.planning.search.estimator, self.planning.budget
+        if not self.planning.card.is_cpu:
+            roomy = self.planning.search.smallest(2**62)
+            if roomy.peak <= budget.card:
+                state = estimator.gradients + estimator.moments
+                return (
+                    f"Host memory is in the way: the weights take {show_size(estimator.weights)}, gradients and "
+                    f"optimizer state {show_size(state)}, and what the card cannot hold must wait there. "
+                    f"{show_size(roomy.host)} of it would be enough."
+                )
+        name, size = max(self.parts.items(), key=lambda part: part[1])
+        length = f" for a row of {self.planning.workload.longest:,} tokens" * (name in ("activations", "working space"))
+        return f"The largest part is the {name}{length}: {show_size(size)}."
+
+    def _advice(self) -> list[str]:
+        if not self.changes:
+            return ["No change of precision, tuning or length is enough. It needs more memory or a smaller model."]
+        lines = [f"  {change.option}  ({show_size(change.estimate.peak)})" for change in self.changes]
+        return ["Each of these would fit, but changes what is learned:", *lines]
+
+    def __rich__(self) -> RenderableType:
+        verdict, *rest = self.short().split("\n")
+        heading = plain(verdict)
+        heading.stylize("bold green" if self.fits else "bold red")
+        scale = BAR / max(self.peak_bytes, self.budget_bytes)
+        bar, parts = Text("  "), Table.grid(padding=(0, 2))
+        for justify in ("left", "left", "right"):
+            parts.add_column(justify=justify)
+        for (name, size), colour in zip(self.parts.items(), COLOURS * 2, strict=False):
+            bar.append("█" * round(size * scale), colour)
+            if size:
+                parts.add_row(Text("  █", colour), name, show_size(size))
+        bar.append("·" * max(0, BAR + 2 - len(bar)), "dim")
+        cards = Table("Other cards", "Peak", "Host", "Tokens/s", box=None, pad_edge=False)
+        for name, found in self.other_cards.items():
+            figures = [show_size(found.peak), show_size(found.host), f"{self._speed(found):,.0f}"] if found else []
+            cards.add_row(f"  {name}", *(figures or ["does not fit"]))
+        return Group(heading, "", bar, parts, "", *map(plain, (*rest, *self.notes)), "", cards)
+
+    def __repr__(self) -> str:
+        console = Console(width=100, color_system=None, force_jupyter=False)
+        with console.capture() as captured:
+            console.print(self)
+        return captured.get().rstrip()
+
+
+def in_words(plan: Plan, depth: int) -> str:
+    def layers(count: int) -> str:
+        return "every layer" if count == depth else f"{count} of {depth} layers"
+
+    hosted = {
+        f"the weights of {layers(plan.streamed)}": plan.streamed,
+        f"the inputs of {layers(plan.offloaded)}": plan.offloaded,
+        "the embeddings": plan.host_embeddings,
+        "the gradients": plan.host_gradients,
+        "the optimizer's state": plan.host_optimizer,
+    }
+    words = {
+        f"Up to {plan.tokens:,} tokens a pass": True,
+        f"{layers(plan.recomputed)} recomputed": plan.recomputed,
+        "all activations kept": not plan.recomputed,
+        f"MLPs in tiles of {plan.tile:,} tokens": plan.tile,
+        "layers compiled": plan.compiled,
+        "in host memory " + ", ".join(what for what, on in hosted.items() if on): any(hosted.values()),
+    }
+    return "; ".join(what for what, on in words.items() if on) + "."

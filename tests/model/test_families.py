@@ -1,0 +1,72 @@
+import pytest
+import stock
+import tiny
+import torch
+from transformers import AutoConfig
+
+from snugtune.model import families
+from snugtune.model.blueprint import Blueprint
+from snugtune.model.check import checked
+from snugtune.model.source import Source, open_source
+from snugtune.spec.job import Job
+from snugtune.spec.plan import Plan
+
+DECODERS = [family for family in tiny.FAMILIES if family not in tiny.ENCODERS]
+
+
+def check(source, longest=100):
+    return checked(Blueprint(Job(model="m").filled("sft"), source, torch.float32), longest)
+
+
+@pytest.mark.parametrize("tune", ["lora", "full"])
+@pytest.mark.parametrize("family", DECODERS)
+def test_loss_and_gradients_equal_the_stock_model_row_by_row(family, tune, tiny_model, tmp_path):
+    learner = tiny.learner(tiny_model(family), plan=Plan(chunk=16, recomputed=1), tune=tune)
+    assert learner.network.blueprint.packed == (family != "lfm2")
+    assert learner.network.blueprint.chunked
+    examples = tiny.rows("sft")
+    metrics, gradients = tiny.gradient(learner, examples)
+
+    model = stock.twin(learner.network, tmp_path)
+    loss = stock.sft_loss(model, examples)
+    loss.backward()
+    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    tiny.assert_same(gradients, stock.gradients(model))
+
+
+def test_the_real_configs_take_the_fast_path(shared):
+    for config in sorted(shared.glob("models/*/*/config.json")):
+        blueprint, note = check(open_source(str(config.parent)))
+        assert blueprint.packed and blueprint.chunked and note is None, (config, note)
+
+
+def test_a_window_that_attention_misses_sends_the_family_down_the_plain_path(tiny_model, monkeypatch, tmp_path):
+    monkeypatch.setattr(families, "window_of", lambda config, layer: None)
+    blueprint, note = check(open_source(tiny_model("mistral", sliding_window=4096)))
+    assert (blueprint.packed, blueprint.chunked) == (False, True)
+    assert "plain path" in note and "\n" not in note
+
+
+def test_an_unknown_step_after_the_head_falls_back_to_the_models_own_logits(tiny_model, monkeypatch, tmp_path):
+    monkeypatch.setattr(families, "logit_shape", lambda config: (1.0, None))
+    learner = tiny.learner(tiny_model("granite"))
+    assert not learner.network.blueprint.chunked
+    metrics, gradients = tiny.gradient(learner, tiny.rows("sft"))
+    model = stock.twin(learner.network, tmp_path)
+    loss = stock.sft_loss(model, tiny.rows("sft"))
+    loss.backward()
+    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    tiny.assert_same(gradients, stock.gradients(model))
+
+
+def test_longrope_packs_only_rows_that_leave_its_rotations_alone():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}
+    fields = tiny.FAMILIES["phi3"] | {"original_max_position_embeddings": 64, "rope_parameters": rope}
+    source = Source("phi", AutoConfig.for_model("phi3", **fields))
+    assert check(source, 64)[0].packed
+    assert not check(source, 65)[0].packed
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_next"])
+def test_sinks_and_recurrent_layers_are_caught(family):
+    assert not check(Source(family, AutoConfig.for_model(family)))[0].packed

@@ -1,0 +1,56 @@
+"""The same jobs done by stock transformers and PEFT, a row at a time."""
+
+import tiny
+import torch
+import transformers
+from peft import PeftModel
+
+from snugtune.model.saving import save_model
+
+
+def saved(network, folder):
+    save_model(network, tiny.tokenizer(), {"end_tokens": [4], "labels": list(network.blueprint.labels)}, folder)
+    return folder
+
+
+def twin(network, folder, **options):
+    """A stock model with the network's weights, loaded from what the network saves."""
+    blueprint = network.blueprint
+    saved(network, folder)
+    builder = (
+        transformers.AutoModelForSequenceClassification if blueprint.classifier else transformers.AutoModelForCausalLM
+    )
+    options |= {"attn_implementation": "eager", "dtype": torch.float32}
+    if blueprint.full:
+        return builder.from_pretrained(folder, **options).eval()
+    if blueprint.classifier:
+        options["num_labels"] = len(blueprint.labels) or 1
+    base = builder.from_pretrained(blueprint.source.base, **options)
+    return PeftModel.from_pretrained(base, folder, is_trainable=True).eval()
+
+
+def logprob(model, tokens, trained):
+    logps = model(input_ids=tokens.long()).logits[0, :-1].log_softmax(-1).gather(1, tokens[0, 1:, None].long())[:, 0]
+    return logps[trained[0, 1:]].sum()
+
+
+def sft_loss(model, examples):
+    total = sum(logprob(model, *sequence) for example in examples for sequence in tiny.sequences(example))
+    return -total / sum(example.trained_tokens for example in examples)
+
+
+def gradients(model):
+    """Under snugtune's names."""
+    renames = {
+        "base_model.model.": "",
+        "_A.default.weight": "_a",
+        "_B.default.weight": "_b",
+        "modules_to_save.default.": "",
+    }
+    found = {}
+    for name, weight in model.named_parameters():
+        if weight.requires_grad and "original_module" not in name:
+            for theirs, ours in renames.items():
+                name = name.replace(theirs, ours)
+            found[name] = torch.zeros_like(weight) if weight.grad is None else weight.grad
+    return found
