@@ -90,7 +90,7 @@ def loaded(report: PlanReport, device: Device, say: Callable[[str], None]) -> Ru
     def smaller(plan: Plan) -> Plan | None:
         free = min(planning.budget.card, hardware.card_memory(planning.card))
         found = planning.search.below(plan, replace(planning.budget, card=free))
-        return found and found.plan
+        return found.plan if found else None
 
     network = Network(planning.blueprint, device)
     load(network, report.estimate.plan)
@@ -116,6 +116,8 @@ class _Training:
     def run(self, state: dict[str, Any] | None) -> None:
         data, folder, planning = self.inputs.data, self.folder, self.report.planning
         runner = loaded(self.report, self.device, self.say)
+        runner.network.tokenizer = self.inputs.tokenizer
+        runner.network.end_tokens = end_tokens(self.inputs.tokenizer, data.format)
         learner = Learner(runner, objective_for(runner.network))
         if self.device.is_card:  # a CPU has no error to catch, so there it would only cost time
             shapes = planning.workload.worst_pass(runner.network.plan.tokens)
