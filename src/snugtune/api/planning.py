@@ -83,7 +83,7 @@ def plan_workload(
         memory = min(job.memory or card.memory, hardware.card_memory(card))
         host = min(job.host_memory or 2**62, hardware.host_memory())
     else:
-        memory, host = job.memory or card.memory, job.host_memory or hardware.host_memory()
+        memory, host = job.memory or card.usable, job.host_memory or hardware.host_memory()
     budget = Budget(min(memory, host), host) if card.is_cpu else Budget(int(memory), int(host))
     planning = Planning(blueprint, workload, card, budget, here)
     return PlanReport(planning, planning.verdict(earlier), notes)

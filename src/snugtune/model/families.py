@@ -117,7 +117,8 @@ def _falcon_attention() -> type:
     class PackedFalconAttention(FalconAttention):
         def forward(self, hidden: Tensor, attention_mask: Any, position_embeddings: Any, **_: Any) -> Any:
             q, k, v = (x.transpose(1, 2) for x in self._split_heads(self.query_key_value(hidden)))
-            mixed, weights = _attend(self, *apply_rotary_pos_emb(q, k, *position_embeddings), v, attention_mask)
+            q, k = apply_rotary_pos_emb(q, k, *position_embeddings)
+            mixed, weights = _attend(self, q, k, v, attention_mask)
             return self.dense(mixed.flatten(2)), weights
 
     return PackedFalconAttention

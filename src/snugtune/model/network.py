@@ -15,7 +15,7 @@ from snugtune.data.example import Example
 from snugtune.data.pack import Pack, pack
 from snugtune.model import families
 from snugtune.model.blueprint import Blueprint
-from snugtune.model.stages import Attentions, Stack
+from snugtune.model.stages import Attentions, Stack, tile
 from snugtune.ops.attention import FLEX_BLOCK, Attention, Blocks, Flex, Forest
 from snugtune.ops.device import Device
 from snugtune.ops.logprobs import Head, token_logprobs
@@ -40,6 +40,8 @@ class Network:
         self.value_head = None
         if blueprint.job.task == "ppo" and blueprint.trainable:
             self.value_head = nn.Linear(self.model.get_output_embeddings().in_features, 1, device="meta")
+        self.tokenizer: Any = None  # for objectives that turn answers into text
+        self.end_tokens: tuple[int, ...] = ()
         self._host_embeddings = False
         self._starting: list[Tensor] | None = None
 
@@ -100,6 +102,7 @@ class Network:
         if plan.host_embeddings:
             self.embedding.forward = self._look_up_on_host
         self.stack.place(plan)
+        tile(self.model.base_model, plan.tile)
 
     def _look_up_on_host(self, tokens: Tensor) -> Tensor:
         table = self.embedding

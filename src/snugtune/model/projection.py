@@ -40,10 +40,10 @@ class Projection(nn.Module):
         self.transposed = not isinstance(stock, nn.Linear)  # GPT-2's Conv1D
         self.out_features, self.in_features = stock.weight.shape[:: -1 if self.transposed else 1]
         self.kind = kind
-        self.quantized = kind and Quantized.on_meta((self.out_features, self.in_features), kind, self.transposed)
-        self.weight, self.scales = (
-            (self.quantized.codes, self.quantized.scales) if self.quantized else (stock.weight, None)
-        )
+        shape = (self.out_features, self.in_features)
+        self.quantized = Quantized.on_meta(shape, kind, self.transposed) if kind else None
+        self.weight = self.quantized.codes if self.quantized else stock.weight
+        self.scales = self.quantized.scales if self.quantized else None
         self.bias = stock.bias
         self.lora_a = self.lora_b = self.earlier_a = self.earlier_b = None  # type: Any
         self.scale, self.dropout = 1.0, 0.0

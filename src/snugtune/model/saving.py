@@ -95,7 +95,7 @@ def write_model(model: Any, slices: Callable[[str], Iterable[Tensor]], folder: P
             filled = 0
         shards[-1].append(group)
         total, filled = total + size, filled + size
-    index = {}
+    index: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         layout = {name: like for group in shard for name, like in stored(group).items()}

@@ -61,7 +61,7 @@ def open_source(name: str) -> Source:
     if not (folder / ADAPTER_CONFIG).is_file():
         base = str(folder.absolute()) if folder.is_dir() else name
         return Source(base, read_config(base), None, record)
-    base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path", "")
     if not base:
         raise InputError(f"{folder / ADAPTER_CONFIG} does not name its base model. Set base_model_name_or_path.")
     try:
@@ -147,9 +147,10 @@ def _hub(name: str) -> Iterator[None]:
             "run `hf auth login`."
         ) from None
     except (hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError) as error:
+        cause = _first_line(error.__cause__ or error)
         raise InputError(
-            f'The model "{name}" is not a folder, and the hub did not supply it ({_first_line(error.__cause__ or error)}).'
-            "\nCheck the spelling and the connection; if it is gated or private, run `hf auth login`."
+            f'The model "{name}" is not a folder, and the hub did not supply it ({cause}).\n'
+            "Check the spelling and the connection; if it is gated or private, run `hf auth login`."
         ) from None
 
 

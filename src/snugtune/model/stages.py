@@ -40,7 +40,7 @@ class Stack:
                 for weight in stage.weights:
                     weight.data = self.device.moved(weight.data, host=streamed)
                 stage.streamed = streamed
-            stage.tile(plan.tile)
+            tile(stage.layer, plan.tile)
         self.plan = plan
 
     def settle(self) -> None:
@@ -89,13 +89,6 @@ class Stage:
         self._names = list(inspect.signature(self._forward).parameters)[2:]
         layer.forward = self
 
-    def tile(self, tokens: int) -> None:
-        mlp = getattr(self.layer, "mlp", None)
-        if mlp is not None:
-            vars(mlp).pop("forward", None)
-            if tokens:
-                mlp.forward = partial(_tiled, mlp, tokens)
-
     def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         stack = self.stack
         stack.device.breathe()
@@ -132,11 +125,22 @@ def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
     return torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS)(torch.compile(forward))
 
 
-def _tiled(mlp: nn.Module, tokens: int, hidden: Tensor) -> Any:
-    forward = partial(type(mlp).forward, mlp)
-    if hidden.shape[-2] <= tokens:
-        return forward(hidden)
-    return torch.cat([checkpoint(forward, tile, use_reentrant=False) for tile in hidden.split(tokens, -2)], -2)
+def tile(parent: nn.Module, tokens: int) -> None:
+    """Have its MLP and norms, which treat each token alone, take `tokens` at a time and keep only their input."""
+    for name, module in parent.named_children():
+        if name == "mlp" or type(module).__name__.endswith("RMSNorm"):
+            vars(module).pop("forward", None)
+            if tokens:
+                module.forward = partial(_tiled, module, tokens)
+
+
+def _tiled(module: nn.Module, tokens: int, hidden: Tensor, *others: Any, **options: Any) -> Any:
+    forward = partial(type(module).forward, module)
+    if others or options or hidden.shape[-2] <= tokens:
+        return forward(hidden, *others, **options)
+    results = [checkpoint(forward, part, use_reentrant=False) for part in hidden.split(tokens, -2)]
+    joined = torch.cat([_hidden(result) for result in results], -2)
+    return joined if isinstance(results[0], Tensor) else (joined, *results[0][1:])
 
 
 class _Parked:

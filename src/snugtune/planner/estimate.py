@@ -17,8 +17,8 @@ from snugtune.spec.plan import Plan
 from snugtune.spec.sizes import GiB, MiB
 
 # What a trace cannot see. docs/memory.md says where each figure comes from.
-COMPILED_KEEPS = 0.8  # of the activations that an uncompiled layer keeps
-COMPILED_TOUCHES = 0.2  # of the bytes that its element-wise operators move
+COMPILED_KEEPS = 0.72  # of the activations that an uncompiled layer keeps
+COMPILED_TOUCHES = 0.3  # of the bytes that its element-wise operators move
 COMPILED_LAUNCHES = 0.35
 CARD_WORKSPACE, CARD_SLACK = 128 * MiB, 0.05  # cuBLAS and kernels; the allocator's gaps, as a share of activations
 CPU_WORKSPACE, CPU_SLACK = 60 * MiB, 0.05
@@ -26,6 +26,7 @@ HOST_PROCESS = 2 * GiB  # Python, torch and CUDA's libraries beside a card
 LAUNCH_SECONDS, LAUNCH_FLOPS = 12e-6, 3e6  # an operator's fixed cost: for a card, and on a CPU in its own arithmetic
 ATTENTION_RATE, BANDWIDTH_SHARE = 0.4, 0.8  # of the card's matrix rate, and of its listed bandwidth
 COMPILE_SECONDS = 45
+PIECE_LAUNCHES = 20
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,8 @@ class Estimator:
         each += self.weights / card.bandwidth  # read however empty the pass is
         step = (self.trained + self.moments) * (2 if self.trained == self.gradients else 16) / card.bandwidth
         travelling = 2 * self.moments * plan.host_optimizer + self.gradients * plan.host_gradients
+        if plan.host_optimizer or plan.host_gradients:  # a tensor at a time, where one call would do for all
+            step += len(self.profiler.trained) * PIECE_LAUNCHES * LAUNCH_SECONDS * (1 + passes * plan.host_gradients)
         return self.profiler.objective.passes_per_update * passes * each + step + travelling / card.link
 
     def run_seconds(self, estimate: Estimate) -> float:

@@ -32,6 +32,7 @@ class Planning:
     card: Card
     budget: Budget
     here: bool = False  # whether `card` is this machine's
+    rough: bool = False
     _profilers: dict[object, Profiler] = field(default_factory=dict, repr=False, compare=False)
 
     @cached_property
@@ -42,7 +43,8 @@ class Planning:
         if key not in self._profilers:
             self._profilers[key] = Profiler(self.blueprint, kernels)
         estimator = Estimator(self._profilers[key], self.workload, self.card)
-        return Search(estimator, self.blueprint.packed and (can_compile(self.card) if self.here else self.card.ampere))
+        compiles = self.blueprint.packed and (can_compile(self.card) if self.here else self.card.ampere)
+        return Search(estimator, compiles, rough=self.rough)
 
     @cached_property
     def best(self) -> Estimate | None:
@@ -61,14 +63,15 @@ class Planning:
             blueprint = replace(self.blueprint, dtype=dtype_for(self.blueprint.job, card))
         except InputError:
             return None
-        return replace(self, blueprint=blueprint, card=card, budget=Budget(card.memory, self.budget.host), here=False)
+        budget = Budget(card.usable, self.budget.host)
+        return replace(self, blueprint=blueprint, card=card, budget=budget, here=False, rough=True)
 
     def changes(self) -> list[Change]:
         """Single changes that fit; failing those, the same ones piled up."""
-        single = [Change(option, other.best) for option, other in self._changed() if other.best]
+        single = [Change(option, other.best) for option, other in replace(self, rough=True)._changed() if other.best]
         if single:
             return single
-        options, planning = [], self
+        options, planning = [], replace(self, rough=True)
         while (step := next(planning._changed(), None)) is not None:
             options.append(step[0])
             planning = step[1]

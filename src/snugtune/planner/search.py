@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import Any
 
 from snugtune.planner.estimate import COMPILE_SECONDS, Estimate, Estimator
 from snugtune.spec.plan import Plan
@@ -29,11 +30,18 @@ class Budget:
         return estimate.peak <= self.card and estimate.host <= self.host
 
 
+def _cost(estimate: Estimate) -> float:
+    """Pinned host memory is taken from everything else on the machine, so using it must buy 3%."""
+    plan = estimate.plan
+    return estimate.seconds * (1.03 if plan.streamed or plan.offloaded or plan.host_optimizer else 1.0)
+
+
 @dataclass(frozen=True)
 class Search:
     estimator: Estimator
     may_compile: bool
     floor: Plan | None = None  # what this Plan keeps in host memory stays there
+    rough: bool = False  # trace less, for a figure that is only shown
 
     def fastest(self, budget: Budget) -> Estimate | None:
         estimator = self.estimator
@@ -50,19 +58,23 @@ class Search:
             found = self._fastest_at(tokens, budget, compiled)
             if found is None:
                 break
-            if best is None or found.seconds < WORTH * best.seconds:
+            if best is None or _cost(found) < WORTH * _cost(best):
                 best = found
-            elif found.seconds > best.seconds / WORTH and not found.plan.streamed:
+            elif _cost(found) > _cost(best) / WORTH and not found.plan.streamed:
                 break
         return best
 
     def _fastest_at(self, tokens: int, budget: Budget, compiled: bool) -> Estimate | None:
         found: list[Estimate] = []
-        for shape in self.shapes(tokens, compiled):
+        for number, shape in enumerate(self.shapes(tokens, compiled)):
             found += filter(budget.allows, self._climbs(shape, budget))
-            if any(estimate.plan == shape for estimate in found):  # nothing had to give way
+            # Smaller chunks and tiles only repay their cost where they save recomputing, or copies from the host.
+            plans = [estimate.plan for estimate in found]
+            if any(not (plan.offloaded + plan.streamed if number else plan.recomputed) for plan in plans):
                 break
-        return min(found, key=lambda estimate: (estimate.seconds, estimate.host), default=None)
+            if found and self.rough:
+                break
+        return min(found, key=lambda estimate: (_cost(estimate), estimate.host), default=None)
 
     def pass_sizes(self) -> list[int]:
         workload, network = self.estimator.workload, self.estimator.profiler.network
@@ -71,7 +83,7 @@ class Search:
             return [least]
         most = max(least, min(update, MOST_CPU_TOKENS if self.estimator.card.is_cpu else MOST_TOKENS))
         sizes = {least, most, *(size for size in (LEAST_TOKENS << n for n in range(8)) if 1.2 * least < size < most)}
-        return sorted(sizes)
+        return sorted({least, max(size for size in sizes if size <= max(least, 8192))} if self.rough else sizes)
 
     def shapes(self, tokens: int, compiled: bool) -> Iterator[Plan]:
         """Chunks and tiles, from the fastest to the smallest."""
@@ -95,7 +107,7 @@ class Search:
                 and gradients >= floor.host_gradients
                 and table >= floor.host_embeddings
             ):
-                layers = {"recomputed": floor.streamed, "streamed": floor.streamed}
+                layers: dict[str, Any] = {"recomputed": floor.streamed, "streamed": floor.streamed}
                 yield replace(
                     shape, host_optimizer=optimizer, host_gradients=gradients, host_embeddings=table, **layers
                 )
@@ -121,7 +133,7 @@ class Search:
 
     def _rung(self, start: Plan, ladder: tuple[tuple[str, ...], ...], rung: int) -> Plan:
         depth = self.estimator.depth
-        counts = {
+        counts: dict[str, Any] = {
             name: max(getattr(start, name), min(depth, rung - number * depth))
             for number, names in enumerate(ladder)
             for name in names

@@ -53,7 +53,7 @@ class Tracer(TorchDispatchMode):
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Carry out one operator. Subclasses stand in here for those that `meta` lacks."""
-        if self.device != "meta" or op.is_view or op._schema.is_mutable or op is torch.ops.aten._unsafe_view.default:
+        if self.device != "meta" or op.is_view or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         # Most `meta` kernels are written in Python and are slow, and a model repeats the same few calls.
         try:
@@ -62,10 +62,14 @@ class Tracer(TorchDispatchMode):
         except TypeError:
             return op(*args, **kwargs)
         if known is not None:
-            return torch.empty_strided(known[0], known[1], dtype=known[2], device="meta")
+            return torch.empty_strided(known[0], known[1], dtype=known[2], device="meta") if known else args[0]
         result = op(*args, **kwargs)
-        if isinstance(result, Tensor) and self._is_new(result) and not result.storage_offset():
-            self._remembered[key] = (result.shape, result.stride(), result.dtype)
+        if isinstance(result, Tensor) and result.is_meta:
+            given = {id(arg.untyped_storage()) for arg in args if isinstance(arg, Tensor)}
+            if args and result is args[0]:
+                self._remembered[key] = ()
+            elif id(result.untyped_storage()) not in given and not op._schema.is_mutable:
+                self._remembered[key] = (result.shape, result.stride(), result.dtype)
         return result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -22,6 +22,11 @@ class Card:
         return self.capability == (0, 0)
 
     @property
+    def usable(self) -> int:
+        """The driver refuses the last few blocks."""
+        return self.memory - 64 * MiB
+
+    @property
     def ampere(self) -> bool:
         """Ampere or newer: it has bfloat16, flash attention and Triton's compiler."""
         return self.capability >= (8, 0)
