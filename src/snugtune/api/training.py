@@ -35,7 +35,8 @@ from snugtune.spec.schedule import Schedule
 from snugtune.spec.sizes import show_size
 
 
-def train(job: Job) -> Run:
+def train(job: Job, plan: Plan | None = None) -> Run:
+    """`plan`, for benchmarks and tests, is used in place of the planner's if it fits."""
     if job.gpu:
         job = job.but(gpu=None)  # it names a card to plan for; training uses the one that is here
     check_installed(job)
@@ -54,7 +55,7 @@ def train(job: Job) -> Run:
         if done == updates and folder.summary.exists():
             display.say(f"The run in {folder.path} is finished. Raise epochs or max_steps to extend it.")
             return Run(folder.path)
-        report = plan_inputs(inputs, earlier=Plan(**state["plan"]) if state else None)
+        report = plan_inputs(inputs, earlier=plan or (Plan(**state["plan"]) if state else None))
         for note in report.notes:
             display.say(note)
         if not report.fits:
@@ -64,7 +65,7 @@ def train(job: Job) -> Run:
         if done:
             display.say(f"Resuming from update {done:,}.")
         device = hardware.device_for(report.planning.card)
-        with device.limited(report.budget_bytes, report.peak_bytes):
+        with device.limited(report.budget_bytes, report.estimate.between_layers):
             try:
                 _Training(inputs, report, folder, display, device).run(state)
             except BaseException as error:
