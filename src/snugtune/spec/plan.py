@@ -16,6 +16,7 @@ class Plan:
     host_gradients: bool = False
     host_optimizer: bool = False
     compiled: bool = False
+    sequences: int = 64  # sampled at once, each with its keys and values in the cache
 
     def __post_init__(self) -> None:
         if max(self.offloaded, self.streamed) > self.recomputed:

@@ -1,0 +1,1 @@
+"""Sampling from the weights being trained, and scoring what was sampled."""

@@ -1,0 +1,90 @@
+"""The model's two kinds of pass while sampling: whole prompts, and one more token for each sequence in flight."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from snugtune.data.example import Example, Span
+from snugtune.model.network import Network
+from snugtune.rollout.cache import Cache
+
+Replay = Callable[[], Tensor]
+REACH = 256  # a graph attends over a multiple of this many places
+SPARSEST = 4  # a graph serves until no more than one of this many of its rows is in use
+
+
+class CaptureFailed(Exception):
+    pass
+
+
+def capture(step: Replay) -> Replay:
+    """Record `step`'s kernels as a CUDA graph, without running them."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    try:
+        # Other threads, such as a reward's, stay free to use the card.
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            output = step()
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise CaptureFailed(str(error).strip().partition("\n")[0][:120]) from error
+    finally:
+        torch.cuda.set_stream(stream)  # a capture that fails leaves its own stream current
+
+    def replay() -> Tensor:
+        graph.replay()
+        return output
+
+    return replay
+
+
+def can_capture(network: Network) -> bool:
+    """A graph cannot wait for the host, which streamed layers and an embedding kept there both need."""
+    return network.device.is_card and not (network.plan.streamed or network.plan.host_embeddings)
+
+
+class Decoder:
+    def __init__(self, network: Network, slots: int, length: int, spare: bool, tell: Callable[[str], None]) -> None:
+        """With `spare`, the cache has one more slot, after those that are decoded."""
+        self.network, self.tell, self.graphs = network, tell, can_capture(network)
+        self.cache = Cache(network, slots + spare, length)
+        self._inputs = torch.zeros(2, slots, dtype=torch.int64, device=network.device.torch)  # tokens, positions
+        self._rows = self._reach = 0
+        self._replay: Replay | None = None
+
+    def prefill(self, prompts: Sequence[NDArray[np.int32]], slots: Sequence[int]) -> Tensor:
+        """Put each prompt in its slot, and return the hidden states that predict their next tokens."""
+        network, put = self.network, self.network.device.put
+        packed = network.pack([Example(Span(prompt, np.zeros(len(prompt), bool))) for prompt in prompts])
+        tokens, positions = put(packed.tokens)[None], put(packed.positions)[None]
+        output = network.run(network.model.base_model, tokens, positions, self.cache.filling(packed, slots))
+        return output[0][0, put(packed.lasts)]
+
+    def step(self, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
+        """Add a token to each of the first slots, and return the hidden states that predict the next ones."""
+        rows, reach = len(tokens), max(positions) + 1
+        inputs = np.zeros(self._inputs.shape, np.int64)  # a graph's unused rows write to the start of unused slots
+        inputs[:, :rows] = tokens, positions
+        self._inputs.copy_(self.network.device.put(inputs))
+        if not self.graphs:
+            self._rows, self._reach = rows, reach
+        elif not (rows <= self._rows < SPARSEST * rows and reach <= self._reach):
+            # This step runs plainly, which warms up the new shape; the next one is captured.
+            self._replay, self._rows = None, min(self._inputs.shape[1], 1 << (rows - 1).bit_length())
+            self._reach = -(-(reach + max(REACH // 4, reach // 4)) // REACH) * REACH
+        elif self._replay is None:
+            try:
+                self._replay = capture(self._forward)
+            except CaptureFailed as failure:
+                self.graphs = False
+                self.tell(f"This model cannot be captured as a CUDA graph ({failure}), so sampling is slower.")
+        return (self._replay or self._forward)()[:rows]
+
+    def _forward(self) -> Tensor:
+        # The sequences lie along the axis of tokens, as in a pack, so compiled layers see the shapes they know.
+        tokens, positions = self._inputs[:, : self._rows]
+        attentions = self.cache.reading(positions, self._reach)
+        return self.network.run(self.network.model.base_model, tokens[None], positions[None], attentions)[0][0]

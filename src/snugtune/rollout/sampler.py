@@ -1,0 +1,170 @@
+"""Many sequences sampled at once from a Network as it stands, finished ones giving way to waiting ones."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snugtune.data.pack import split
+from snugtune.model.network import Network
+from snugtune.rollout.decoder import Decoder
+from snugtune.rollout.drawing import Answer, Draft, Drawer, Sampling
+
+__all__ = ["Answer", "Sampling", "sample"]
+
+T = TypeVar("T")
+
+
+class Retries(Protocol):
+    def retrying(self, work: Callable[[], T]) -> T: ...
+
+    @property
+    def tell(self) -> Callable[[str], None]: ...
+
+
+@torch.no_grad()
+def sample(
+    network: Network,
+    prompts: Sequence[np.ndarray],
+    sampling: Sampling,
+    passes: Retries,
+    *,
+    copies: int = 1,
+    key: tuple[int, ...] = (),
+    on_token: Callable[[int, int], None] | None = None,
+    on_answer: Callable[[int, Answer], None] | None = None,
+) -> list[Answer]:
+    """`copies` answers to each prompt, prompt after prompt. The callbacks get an index into that list.
+
+    An answer's randomness depends on the seed, `key`, its prompt's place and its copy alone. If memory runs out,
+    sampling goes on under a smaller Plan from the tokens written so far.
+    """
+    drafts = [
+        # The length comes first because numpy's seeding ignores zeros at the end.
+        Draft(row * copies + copy, np.asarray(prompt, np.int32), (len(key), sampling.seed, *key, row, copy))
+        for row, prompt in enumerate(prompts)
+        for copy in range(copies)
+    ]
+    drawer = Drawer(network, sampling, on_token, on_answer)
+
+    def finish() -> None:
+        alike: dict[tuple[bytes, int], list[Draft]] = {}
+        for draft in drafts:
+            if draft.answer is None:
+                alike.setdefault((draft.context().tobytes(), len(draft.tokens)), []).append(draft)
+        if not network.blueprint.packed:
+            for group in alike.values():
+                for start in range(0, len(group), network.plan.sequences):
+                    _generate(drawer, group[start : start + network.plan.sequences])
+        elif alike:
+            _Flight(drawer, list(alike.values()), passes.tell).run()
+
+    passes.retrying(finish)
+    return [draft.answer for draft in drafts if draft.answer]
+
+
+class _Flight:
+    """The drafts in flight fill the first slots of the cache, with no gaps."""
+
+    def __init__(self, drawer: Drawer, groups: list[list[Draft]], tell: Callable[[str], None]) -> None:
+        """The drafts of a group have the same tokens so far."""
+        self.drawer, self.network, self.waiting = drawer, drawer.network, deque(groups)
+        count = sum(map(len, groups))
+        self.slots = min(count, self.network.plan.sequences)
+        length = max(len(group[0].prompt) for group in groups) + drawer.sampling.max_new_tokens
+        self.decoder = Decoder(self.network, self.slots, length, count > max(self.slots, len(groups)), tell)
+        self.flying: list[Draft] = []
+        # When only part of a group finds room, its prompt waits in the spare slot, and its hidden state here.
+        self.spare: Tensor | None = None
+
+    def run(self) -> None:
+        head, chunk = self.network.head(self.drawer.temperature), self.network.plan.chunk
+        while self.flying or self.waiting:
+            states = []
+            if self.flying:
+                tokens, positions = [d.tokens[-1] for d in self.flying], [len(d) - 1 for d in self.flying]
+                states.append(self.decoder.step(tokens, positions))
+            hidden = torch.cat(states + self._admit())
+            chosen = [
+                self.drawer.choose(self.flying[start : start + chunk], head.logits(hidden[start : start + chunk]))
+                for start in range(0, len(hidden), chunk)
+            ]
+            self.drawer.extend(self.flying, torch.cat(chosen))
+            self._retire()
+
+    def _admit(self) -> list[Tensor]:
+        """Fill the free slots. Returns the newcomers' hidden states."""
+        cache, states = self.decoder.cache, []
+        if self.spare is not None and len(self.flying) < self.slots:
+            slots, length, rest = self._seat()
+            cache.copy(self.slots, slots, length)
+            states.append(self.spare.expand(slots.stop - slots.start, -1))
+            self.spare = self.spare if rest else None
+        seated = []
+        while self.waiting and len(self.flying) < self.slots:
+            seated.append(self._seat())
+        hidden: dict[int, Tensor] = {}
+        for indices in split([length for _, length, _ in seated], self.network.plan.tokens):
+            firsts = [seated[index][0].start for index in indices]
+            prompts = [self.flying[slot].context() for slot in firsts]
+            hidden.update(zip(indices, self.decoder.prefill(prompts, firsts), strict=True))
+        for index, (slots, length, rest) in enumerate(seated):
+            if slots.stop - slots.start > 1:
+                cache.copy(slots.start, slice(slots.start + 1, slots.stop), length)
+            if rest:
+                cache.copy(slots.start, slice(self.slots, None), length)
+                self.spare = hidden[index]
+            states.append(hidden[index].expand(slots.stop - slots.start, -1))
+        return states
+
+    def _seat(self) -> tuple[slice, int, bool]:
+        """Give slots to the next group. Returns them, the group's length, and whether some of it still waits."""
+        group, first = self.waiting.popleft(), len(self.flying)
+        self.flying += group[: self.slots - first]
+        if rest := group[self.slots - first :]:
+            self.waiting.appendleft(rest)
+        return slice(first, len(self.flying)), len(group[0]), bool(rest)
+
+    def _retire(self) -> None:
+        for slot in reversed(range(len(self.flying))):
+            if self.flying[slot].answer:
+                last = self.flying.pop()
+                if slot < len(self.flying):
+                    self.decoder.cache.copy(len(self.flying), slice(slot, slot + 1), len(last))
+                    self.flying[slot] = last
+
+
+def _generate(drawer: Drawer, drafts: list[Draft]) -> None:
+    """The plain path: the model's own loop and cache, on drafts with the same tokens, so that none is padded."""
+    network, device = drawer.network, drawer.network.device
+
+    def impose(_: Tensor, logits: Tensor) -> Tensor:
+        rows = [row for row, draft in enumerate(drafts) if draft.answer is None]
+        open_drafts = [drafts[row] for row in rows]
+        drawer.extend(open_drafts, drawer.choose(open_drafts, logits[rows] / drawer.temperature))
+        tokens = device.put(np.array([[draft.tokens[-1]] for draft in drafts]))
+        return torch.zeros_like(logits).scatter_(1, tokens, 1.0)
+
+    def finished(*_: Any, **__: Any) -> Tensor:
+        return device.put(np.full(len(drafts), all(draft.answer for draft in drafts)))
+
+    tokens, plan = device.put(np.stack([draft.context() for draft in drafts])).long(), network.plan
+    network.stack.plan = replace(plan, compiled=False)  # with the model's own cache, each layer would compile anew
+    try:
+        network.model.generate(
+            tokens,
+            attention_mask=torch.ones_like(tokens),
+            max_new_tokens=drawer.sampling.max_new_tokens - len(drafts[0].tokens),
+            do_sample=False,
+            use_cache=True,
+            eos_token_id=None,
+            logits_processor=[impose],
+            stopping_criteria=[finished],
+        )
+    finally:
+        network.stack.plan = plan
+        network.stack.settle()

@@ -1,0 +1,162 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import stock
+import tiny
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from snugtune.data.example import Example, Span
+from snugtune.engine.runner import Runner
+from snugtune.rollout import decoder
+from snugtune.rollout.sampler import Sampling, sample
+from snugtune.spec.errors import TrainingStopped
+from snugtune.spec.plan import Plan
+
+DECODERS = [family for family in tiny.FAMILIES if family not in tiny.ENCODERS]
+ENDS = tuple(range(4, 30))  # many, so that answers end at different times
+RANDOM = Sampling(12, ENDS, 0.8)
+
+
+def prompts(lengths=(3, 20, 1, 9)):
+    rng = np.random.default_rng(0)
+    return [rng.integers(5, 261, length).astype(np.int32) for length in lengths]
+
+
+def tokens(answers):
+    return [answer.tokens.tolist() for answer in answers]
+
+
+def run(network, sampling=RANDOM, lengths=(3, 20, 1, 9), runner=None, **options):
+    return sample(network, prompts(lengths), sampling, runner or Runner(network), **options)
+
+
+@pytest.fixture(scope="module")
+def windowed(tiny_model):
+    """A network with both kinds of layer, and what it samples with every sequence in flight."""
+    network = tiny.learner(tiny_model("gemma3_text")).network
+    return network, tokens(run(network, copies=3))
+
+
+@pytest.mark.parametrize("family", DECODERS)
+def test_greedy_equals_generate(family, tiny_model, tmp_path):
+    network = tiny.learner(tiny_model(family), plan=Plan(tokens=24, sequences=3)).network
+    answers = run(network, Sampling(14, ENDS[:8], 0.0))
+    model = stock.twin(network, tmp_path)
+    for prompt, answer in zip(prompts(), answers, strict=True):
+        ids = torch.from_numpy(prompt).long()[None]
+        expected = model.generate(input_ids=ids, max_new_tokens=14, do_sample=False, eos_token_id=list(ENDS[:8]))
+        assert answer.tokens.tolist() == expected[0, len(prompt) :].tolist()
+        assert answer.ended == (answer.tokens[-1] in ENDS[:8])
+
+
+@pytest.mark.parametrize(
+    ("family", "plan", "fields"),
+    [
+        ("llama", Plan(), {"quantize": "nf4"}),
+        ("llama", Plan(recomputed=3, streamed=3, host_embeddings=True, sequences=2), {"tune": "full"}),
+        ("gemma2", Plan(chunk=3), {}),
+        ("lfm2", Plan(sequences=2), {}),
+    ],
+)
+def test_logprobs_agree_with_the_training_pass(family, plan, fields, tiny_model):
+    network = tiny.learner(tiny_model(family), plan=plan, **fields).network
+    answers = run(network, replace(RANDOM, top_k=50, top_p=0.9), copies=3)
+    spans = [Span(answer.tokens, np.ones(len(answer.tokens), bool)) for answer in answers]
+    examples = [
+        Example(Span(prompt, np.zeros(len(prompt), bool)), tuple(spans[3 * row : 3 * row + 3]))
+        for row, prompt in enumerate(prompts())
+    ]
+    with torch.no_grad():
+        expected, _ = network.logprobs(network.pack(examples), temperature=0.8)
+    np.testing.assert_allclose(np.concatenate([answer.logprobs for answer in answers]), expected, atol=1e-4)
+    assert len({tuple(answer) for answer in tokens(answers)}) > 8
+
+
+@settings(max_examples=8)
+@given(sequences=st.integers(1, 11), size=st.integers(1, 40), chunk=st.integers(1, 12))
+def test_answers_do_not_depend_on_the_plan(windowed, sequences, size, chunk):
+    network, expected = windowed
+    network.place(Plan(size, chunk, sequences=sequences))
+    assert tokens(run(network, copies=3)) == expected
+
+
+def test_the_seed_and_the_key_each_change_the_answers(windowed):
+    network, expected = windowed
+    network.place(Plan())
+    others = [run(network, replace(RANDOM, seed=1), copies=3), *(run(network, copies=3, key=(n,)) for n in (0, 1))]
+    assert len({str(answers) for answers in (expected, *map(tokens, others))}) == 4
+
+
+@pytest.mark.parametrize("sequences", [2, 5, 64])
+def test_each_distinct_prompt_is_prefilled_once(windowed, sequences, monkeypatch):
+    network, seen, prefill = windowed[0], [], decoder.Decoder.prefill
+    network.place(Plan(sequences=sequences))
+    monkeypatch.setattr(decoder.Decoder, "prefill", lambda self, *a: seen.extend(map(len, a[0])) or prefill(self, *a))
+    first, second = prompts((6, 11))
+    assert len(sample(network, [first, second, first], RANDOM, Runner(network), copies=3)) == 9
+    assert sorted(seen) == [6, 11]
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "lfm2"])
+def test_running_out_of_memory_lowers_the_sequences_and_loses_none(family, tiny_model):
+    network = tiny.learner(tiny_model(family), plan=Plan(sequences=8)).network
+    expected, calls, streamed = tokens(run(network, copies=3)), iter(range(10**6)), [[] for _ in range(12)]
+
+    def watch(stage, hidden, leaving):
+        if next(calls) in (21, 58):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    network.stack.watch = watch
+    runner = Runner(network, lambda plan: replace(plan, sequences=plan.sequences // 2))
+    answers = run(network, runner=runner, copies=3, on_token=lambda index, token: streamed[index].append(token))
+    assert tokens(answers) == streamed == expected
+    assert (runner.retries, network.plan.sequences) == (2, 2)
+
+
+def test_ids_that_the_tokenizer_lacks_are_never_sampled(tiny_model):
+    network = tiny.network(tiny_model())
+    assert max(map(max, tokens(run(network)))) >= 100
+    network.blueprint = replace(network.blueprint, vocabulary=100)
+    for temperature in (0.0, 1.0):
+        assert max(map(max, tokens(run(network, Sampling(12, (), temperature))))) < 100
+
+
+def test_logits_that_are_not_finite_stop_it(tiny_model):
+    network = tiny.network(tiny_model())
+    network.model.get_output_embeddings().weight.data[7] = torch.nan
+    with pytest.raises(TrainingStopped, match="not finite"):
+        run(network)
+
+
+def test_graphs_of_fixed_shapes_give_the_same_answers(windowed, monkeypatch):
+    network, expected = windowed
+    network.place(Plan(sequences=7))
+    shapes, replays = [], []
+
+    def capture(step):
+        shape = step.__self__._rows, step.__self__._reach
+        shapes.append(shape)
+        return lambda: replays.append(shape == (step.__self__._rows, step.__self__._reach)) or step()
+
+    monkeypatch.setattr(decoder, "can_capture", lambda network: True)
+    monkeypatch.setattr(decoder, "capture", capture)
+    monkeypatch.setattr(decoder, "REACH", 8)
+    assert tokens(run(network, copies=3)) == expected
+    assert all(replays) and len(replays) > 2 * len(shapes) > 2
+
+
+def test_a_capture_that_fails_is_reported_and_sampling_goes_on(windowed, monkeypatch):
+    network, expected = windowed
+    network.place(Plan())
+    said = []
+
+    def capture(step):
+        raise decoder.CaptureFailed("it waits for the host")
+
+    monkeypatch.setattr(decoder, "can_capture", lambda network: True)
+    monkeypatch.setattr(decoder, "capture", capture)
+    assert tokens(run(network, runner=Runner(network, tell=said.append), copies=3)) == expected
+    assert len(said) == 1 and "it waits for the host" in said[0]
