@@ -73,7 +73,7 @@ def _content(content: Any, number: int) -> str:
     if not isinstance(content, list) or not all(
         isinstance(p, str) or (isinstance(p, dict) and "type" in p) for p in content
     ):
-        return json.dumps(content, ensure_ascii=False, default=str)  # a number, or a tool's result
+        return as_json(content)  # a number, or a tool's result
     for part in content:
         if isinstance(part, dict) and not isinstance(part.get("text"), str):
             raise BadRow(f"message {number} has a part of type {quoted(part['type'])}, not text", "Remove that part")
@@ -103,6 +103,14 @@ def _call(call: dict[str, Any], number: int) -> dict[str, Any]:
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
     tools = _objects(value, 'the "tools" cell')
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def is_trained(message: Message) -> bool:
+    return message["role"] == "assistant" and "weight" not in message
 
 
 def as_chat(part: str | Chat, role: str) -> Chat:

@@ -63,7 +63,7 @@ def fitted(
     """The prompt gives way first. `frame` is its opening and header in tokens; `closing` tokens end any answer."""
     opening, header = frame
     room = limits.length - max(map(len, answers), default=0)
-    if answers and room < min(len(prompt), header + 1):
+    if answers and room < min(len(prompt), (opening > 0) + 1 + header):
         # No cut of the prompt saves the answer, and an answer to no question teaches nothing.
         room = min(max(limits.length // 4, opening + header + limits.length // 8), limits.length // 2)
     prompt = _shortened(prompt, min(room, limits.prompt), opening, header)
@@ -82,7 +82,7 @@ def _shortened(prompt: Span, keep: int, opening: int, header: int) -> Span:
     if len(prompt) <= keep:
         return prompt
     opening = min(opening, len(prompt) - 1)
-    tail = min(len(prompt) - opening, keep, max(keep - opening, header + max(1, keep // 4)))
+    tail = min(len(prompt) - opening, keep - (opening > 0), max(keep - opening, header + max(1, keep // 4)))
     front = keep - tail
     start = front - front // 2
     pieces = part(prompt, 0, start), part(prompt, opening - front // 2, opening), part(prompt, len(prompt) - tail)

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from snugtune.data.columns import NAMES, Columns, Layout, known_names
+from snugtune.data.columns import Columns, Layout, known_names
 from snugtune.data.cuts import Limits
-from snugtune.data.encode import Encoder
+from snugtune.data.encode import RowEncoder
 from snugtune.data.example import Example, Sizes
 from snugtune.data.format import PromptFormat, dialogue_format
-from snugtune.data.labels import Classes, LabelCensus, lookalikes
+from snugtune.data.labels import Classes, LabelCensus, doubts
 from snugtune.data.lengths import Lengths, Shape, bounding_shape, largest
-from snugtune.data.records import BadRow, Reading, Records, counted, listed
+from snugtune.data.records import BadRow, Reading, Records, TooLarge, counted, listed
 from snugtune.data.rows import Row, RowReader
 from snugtune.data.sources import Source, open_source
 from snugtune.data.split import Split, StoredSplit, StreamSplit, hold_out
@@ -81,7 +81,7 @@ def open_data(
     if task not in SAMPLING_TASKS and (unused := columns.unused(layout)):
         notes.append(f"{source.name}: columns not used: {listed(unused)}.")
     limits = _limits(job, context, source.stream)
-    coder = Encoder(tokenizer, task, _format(job, layout, tokenizer, encoder, format), limits, encoder)
+    coder = RowEncoder(tokenizer, task, _format(job, layout, tokenizer, encoder, format), limits, encoder)
 
     census = LabelCensus()
     classes = Classes(tuple(labels), tuple(label_values or labels)) if labels and task == "classify" else None
@@ -89,12 +89,17 @@ def open_data(
     checker = Checker(RowReader(layout, task, columns.names), coder, label, job.skip_bad_rows)
     store = Store(source.name, checker, islice(records, STREAM_HEAD) if source.stream else records)
     if store.has_chats and not encoder and coder.format.kind == "text":
-        coder = checker.encoder = Encoder(tokenizer, task, dialogue_format(tokenizer), limits, encoder)
-    if task == "classify":
-        classes = classes or census.classes(source.name)
+        coder.format = dialogue_format(tokenizer)
+    elif not store.has_chats and not layout.prompt:
+        coder.format = PromptFormat("text")
+        if task == "sft" and layout.body not in ("text", "input_ids") and not job.text_column:
+            notes.append(
+                f"{source.name}: training on the column {listed([columns.names[layout.body or '']])} as plain text."
+            )
+    if task == "classify" and not classes:
+        classes = census.classes(source.name)
         checker.label = classes.index
-        if alike := lookalikes(classes.names):
-            notes.append(f"These labels differ only in letter case, and are separate classes: {listed(alike)}.")
+        notes.extend(doubts(classes, dict(zip(census.seen, np.bincount(store.labels).tolist(), strict=True))))
 
     def encode(row: Row) -> Example:
         return coder.encode(row, classes.index(row) if classes else None)
@@ -150,7 +155,7 @@ def open_inputs(
     else:
         room = context - min(job.max_new_tokens or 256, context - min(context // 2, 256))
         limits = Limits(room, min(room, job.max_prompt_length or room))
-    coder = Encoder(tokenizer, job.task, format, limits, encoder)
+    coder = RowEncoder(tokenizer, job.task, format, limits, encoder)
     reader = RowReader(layout, job.task, columns.names, allow_empty=scores and isinstance(source, list))
     return (coder.encode(checked.row) for checked in Checker(reader, coder, None, skip=None).good(records))
 
@@ -161,7 +166,7 @@ def _begin(given: Any, job: Job, reading: Reading, lenient: bool) -> tuple[Sourc
     head = []
     for record in islice(records, _COLUMNS_FROM):
         head.append(record)
-        if isinstance(record[2], BadRow) and len(head) > 1 and not job.skip_bad_rows and isinstance(head[0][2], dict):
+        if isinstance(record[2], TooLarge) and not job.skip_bad_rows:
             break
     if not head:
         raise InputError(f"{source.name} has no rows.\nCheck that it is the right data, with rows below any header.")
@@ -183,15 +188,12 @@ def _scan_eval(job: Job, training: Checker, reading: Reading) -> tuple[Store, Ch
 
 
 def _format(job: Job, layout: Layout, tokenizer: Any, encoder: bool, earlier: PromptFormat | None) -> PromptFormat:
-    if encoder or (layout.prompt or layout.body or "").endswith("_ids"):
+    """How prompts are to be written, should the rows have any."""
+    continues = job.task in SAMPLING_TASKS and job.text_column and not job.prompt_column
+    if encoder or continues or (layout.prompt or "").endswith("_ids"):
         return PromptFormat("text")
-    if job.task in SAMPLING_TASKS and job.text_column and not job.prompt_column:
-        return PromptFormat("text")
-    if earlier and (earlier.kind != "text" or job.task != "sft") and (layout.prompt or job.task != "sft"):
-        return earlier if layout.prompt or earlier.kind == "plain" or job.task == "reward" else PromptFormat("text")
-    if layout.prompt or layout.body in NAMES["messages"]:
-        return earlier if earlier and earlier.kind != "text" else dialogue_format(tokenizer)
-    return PromptFormat("text")
+    # A model tuned on plain text goes on continuing texts, unless it is now taught to answer.
+    return earlier if earlier and (earlier.kind != "text" or job.task != "sft") else dialogue_format(tokenizer)
 
 
 def _limits(job: Job, context: int, stream: bool = False) -> Limits:
@@ -221,12 +223,11 @@ def _limits(job: Job, context: int, stream: bool = False) -> Limits:
     return Limits(length, prompt, _REWRITTEN_CHAT * length if stream else None)
 
 
-def _stream_shape(coder: Encoder, head: Store) -> Shape:
+def _stream_shape(coder: RowEncoder, head: Store) -> Shape:
     length = coder.limits.length
-    if coder.task in PAIR_TASKS:
-        return 1, length - 1, length - 1
-    rewritten = coder.task == "sft" and head.has_chats and coder.template.rewrites
-    return bounding_shape(length, _REWRITTEN_CHAT * length if rewritten else length)
+    if coder.task == "sft" and head.has_chats and coder.template.rewrites:
+        return bounding_shape(length, _REWRITTEN_CHAT * length)
+    return bounding_shape(length, 2 * length - 1 if coder.task in PAIR_TASKS else length)
 
 
 def _findings(store: Store, checker: Checker, lengths: Lengths, limits: Limits) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """A checked row as an Example: the tokens that each task trains on."""
 
-import json
 from bisect import bisect_left
 from functools import cached_property
 from typing import Any
@@ -8,27 +7,27 @@ from typing import Any
 import numpy as np
 
 from snugtune.data import cuts
-from snugtune.data.chats import Chat, as_chat, last_question
+from snugtune.data.chats import Chat, as_chat, as_json, is_trained, last_question
 from snugtune.data.cuts import Limits, joined, span, untrained
 from snugtune.data.example import Example, Span
-from snugtune.data.format import PromptFormat, end_tokens, template_of
-from snugtune.data.records import MAX_ROW_BYTES, BadRow, too_large
+from snugtune.data.format import PromptFormat, template_of
+from snugtune.data.records import MAX_ROW_BYTES, BadRow, TooLarge
 from snugtune.data.rows import Part, Row
 from snugtune.data.template import Template, Tools
-from snugtune.data.tokens import tokens_of
-from snugtune.spec.job import PAIR_TASKS, Task
+from snugtune.data.tokens import Marked, tokens_of
+from snugtune.spec.job import Task
 
 Encoded = tuple[Span, tuple[Span, ...], bool]  # trunk, branches, whether anything was cut
-_UNKNOWN = 2**30  # the bound of a row whose bytes say too little about its tokens
+Piece = tuple[Span, tuple[Span, ...]]  # a prompt and its answers
 
 
-class Encoder:
+class RowEncoder:
     def __init__(self, tokenizer: Any, task: Task, format: PromptFormat, limits: Limits, encoder: bool) -> None:
         self.tokenizer, self.task, self.format, self.limits, self.is_encoder = tokenizer, task, format, limits, encoder
         self.tokens = tokens_of(tokenizer)
         self._sound: set[tuple[Any, ...]] = set()
-        own = encoder or task == "classify"
-        self._closing = self.tokens.closing if own else list(end_tokens(tokenizer, format)[:1])
+        end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self._closing = self.tokens.closing if encoder or task == "classify" else end
         # Stands in where a sequence would be empty, or two answers would have no token before them.
         self._start = [t for t in (tokenizer.bos_token_id, tokenizer.eos_token_id, 0) if t is not None][:1]
         self._opening = self.tokens.opening or (self._start if task == "reward" else [])
@@ -54,36 +53,34 @@ class Encoder:
         except UnicodeEncodeError:
             raise BadRow("it holds half of a surrogate pair, which is not text", "Remove that character") from None
         if prompt + sum(sizes) > MAX_ROW_BYTES:
-            raise too_large()
-        extra, sequences = len(self._opening) + len(self._closing) + 3, 1
+            raise TooLarge
+        messages = [message for chat in row.chats() for message in chat]
+        extra, sequences = len(self._opening) + len(self._closing) + 3 + 16 * len(messages), len(sizes) or 1
         if self._is_chat(row):
-            chats = list(row.chats())
-            shape = tuple([(m["role"], len(m)) for chat in chats for m in chat])
-            intricate = bool(row.tools) or any(keys > 2 for _, keys in shape)
-            # Templates refuse chats for the order of their roles, so one of each order is enough to try.
-            if intricate or shape not in self._sound:
-                self._texts(row, 0)
-                if not intricate and len(self._sound) < 10_000:
-                    self._sound.add(shape)
             fixed, each = self.template.overhead
-            extra = _UNKNOWN if intricate else fixed + each * (len(shape) or 3)
+            extra = fixed + each * (len(messages) or 3)
+            shape = tuple([(message["role"], "tool_calls" in message) for message in messages])
+            # A template can make anything of tools. Other chats it refuses for the order of their roles alone.
+            if row.tools or any(calls or role == "tool" for role, calls in shape):
+                extra += max(_bytes(text) for text, _ in self._texts(row)) - prompt - max(sizes, default=0)
+            elif shape not in self._sound:
+                self._texts(row)
+                if len(self._sound) < 10_000:
+                    self._sound.add(shape)
             if self.task == "sft" and len(shape) > 2 and self.template.rewrites:
                 sequences = sum(role == "assistant" for role, _ in shape)
-        elif self.is_encoder:
-            extra += sum(_UNKNOWN if len(m) > 2 else 16 for chat in row.chats() for m in chat)
         longest = prompt + max(sizes, default=0) + extra
-        total = min(longest, self.limits.length) * max(sequences, len(sizes))
+        total = 1 + (min(longest, self.limits.length) - 1) * sequences
         if len(sizes) == 2:
-            total = min(total, longest + min(sizes) + extra)
-        return min(longest, _UNKNOWN), min(total, _UNKNOWN)
+            total = min(total, longest + min(sizes) + max(extra, 1))
+        return longest, min(total, 2**31 - 1)
 
     def encode(self, row: Row, label: int | None = None) -> Example:
         trunk, branches, cut = self._chat(row) if self._is_chat(row) else self._text(row)
         if self.task in ("sft", "reward") and len(branches) == 1:
             trunk, branches = joined(trunk, *branches), ()
         trains = self.task == "sft" and row.answers and not branches
-        asked = row.prompt or (row.answers[0] if isinstance(row.answers[0], list) else "")
-        query = last_question(asked) if isinstance(asked, list) else asked if isinstance(asked, str) else ""
+        query = row.prompt if isinstance(row.prompt, str) else last_question(next(filter(None, row.chats()), []))
         trunk = untrained(trunk, 1 if trains else None)
         return Example(trunk, branches, label, row.number, cut, query, row.columns or {})
 
@@ -122,55 +119,44 @@ class Encoder:
             return prompt, answers, False
         return *cuts.fitted(prompt, answers, self.limits, frame, closing), True
 
-    def _chats(self, row: Row, dropped: int) -> list[tuple[Chat, Tools, int]]:
-        """For each answer: its whole chat less the `dropped` oldest exchanges, the tools, and where it starts."""
-        chats = []
-        prompt: Any = row.prompt
-        answers: tuple[Any, ...] = row.answers or ([],)
-        for answer in answers:
-            # Marked before adapting, which may join messages.
-            chat = [message | {"weight": 0} for message in as_chat(prompt, "user")] + as_chat(answer, "assistant")
-            if dropped:
-                questions = _questions(chat)
-                chat = chat[: questions[0]] + chat[questions[dropped] :]
-            chats.append((*self.template.adapted(chat, row.tools), 0))
-        return chats
+    def _chats(self, row: Row, dropped: int) -> list[tuple[Chat, Tools]]:
+        """Each answer's whole chat less the `dropped` oldest exchanges, as the template can take it."""
+        chats = _whole_chats(row)
+        if dropped:
+            questions = _questions(chats[0])
+            chats = [chat[: questions[0]] + chat[questions[dropped] :] for chat in chats]
+        return [self.template.adapted(chat, row.tools) for chat in chats]
 
-    def _texts(self, row: Row, dropped: int) -> list[Any]:
-        texts: list[Any] = []
-        for chat, tools, first in self._chats(row, dropped):
-            if not row.answers or self.task == "classify":
-                texts.append((self.template.render(chat, tools, generate=not row.answers), []))
-            else:
-                found = self.template.answers(chat, tools, first)
-                texts += found if self.task == "sft" else found[-1:]
-        return texts
+    def _texts(self, row: Row, dropped: int = 0) -> list[Marked]:
+        chats = self._chats(row, dropped)
+        if not row.answers or self.task == "classify":
+            return [(self.template.render(*chats[0], generate=not row.answers), [])]
+        if self.task == "sft":
+            return self.template.answers(*chats[0])
+        return [self.template.answers(*chat)[-1] for chat in chats]
 
-    def _pieces(self, row: Row, dropped: int) -> list[tuple[Span, tuple[Span, ...]]]:
-        """Prompts with their answers: one, except for a chat whose earlier turns the template rewrites."""
+    def _pieces(self, row: Row, dropped: int = 0) -> list[Piece]:
+        """One piece, except for a chat whose earlier turns the template rewrites."""
         sequences = self.tokens.spans(self._texts(row, dropped))
         if not row.answers or self.task == "classify":
             return [(sequences[0], ())]
-        if self.task in PAIR_TASKS:
+        if len(row.answers) == 2:
             return [cuts.forked(sequences)]
         return [(prompt, (answer,)) for prompt, answer in map(cuts.last_answer, sequences)]
 
     def _chat(self, row: Row) -> Encoded:
-        def fit(pieces: list[tuple[Span, tuple[Span, ...]]]) -> bool:
+        def fit(pieces: list[Piece]) -> bool:
             return all(cuts.fits(*piece, self.limits) for piece in pieces)
 
-        pieces = self._pieces(row, 0)
+        pieces = self._pieces(row)
         cut = not fit(pieces)
         if cut:
             # Whole exchanges go first, oldest first, so that what is left is still a well-formed chat.
-            chat = [message for part in (row.prompt, row.answers[:1]) for message in _messages(part)]
-            if row.answers and self.task != "classify":
-                limit = len(_messages(row.prompt)) if self.task in PAIR_TASKS and row.prompt else len(chat)
-                chat = chat[: max(i for i, m in enumerate(chat) if m["role"] == "assistant" and "weight" not in m)]
-                chat = chat[:limit]
-            most = max(len(_questions(chat)) - 1, 0)
+            chat = _whole_chats(row)[0]
+            answers = [index for index, message in enumerate(chat) if is_trained(message)] or [len(chat)]
+            most = len(_questions(chat[: answers[0 if len(row.answers) == 2 else -1]])[1:])
             dropped = bisect_left(range(most), True, key=lambda n: n > 0 and fit(self._pieces(row, n)))
-            frame = self.template.frame(*self._chats(row, dropped)[0][:2])
+            frame = self.template.frame(*self._chats(row, dropped)[0])
             pieces = [self._fitted(*piece, frame)[:2] for piece in (self._pieces(row, dropped) if dropped else pieces)]
         if len(pieces) == 1:
             return *pieces[0], cut
@@ -182,10 +168,9 @@ class Encoder:
         return (trunk, branches, cut) if len(trunk) else (sequences[-1], (), True)
 
 
-def _messages(part: Any) -> Chat:
-    if isinstance(part, tuple):
-        return as_chat(part[0], "assistant") if part else []
-    return as_chat(part, "user")
+def _whole_chats(row: Any) -> list[Chat]:
+    prompt = [m | {"weight": 0} if m["role"] == "assistant" else m for m in as_chat(row.prompt, "user")]
+    return [prompt + as_chat(answer, "assistant") for answer in row.answers] or [prompt]
 
 
 def _questions(chat: Chat) -> list[int]:
@@ -196,17 +181,13 @@ def _bytes(part: Part | None) -> int:
     if isinstance(part, str):
         return len(part) if part.isascii() else len(part.encode())
     if isinstance(part, list):
-        return sum([_bytes(m["content"] if len(m) == 2 else _json(m)) for m in part])
+        return sum([_bytes(m["content"] if len(m) == 2 else as_json(m)) for m in part])
     return len(part) if part else 0
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _flat(part: Any) -> str:
     """A chat as an encoder reads it."""
     if not isinstance(part, list):
         return part or ""
-    calls = [" ".join(_json(call["function"]) for call in message.get("tool_calls", ())) for message in part]
+    calls = [" ".join(as_json(call["function"]) for call in message.get("tool_calls", ())) for message in part]
     return "\n\n".join(f"{m['role'].capitalize()}: {m['content']}{call}" for m, call in zip(part, calls, strict=True))

@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+from unicodedata import normalize
 
 from snugtune.data.records import BadRow, listed, quoted
 from snugtune.data.rows import Row
@@ -28,9 +29,9 @@ class Classes:
     def index(self, row: Row) -> int:
         index = self._by_name.get(row.label_name, self._by_label.get(str(row.label)))
         if index is None:
-            hint = nearest(str(row.label), self.names).rstrip("?") or f" The labels are {listed(self.values)}"
+            hint = nearest(str(row.label), self.names) or f" The labels are {listed(self.values)}."
             raise BadRow(
-                f"the label {quoted(row.label)} is not among the training labels", f"{hint.strip()}. Correct it"
+                f"the label {quoted(row.label)} is not among the training labels", f"{hint.strip()} Correct it"
             )
         return index
 
@@ -72,6 +73,14 @@ class LabelCensus:
         return Classes(tuple(self._names.get(value, str(value)) for value in values), values)
 
 
-def lookalikes(names: Sequence[str]) -> list[str]:
-    spellings = Counter(name.casefold() for name in names)
-    return [name for name in names if spellings[name.casefold()] > 1]
+def doubts(classes: Classes, rows: dict[Any, int]) -> Iterator[str]:
+    """Classes that are more likely slips than meant. `rows` counts each label's rows."""
+    squeezed = {name: re.sub(r"\s|\.$", "", normalize("NFKC", name).casefold()) for name in classes.names}
+    spellings = Counter(squeezed.values())
+    if alike := [name for name, key in squeezed.items() if spellings[key] > 1]:
+        yield f"These labels look alike, but are separate classes: {listed(alike)}."
+    words = [value for value in classes.values if isinstance(value, str)]
+    if 0 < 2 * len(words) <= len(classes.values):
+        yield f"Among labels that are numbers, these are words, and each is a class: {listed(words)}."
+    if lone := [label for label, count in rows.items() if count == 1]:
+        yield f"These labels have only one row: {listed(lone)}."

@@ -27,7 +27,7 @@ def bounding_shape(longest: int, total: int) -> Shape:
     if total <= longest:
         return (longest,)
     full, rest = divmod(total - 1, longest - 1)
-    return (1, longest, longest) if full == 2 and rest == 1 else (1, *[longest - 1] * full, *[rest] * (rest > 0))
+    return 1, *[longest - 1] * full, *[rest] * (rest > 0)
 
 
 def largest(shapes: Iterable[Shape], count: int) -> tuple[Shape, ...]:
@@ -64,7 +64,7 @@ class Lengths:
             self.cut += 1
             self.first_cut = min(self.first_cut or row.number, row.number)
             if len(row.answers) == 2 and repr(row.answers[0]) != repr(row.answers[1]):
-                self.made_identical += np.array_equal(*(branch.tokens for branch in example.branches))
+                self.made_identical += np.array_equal(example.branches[0].tokens, example.branches[1].tokens)
         return example
 
     @property
@@ -75,5 +75,5 @@ class Lengths:
         for index in np.flatnonzero(self._unsure):
             if self._spent > budget:
                 break
-            self._measure(index)
+            self._measure(int(index))
         return self.cut

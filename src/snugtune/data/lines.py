@@ -8,13 +8,14 @@ from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
 
-from snugtune.data.records import MAX_ROW_BYTES, BadRow, Reading, Records, as_cells, too_deep, too_large
+from snugtune.data.records import MAX_ROW_BYTES, BadRow, Reading, Records, TooLarge, as_cells, too_deep
 from snugtune.spec.errors import InputError
 
 # Bytes that are not UTF-8 arrive as these surrogates, so that the row that holds them can be named.
-_UNDECODED = re.compile("[\0\udc80-\udcff]")
+_UNDECODED = re.compile("[\udc80-\udcff]")
+FENCE = re.compile(r"```\w*\s*")  # around rows that were pasted from a chat
 _GAP = re.compile(r"[\s,]*")
-_ARRAY = re.compile(r'\s*(\{\s*"(data|rows|records|items|examples|train)"\s*:\s*)?\[')
+_ARRAY = re.compile(r'\s*(?:```\w*\s*)?(\{\s*"(data|rows|records|items|examples|train)"\s*:\s*)?\[')
 _DECODER = json.JSONDecoder(strict=False)
 
 
@@ -24,8 +25,10 @@ def _open(path: Path) -> TextIO:
 
 
 def undecoded(text: str) -> BadRow | None:
-    if ("\0" in text or not text.isascii()) and _UNDECODED.search(text):
+    if not text.isascii() and _UNDECODED.search(text):
         return BadRow("it is not UTF-8 text", 'Save the file as UTF-8 (in Excel: "CSV UTF-8")')
+    if "\0" in text:
+        return BadRow("it holds a NUL byte, as UTF-16 and binary files do", "Remove it and save the file as UTF-8")
     return None
 
 
@@ -36,7 +39,7 @@ def lines(path: Path) -> Iterator[tuple[int, str | BadRow]]:
             if not line:
                 return
             if len(line) > MAX_ROW_BYTES:
-                yield number, too_large()
+                yield number, TooLarge()
                 while line and not line.endswith("\n"):
                     line = file.readline(MAX_ROW_BYTES)
             elif number == 1 and line.startswith(("\udcff\udcfe", "\udcfe\udcff")):
@@ -50,7 +53,7 @@ def read_text(path: Path, reading: Reading) -> Records:
         if isinstance(line, BadRow):
             yield str(path), number, line
         elif not line.isspace():
-            yield str(path), number, undecoded(line) or {"text": line.removesuffix("\n")}
+            yield str(path), number, undecoded(line) or {"text": line.rstrip()}
 
 
 def read_json(path: Path, reading: Reading) -> Records:
@@ -68,7 +71,8 @@ def _json_lines(path: Path) -> Records:
     for number, line in lines(path):
         if isinstance(line, BadRow):
             yield name, number, line
-        elif line := line.lstrip("\ufeff").strip():  # joined files keep each part's byte-order mark
+        # Files that were joined keep each part's byte-order mark.
+        elif (line := line.lstrip("\ufeff").strip()) and not FENCE.fullmatch(line):
             yield name, number, undecoded(line) or _parsed(line)
 
 
@@ -77,9 +81,11 @@ def _parsed(line: str) -> dict[Any, Any] | BadRow:
         return as_cells(_DECODER.decode(line.removesuffix(",")))
     except RecursionError:
         return too_deep()
-    except ValueError as error:
-        cause = f"{error.msg.removesuffix(' at')} at character {error.colno}" if hasattr(error, "colno") else error
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at character {error.colno}"
         return BadRow(f"it is not valid JSON ({cause})", "Write one whole JSON object on each line")
+    except ValueError:
+        return BadRow("it holds a number too long to read", "Put it in quotes")
 
 
 def _document(path: Path) -> Records:
@@ -96,13 +102,13 @@ def _document(path: Path) -> Records:
             if not opening and at == len(window):
                 return
             if opening and window.startswith("]", at):
-                if not opening[1] and window[at + 1 :].strip():
+                if not opening[1] and window[at + 1 :].strip("` \n\t"):
                     raise InputError(f"{path}: more follows the array, after row {number - 1}.\nKeep one array a file.")
                 return
             try:
                 value, end = _DECODER.raw_decode(window, at)
             except (ValueError, RecursionError) as error:
-                fault = too_deep() if isinstance(error, RecursionError) else too_large()
+                fault = too_deep() if isinstance(error, RecursionError) else TooLarge()
                 runs_on = len(window) - at >= MAX_ROW_BYTES
                 if isinstance(error, json.JSONDecodeError) and not (
                     runs_on and (error.msg.startswith("Unterminated") or error.pos - at > MAX_ROW_BYTES - 16)

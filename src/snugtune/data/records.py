@@ -21,6 +21,11 @@ class BadRow(Exception):
         self.cause, self.fix = cause, fix
 
 
+class TooLarge(BadRow):
+    def __init__(self) -> None:
+        super().__init__(f"it is over the limit of {MAX_ROW_BYTES // MiB} MiB a row", "Split it into shorter rows")
+
+
 # (file or source, row number, cells by column name)
 Record = tuple[str, int, dict[Any, Any] | BadRow]
 Records = Iterator[Record]
@@ -33,10 +38,6 @@ class Reading:
     known: frozenset[str]  # column names that mark a header
     notes: list[str] = field(default_factory=list)
     for_eval: bool = False
-
-
-def too_large() -> BadRow:
-    return BadRow(f"it is over the limit of {MAX_ROW_BYTES // MiB} MiB a row", "Split it into shorter rows")
 
 
 def too_deep() -> BadRow:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from snugtune.data.chats import WRITTEN_CHAT, Chat, as_chat, decoded, read_chat, read_tools
+from snugtune.data.chats import WRITTEN_CHAT, Chat, as_chat, decoded, is_trained, read_chat, read_tools
 from snugtune.data.columns import NAMES, Layout
 from snugtune.data.example import Span
 from snugtune.data.records import BadRow, column_key, is_missing, kind_of, plain_value, quoted
@@ -72,14 +72,13 @@ class RowReader:
         return BadRow(f"{self._cell(key)} is {'empty' if key in cells else 'missing'}", "Fill it in")
 
     def _part(self, cells: dict[str, Any], key: str) -> Part:
-        value = cells.get(key)
+        value: Any = cells.get(key)
         if isinstance(value, str):
             if not value.strip() and not self.allow_empty:
                 raise self._empty(cells, key)
-            if not (key in NAMES["messages"] or key.endswith("_ids") or WRITTEN_CHAT.match(value)):
+            is_chat = WRITTEN_CHAT.match(value) or (key in NAMES["messages"] and self.task != "classify")
+            if not is_chat and not key.endswith("_ids"):
                 return str(value)
-            if key == "conversation" and not WRITTEN_CHAT.match(value):
-                return value
             value = decoded(value, self._cell(key))
         if hasattr(value, "tolist"):
             value = value.tolist()
@@ -153,7 +152,7 @@ class RowReader:
                 raise BadRow("its two chats do not answer the same prompt", "Make them differ only in the answer")
         if self.task != "classify":
             for chat in chats:
-                if not any(m["role"] == "assistant" and "weight" not in m for m in chat[0 if prompt else 1 :]):
+                if not any(map(is_trained, chat[0 if prompt else 1 :])):
                     raise BadRow("its chat has no assistant message that answers another", "Add the answer")
         return prompt, tuple(chats)
 

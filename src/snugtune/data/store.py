@@ -9,9 +9,9 @@ from array import array
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from snugtune.data.encode import Encoder
+from snugtune.data.encode import RowEncoder
 from snugtune.data.example import Span
-from snugtune.data.records import BadRow, Record, Records, counted
+from snugtune.data.records import BadRow, Record, Records, TooLarge, counted
 from snugtune.data.rows import Row, RowReader
 from snugtune.spec.errors import InputError
 
@@ -29,7 +29,7 @@ class Checker:
     """Lets good rows through. A bad one is counted if the job skips them, and is an error if not."""
 
     def __init__(
-        self, reader: RowReader, encoder: Encoder, label: Callable[[Row], int] | None, skip: bool | None
+        self, reader: RowReader, encoder: RowEncoder, label: Callable[[Row], int] | None, skip: bool | None
     ) -> None:
         """`skip` is None where rows cannot be left out."""
         self.reader, self.encoder, self.label, self.skip = reader, encoder, label, skip
@@ -56,7 +56,7 @@ class Checker:
             if self.skip is None:
                 raise InputError(f"{fault}\n{result.fix}.")
             if not self.skip:
-                tally = self._tally(records) if count_rest and "limit" not in result.cause else ""
+                tally = self._tally(records) if count_rest and not isinstance(result, TooLarge) else ""
                 raise InputError(f"{fault}\n{result.fix}, or pass --skip-bad-rows to leave out such rows{tally}.")
             self.dropped += 1
             self.first_fault = self.first_fault or fault

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
-from snugtune.data.lines import lines, undecoded
-from snugtune.data.records import MAX_ROW_BYTES, BadRow, Reading, Records, column_key, counted, quoted, too_large
+from snugtune.data.lines import FENCE, lines, undecoded
+from snugtune.data.records import MAX_ROW_BYTES, BadRow, Reading, Records, TooLarge, column_key, counted, quoted
 from snugtune.spec.errors import InputError
 
 Line = tuple[int, list[str] | BadRow]
@@ -26,12 +26,13 @@ def read_csv(path: Path, reading: Reading) -> Records:
         head = list(islice(_split(path, separator), _HEADER_WITHIN))
         index, known = _header(head, reading)
         widths = [len(cells) for _, cells in head[index:] if isinstance(cells, list)]
-        # A name for a single column has no separator in it, and then the file's own kind decides.
         return known, widths.count(widths[0]) if widths and widths[0] > 1 else 0
 
     separator = max("\t,;|" if ".tsv" in path.name.lower() else ",;\t|", key=fit)
     head = list(islice(_split(path, separator), _HEADER_WITHIN))
     header = head[_header(head, reading)[0]][1] if head else []
+    if isinstance(header, list) and len(header) == 1:
+        separator = "\x1f"  # One column has no separator, so programs leave its commas unquoted.
     spaced = isinstance(header, list) and len(header) > 1 and all(name.startswith(" ") for name in header[1:])
     return _records(str(path), _split(path, separator, spaced), reading)
 
@@ -54,7 +55,7 @@ def _split(path: Path, separator: str, spaced: bool = False) -> Iterator[Line]:
             for cells in csv.reader(feed(), delimiter=separator, strict=True, skipinitialspace=spaced):
                 number, text = taken[0][0], "".join(cells)
                 taken.clear()
-                if text.strip():
+                if text.strip() and not FENCE.fullmatch(text):
                     yield number, undecoded(text) or cells
             return
         except (csv.Error, BadRow) as error:
@@ -64,10 +65,10 @@ def _split(path: Path, separator: str, spaced: bool = False) -> Iterator[Line]:
             taken.clear()
             if isinstance(first, BadRow):
                 yield number, first
-            elif separator == "\t":  # most programs write TSV with no quoting at all
+            elif separator == "\t":  # many programs write TSV with no quoting at all
                 yield number, undecoded(first) or first.removesuffix("\n").split("\t")
             elif "field limit" in str(error):
-                yield number, BadRow(f"a quote is never closed, or {too_large().cause}")
+                yield number, BadRow(f"a quote is never closed, or {TooLarge().cause}")
             else:
                 fix = 'Put the whole cell in quotes and double each quote inside it ("")'
                 yield number, BadRow("a quote is not closed where its cell ends", fix)

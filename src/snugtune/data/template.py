@@ -3,27 +3,27 @@
 Nothing here knows a model family: what a template can do is found by rendering small probes.
 """
 
-import json
 import re
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any
 
 from jinja2 import TemplateError
 
-from snugtune.data.chats import Chat, Message
+from snugtune.data.chats import Chat, Message, as_json, is_trained
 from snugtune.data.records import BadRow
 from snugtune.data.tokens import Marked, any_of, tokens_of
 from snugtune.spec.errors import InputError
 
 Tools = list[dict[str, Any]] | None
 _MARK = "Qz7mark"
+_THOUGHT = re.compile(r"\s*<think>(.*?)</think>\n*(.*)", re.DOTALL)
 _USER: Message = {"role": "user", "content": "a"}
 _ANSWER: Message = {"role": "assistant", "content": "b"}
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+def _alike(one: str, other: str) -> int:
+    """How many characters two texts begin with."""
+    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
 
 
 def _call(name: str) -> Message:
@@ -35,15 +35,17 @@ class Template:
     def __init__(self, tokenizer: Any, source: str | None) -> None:
         """`source` replaces the tokenizer's own template."""
         self._tokenizer, self._source, self._tokens = tokenizer, source, tokens_of(tokenizer)
-        try:
-            closing = self.render([_USER, _ANSWER | {"content": _MARK}]).partition(_MARK)[2]
-        except BadRow as fault:
-            raise InputError(f"A question with its answer cannot be written out: {fault.cause}.") from None
+        probe = [_USER, _ANSWER | {"content": _MARK}]
+        if not self._shows(probe):
+            raise InputError(
+                "This model's chat template does not write out a question with its answer as text.\n"
+                "Use a model for text, or a copy of this one with another chat template."
+            )
+        closing = self.render(probe).partition(_MARK)[2]
         found = any_of(filter(str.strip, self._tokens.added)).search(closing)
         self.end: str = found[0] if found else tokenizer.eos_token
         if not self.end:
             raise InputError("This model's tokenizer has no end token, so it cannot learn answers.\nUse another model.")
-        self._ends = any_of({self.end, tokenizer.eos_token or self.end})
 
     def render(self, chat: Chat, tools: Tools = None, generate: bool = False) -> str:
         try:
@@ -82,7 +84,7 @@ class Template:
         """Whether a turn can read differently once it is history."""
         chat = [{"role": "system", "content": "s"}, _USER, _ANSWER | {"content": "<think>\nr\n</think>\n\nb"}]
         try:
-            return len(self.answers(*self.adapted([*chat, _USER, _ANSWER], None), first=0)) > 1
+            return len(self.answers(*self.adapted([*chat, _USER, _ANSWER], None))) > 1
         except BadRow:
             return True
 
@@ -96,7 +98,7 @@ class Template:
         """The chat, safe to render, with whatever the template would refuse or drop written into ordinary turns."""
         chat, tools = self._tokens.literal(chat), self._tokens.literal(tools)
         if tools and not self._has_tools:
-            listing = "You can call these tools:\n" + "\n".join(_json(tool["function"]) for tool in tools)
+            listing = "You can call these tools:\n" + "\n".join(as_json(tool["function"]) for tool in tools)
             if chat[0]["role"] == "system":
                 listing = f"{chat.pop(0)['content']}\n\n{listing}"
             chat, tools = [{"role": "system", "content": listing}, *chat], None
@@ -104,10 +106,14 @@ class Template:
         joins = False  # the last message was made a user's, and the next user's text belongs with it
         for message in chat:
             role, content = message["role"], message["content"]
-            if "reasoning_content" in message and not self._has_reasoning:
+            if role == "assistant" and (thought := _THOUGHT.match(content)) and self._has_reasoning:
+                message["reasoning_content"], content = thought[1].strip("\n"), thought[2]
+            elif "reasoning_content" in message and not self._has_reasoning:
                 content = f"<think>\n{message.pop('reasoning_content')}\n</think>\n\n{content}"
             if "tool_calls" in message and not self._has_calls:
-                calls = (f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message.pop("tool_calls"))
+                calls = (
+                    f"<tool_call>\n{as_json(call['function'])}\n</tool_call>" for call in message.pop("tool_calls")
+                )
                 content = "\n".join(filter(None, (content, *calls)))
             if role == "tool" and not self._has_calls:
                 role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
@@ -121,14 +127,14 @@ class Template:
             joins = moved
         return result, tools
 
-    def answers(self, chat: Chat, tools: Tools, first: int) -> list[Marked]:
-        """Texts that hold each assistant turn from `first` on, each after exactly the prompt that would ask for it.
+    def answers(self, chat: Chat, tools: Tools) -> list[Marked]:
+        """Texts that hold the trained turns, each after exactly the prompt that would ask for it.
 
         That is one text, unless the template rewrites earlier turns.
         """
         texts: list[Marked] = []
-        for index in range(max(first, 1), len(chat)):
-            if chat[index]["role"] == "assistant" and "weight" not in chat[index]:
+        for index in range(1, len(chat)):
+            if is_trained(chat[index]):
                 prompt, answer = self._turn(chat[:index], chat[index], tools)
                 ranges = texts.pop()[1] if texts and prompt.startswith(texts[-1][0]) else []
                 texts.append((prompt + answer, [*ranges, (len(prompt), len(prompt) + len(answer))]))
@@ -136,20 +142,25 @@ class Template:
 
     def _turn(self, history: Chat, message: Message, tools: Tools) -> tuple[str, str]:
         prompt, whole = self.render(history, tools, generate=True), self.render([*history, message], tools)
-        answer = whole[len(prompt) :]
-        if not whole.startswith(prompt):
+        answer, content = whole[len(prompt) :], message["content"]
+        follows, opened = whole.startswith(prompt), prompt.rstrip().endswith("<think>")
+        # Some templates drop an answer's reasoning, or open a thought that the answer opens too.
+        own_thought = (
+            "tool_calls" not in message and _THOUGHT.match(content) and not prompt.rstrip().endswith("</think>")
+        )
+        own_thought = own_thought and (content.strip() not in whole or (opened and not follows))
+        if own_thought or not follows:
             before, _, after = self.render([*history, _ANSWER | {"content": _MARK}], tools).rpartition(_MARK)
-            start = len(commonprefix([before, whole]))
-            if before.startswith(prompt):  # the prompt closes a thought that this answer fills
+            start = _alike(before, whole)
+            if own_thought:
+                answer = (content.lstrip().removeprefix("<think>").lstrip("\n") if opened else content) + after
+            elif before.startswith(prompt):  # the prompt closes a thought that this answer fills
                 prompt, answer = whole[:start], whole[start:]
-            else:  # the prompt has something that history lacks: the system text, or an opened thought
-                gap = "" if prompt[-1:].isspace() else before[len(before.rstrip()) :]
-                answer = gap + whole[start:]
-                opened = prompt[len(commonprefix([prompt, before])) :].strip()
-                if opened and message["content"].startswith(opened) and "tool_calls" not in message:
-                    answer = message["content"].removeprefix(opened).lstrip("\n") + after
-        if end := self._ends.search(answer):
-            return prompt, answer[: end.end()]
+            else:  # the prompt has something that history lacks, such as the system text
+                answer = ("" if prompt[-1:].isspace() else before[len(before.rstrip()) :]) + whole[start:]
+        for end in filter(None, (self.end, self._tokenizer.eos_token)):
+            if end in answer:
+                return prompt, answer[: answer.rindex(end) + len(end)]
         answer = answer.rstrip()
         closed = "tool_calls" in message and re.search(f"(?:{self._tokens.special.pattern})$", answer)
         return prompt, answer if closed else answer + self.end
@@ -158,4 +169,4 @@ class Template:
         """Tokens before the first user message's text, and from the end of a prompt's last text to the answer."""
         first = next((index for index, message in enumerate(chat) if message["role"] == "user"), 0)
         before, _, after = self.render([*chat[:first], _USER | {"content": _MARK}], tools, True).rpartition(_MARK)
-        return self._tokens.count(before), self._tokens.count(after)
+        return self._tokens.count(before.rstrip(" ")), self._tokens.count(after)

@@ -56,7 +56,7 @@ def _example(example: Example, data: Data, tokenizer: Any) -> dict[str, Any]:
     names = (
         ("chosen", "rejected") if data.task in PAIR_TASKS else [f"turn {n + 1}" for n in range(len(example.branches))]
     )
-    pieces = [piece | {"branch": None} for piece in _pieces(example.trunk, None, tokenizer)]
+    pieces: list[dict[str, Any]] = [piece | {"branch": None} for piece in _pieces(example.trunk, None, tokenizer)]
     for name, branch in zip(names, example.branches, strict=False):
         pieces += [piece | {"branch": name} for piece in _pieces(branch, example.trunk, tokenizer)]
     return {
