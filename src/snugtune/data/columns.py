@@ -126,11 +126,12 @@ class Columns:
 
     def inputs(self, task: Task, plain_text: bool) -> Layout:
         """For prediction, which needs no answers or labels."""
-        if task == "reward" and "answer" in self.parts and (prompt := self._first("prompt", "messages")):
-            return Layout(prompt=prompt, answers=(self.parts["answer"],))
+        answer = self._first("answer", "chosen")
+        if task == "reward" and answer and (prompt := self._first("prompt", "messages")):
+            return Layout(prompt=prompt, answers=(answer,))
         if task in ("classify", "reward"):
             label = self.parts.get("label")
-            body = self._first("text", "messages", "prompt", "ids", "answer") or self._only(label, f"{label}_text")
+            body = self._first("text", "messages", "prompt", "ids") or answer or self._only(label, f"{label}_text")
             if body is None:
                 raise self._error("no column is known to hold the text.", 'Name that column "text"')
             return Layout(body=body)

@@ -153,9 +153,7 @@ def _object(given: Any, name: str, reading: Reading) -> Source:
     if hasattr(given, "iter_rows"):  # polars
         return source(lambda: given.iter_rows(named=True))
     if isinstance(given, Mapping):
-        if len({len(cells) if _is_column(cells) else -1 for cells in given.values()} | {-1}) != 2 or not all(
-            map(_is_column, given.values())
-        ):
+        if not all(map(_is_column, given.values())) or len(set(map(len, given.values()))) != 1:
             raise InputError(f"{name} is a dict, but not of columns of one length.\nPass a list of rows instead.")
         return source(lambda: _by_row(given, zip(*given.values(), strict=True)))
     if isinstance(given, Sequence) or _is(given, "Series", "ndarray"):
