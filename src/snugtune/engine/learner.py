@@ -35,6 +35,7 @@ class Learner:
     def _place(self, plan: Plan) -> None:
         self.gradients.place(plan.host_gradients)
         self.optimizer.place(plan.host_optimizer)
+        self.objective.place(plan)
 
     def gradient(self, examples: Sequence[Example]) -> dict[str, float]:
         """Leave the gradient in `gradients`, and return the step's metrics. The weights do not change."""

@@ -89,6 +89,7 @@ class Loop:
                 self.learner.apply(steps[-1]["grad_norm"], rate)
             tokens, seconds = sum(map(len, examples)), time.perf_counter() - started
             metrics = {name: sum(each[name] for each in steps) / len(steps) for name in steps[0]}
+            metrics |= self.objective.figures
             self.progress.step = step
             self.progress.tokens += tokens
             self.progress.seconds += seconds

@@ -114,7 +114,7 @@ class Runner:
         network.set_dropout(bool(key), own=objective.model_dropout)
         try:
             with torch.enable_grad(), network.device.randomness(network.device.generator(*key).get_state()):
-                for _, pack in self.packs(examples):
+                for _, pack in self.packs(objective.pieces(examples)):
                     terms = objective.terms(pack)
                     (totals.loss(terms) * scale).backward()
                     totals.add(terms)

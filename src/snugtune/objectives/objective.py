@@ -11,6 +11,7 @@ from torch import Tensor
 from snugtune.data.example import Example, Span
 from snugtune.data.pack import Pack
 from snugtune.model.network import Network
+from snugtune.spec.plan import Plan
 
 T = TypeVar("T")
 
@@ -46,6 +47,7 @@ class Objective:
         self.network, self.job = network, network.blueprint.job
         self.steps = 1  # optimizer steps on each prepared batch
         self.samples: list[dict[str, Any]] = []  # the loop moves these to samples.jsonl after each update
+        self.figures: dict[str, float] = {}  # what the latest `prepare` measured; the loop adds it to the metrics
         self.passes_per_update = 1.0  # the work of an update, in forward and backward passes over its rows
 
     def remembers_start(self, streaming: bool) -> bool:
@@ -58,6 +60,13 @@ class Objective:
     def prepare(self, rows: Sequence[Example], passes: Passes, update: int | None) -> Sequence[Example]:
         """Whatever needs the whole batch and no gradients. `update` is None when evaluating."""
         return rows
+
+    def pieces(self, examples: Sequence[Example]) -> Sequence[Example]:
+        """What must go through the model for the examples' gradient, cut to the Plan where they can be."""
+        return examples
+
+    def place(self, plan: Plan) -> None:
+        """Put any tensors of its own where `plan` wants them."""
 
     def counts(self, examples: Sequence[Example]) -> Counter[str]:
         return Counter(rows=len(examples), tokens=sum(example.trained_tokens for example in examples))

@@ -31,6 +31,7 @@ class Answer:
     tokens: NDArray[np.int32]  # with the end token, if it ended
     logprobs: NDArray[np.float32]  # at the temperature (1 when greedy), before top_k and top_p
     ended: bool
+    entropy: float = 0.0  # of the same distributions, summed over the tokens
 
 
 @dataclass(eq=False)
@@ -42,6 +43,7 @@ class Draft:
     key: tuple[int, ...]
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    entropy: float = 0.0
     answer: Answer | None = None
     _random: np.random.Generator | None = None
     _noise: NDArray[np.float32] | None = None
@@ -59,9 +61,10 @@ class Draft:
             self._noise = self._random.random(size, np.float32)
         return self._noise
 
-    def add(self, token: int, logprob: float) -> None:
+    def add(self, token: int, logprob: float, entropy: float) -> None:
         self.tokens.append(token)
         self.logprobs.append(logprob)
+        self.entropy += entropy
         self._noise = None
 
 
@@ -77,32 +80,35 @@ class Drawer:
         return self.sampling.temperature or 1.0
 
     def choose(self, drafts: Sequence[Draft], logits: Tensor) -> Tensor:
-        """(drafts, 2): each one's next token and its log-probability. `logits` have the temperature in them."""
+        """(drafts, 3): each one's next token, its log-probability, the entropy. `logits` are at the temperature."""
         logps = logits.log_softmax(-1)
         del logits
+        chances = logps.exp()
+        entropy = -(chances * logps).nansum(-1, keepdim=True)
         # Output matrices are often padded past the last id that the tokenizer can decode.
-        known = logps[:, : self.network.blueprint.vocabulary or None]
+        known = chances[:, : self.network.blueprint.vocabulary or None]
         if self.sampling.temperature:
             side = isqrt(known.shape[1] - 1) + 1
             noise = self.network.device.put(np.stack([draft.noise(2 * side) for draft in drafts]))
-            tokens = draw(likeliest(known.exp(), self.sampling.top_k, self.sampling.top_p), noise)
+            tokens = draw(likeliest(known, self.sampling.top_k, self.sampling.top_p), noise)
         else:
-            tokens = known.argmax(-1, keepdim=True)
-        return torch.cat([tokens.float(), logps.gather(1, tokens)], 1)
+            tokens = logps[:, : known.shape[1]].argmax(-1, keepdim=True)
+        return torch.cat([tokens.float(), logps.gather(1, tokens), entropy], 1)
 
     def extend(self, drafts: Sequence[Draft], chosen: Tensor) -> None:
-        for draft, (token, logprob) in zip(drafts, chosen.tolist(), strict=True):
+        for draft, (token, logprob, entropy) in zip(drafts, chosen.tolist(), strict=True):
             if not isfinite(logprob):
                 raise TrainingStopped(
                     "The model's logits are not finite, so nothing can be sampled. In float16 it may overflow: try "
                     "dtype: float32. If training led here, lower learning_rate."
                 )
-            draft.add(int(token), logprob)
+            draft.add(int(token), logprob, entropy)
             if self.on_token:
                 self.on_token(draft.index, int(token))
             ended = token in self.sampling.end_tokens
             if ended or len(draft.tokens) >= self.sampling.max_new_tokens:
-                draft.answer = Answer(np.array(draft.tokens, np.int32), np.array(draft.logprobs, np.float32), ended)
+                tokens, logprobs = np.array(draft.tokens, np.int32), np.array(draft.logprobs, np.float32)
+                draft.answer = Answer(tokens, logprobs, ended, draft.entropy)
                 if self.on_answer:
                     self.on_answer(draft.index, draft.answer)
 

@@ -203,7 +203,7 @@ def _recorded(source: Any) -> str | None:
         return None
     if not isinstance(source, str):
         return PYTHON_OBJECT + getattr(source, "__name__", type(source).__name__)
-    file = re.sub(r"(?<=\.py):\w+$", "", source)
+    file = source if os.path.lexists(source) else re.sub(r":[^:/\\]+$", "", source)  # file.py:function, run:label
     return str(Path(file).absolute()) + source[len(file) :] if os.path.lexists(file) else source
 
 

@@ -15,6 +15,7 @@ class Plan:
     host_embeddings: bool = False
     host_gradients: bool = False
     host_optimizer: bool = False
+    host_reward: bool = False  # a reward run's layers wait in host memory, and are streamed when it scores
     compiled: bool = False
     sequences: int = 64  # sampled at once, each with its keys and values in the cache
 
