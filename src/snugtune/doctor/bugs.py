@@ -1,0 +1,404 @@
+"""Faults that are not about the card's memory, most of them silent. One rule a cause, the gravest first."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from snugtune.doctor.case import Case
+from snugtune.doctor.changes import model_of
+from snugtune.doctor.models import COPIES, dtype_of, load_of
+from snugtune.doctor.rows import pads, tokenises
+from snugtune.doctor.script import Script
+from snugtune.doctor.settings import repeats_prompt
+from snugtune.doctor.values import SCALARS, Store, Term, is_call, is_named, lineage, sources, terms
+
+Bug = tuple[int, str, str]  # line, message, fix
+Rule = Callable[[Case], Bug | None]
+RULES: dict[str, Rule] = {}
+_IGNORED = -100
+_LABELS = ("labels", "label")
+_DETACHING = (
+    "item",
+    "detach",
+    "float_",
+    "tolist",
+    "numpy",
+    "data",
+    "argmax",
+    "size",
+    "shape",
+    "Eq",
+    "eq",
+    "len",
+    "numel",
+)
+_RECODING = (
+    "LabelEncoder",
+    "class_encode_column",
+    "factorize",
+    "cast_column",
+    "codes",
+    "replace",
+    "query",
+    "filter",
+    "isin",
+)
+_SAVING = re.compile(r"save(?!fig|txt).*|push_to_hub.*|dump")
+
+
+def rule(function: Rule) -> Rule:
+    RULES[function.__name__.replace("_", "-")] = function
+    return function
+
+
+def _label_stores(script: Script) -> list[Store]:
+    stores = [
+        store
+        for store in script.stored(*_LABELS)
+        if id(store.target) in script.fed or id(store.value) in script.fed and not isinstance(store.value, SCALARS)
+    ]
+    if script.forward and "labels" in script.forward.kwargs:
+        forward = script.forward
+        stores.append(
+            Store(
+                forward, "labels", forward.kwargs["labels"], forward.node_of("labels") or forward.node, forward.context
+            )
+        )
+    return stores
+
+
+def _masks_tokens(script: Script) -> bool:
+    """Whether the collator builds labels from the ids, and ignores every id that is the pad token's."""
+    collator = script.collator
+    if collator is None and is_call(script.trainer, "SFTTrainer"):
+        return script.versions.trl < (0, 17) and not script.flag("packing")
+    masked_lm = is_call(collator, "DataCollatorForLanguageModeling") and collator.get("mlm", at=1) is not False
+    theirs = is_call(collator, "DataCollatorForLanguageModeling", "DataCollatorForCompletionOnlyLM")
+    return theirs and not collator.cls and not (masked_lm or collator.path.startswith("trl.trainer"))
+
+
+def _own_masks(script: Script) -> list[Any]:
+    """The conditions under which the script itself writes -100."""
+    masks = [store.key for store in script.reading.stores if store.value == _IGNORED]
+    made = terms(script.data, script.collator, *(call for call in script.named("masked_fill_")))
+    return masks + [term for term in made if _IGNORED in [arg for arg in sources(term) if isinstance(arg, SCALARS)]]
+
+
+@rule
+def fp16_weights_with_amp(case: Case) -> Bug | None:
+    script, net = case.script, case.setup.net
+    scaled = case.setup.amp == "float16" and bool(script.trainer or script.named("GradScaler", "Accelerator"))
+    cast = script.named("cast_mixed_precision_params") or any(
+        is_call(store.value, "float") or any(dtype_of(term) == "float32" for term in terms(store.value))
+        for store in script.stored("data")
+    )
+    trains_base = net.rank is None or net.saved or net.head.endswith("Classification")
+    if (
+        not scaled
+        or cast
+        or net.upcast
+        or net.dtype != "float16"
+        or not (trains_base or net.adapter_dtype == "float16")
+    ):
+        return None
+    message = 'Trained weights are fp16 under fp16 mixed precision, so the first step fails with "Attempting to unscale FP16 gradients".'
+    fix = "Cast the trained weights to fp32 (for p in model.parameters(): if p.requires_grad: p.data = p.data.float()), or use bf16."
+    return script.line("torch_dtype", "dtype", within=model_of(case).original), message, fix
+
+
+def _classes(value: Any, case: Case, depth: int = 0) -> set[float] | None:
+    """The numbers that a label can be, or None if that cannot be told."""
+    if isinstance(value, int | float):
+        return {value}
+    if depth > 16:
+        return None
+    if isinstance(value, dict | list) or is_named(value, "either", "many"):
+        parts = [
+            _classes(part, case, depth + 1) for part in (value.args if isinstance(value, Term) else sources(value))
+        ]
+        return set().union(*filter(None, parts)) if parts and all(parts) else None
+    if not isinstance(value, Term):
+        return None
+    if value.name in ("Add", "Sub") and isinstance(step := value.args[1], int):
+        inner = _classes(value.args[0], case, depth + 1)
+        return inner and {label + (step if value.name == "Add" else -step) for label in inner}
+    if value.name in ("map", "replace", "apply") and value.args:
+        return _classes(getattr(value.args[0], "results", value.args[0]), case, depth + 1)
+    if value.name in ("tensor", "int", "each", "LongTensor", "array") and value.args:
+        return _classes(value.args[0], case, depth + 1)
+    if value.name in ("item", "get", "astype", "tolist", "to_list", "values", "to", "long", "iloc"):
+        return _classes(value.base, case, depth + 1)
+    return _column(value.name, case) if value.kind == "member" else None
+
+
+def _column(name: str, case: Case) -> set[float] | None:
+    cells = case.data.values.get(name, ()) if case.data else ()
+    if (
+        not cells
+        or case.script.named(*_RECODING)
+        or not all(re.fullmatch(r"-?[0-9]{1,9}", str(cell)) for cell in cells)
+    ):
+        return None
+    return {int(cell) for cell in cells}
+
+
+def _labels_of(case: Case) -> tuple[set[float] | None, int]:
+    script = case.script
+    stores = _label_stores(script)
+    # A label that is only handed on says less than the line that made it.
+    made = [store for store in stores if not any(term.name in _LABELS for term in terms(store.value))] or stores[:1]
+    shifted = [
+        store
+        for store in stores
+        if store not in made and any(term.name in ("Add", "Sub") for term in terms(store.value))
+    ]
+    if made:
+        return None if shifted else _classes([store.value for store in made], case), made[0].node.lineno
+    renamed = [call.args[0] for call in script.named("rename_column") if call.args[1:] in (["label"], ["labels"])]
+    columns = (_column(name, case) for name in (*renamed, *_LABELS) if isinstance(name, str))
+    return next(filter(None, columns), None), script.line("num_labels", within=model_of(case).original)
+
+
+@rule
+def labels_out_of_range(case: Case) -> Bug | None:
+    net, load = case.setup.net, model_of(case).original
+    if (
+        not net.head.endswith("Classification")
+        or net.labels == 1
+        or load.get("problem_type") in ("regression", "multi_label_classification")
+    ):
+        return None
+    labels, line = _labels_of(case)
+    labels = (labels or set()) - {_IGNORED}
+    given = load.get("num_labels", "id2label", "config")
+    unsure = (
+        isinstance(given, Term)
+        and not isinstance(given.get("num_labels"), int)
+        or (given is None and case.config is None)
+    )
+    if not labels or (min(labels) >= 0 and (unsure or max(labels) < net.labels)):
+        return None
+    allowed = "must count from 0" if unsure else f"must run from 0 to {net.labels - 1}"
+    message = f"The labels run from {min(labels)} to {max(labels)}, but {allowed}. On a card this shows as a device-side assert."
+    return line, message, "Number the classes from 0, and set num_labels to their count."
+
+
+@rule
+def constant_labels(case: Case) -> Bug | None:
+    stores, constants = _label_stores(case.script), set()
+    for store in stores:
+        value = store.value
+        while is_named(value, "Mult", "many", "tensor") and value.args or (isinstance(value, list) and len(value) == 1):
+            value = (
+                value[0]
+                if isinstance(value, list)
+                else next((arg for arg in value.args if isinstance(arg, list)), value.args[0])
+            )
+        filled = (
+            {"ones": 1, "ones_like": 1, "zeros": 0, "zeros_like": 0}.get(value.name)
+            if is_call(value) and not value.members
+            else None
+        )
+        if isinstance(value, int | float) or filled is not None:
+            constants.add(value if filled is None else filled)
+        elif not any(term.name in _LABELS for term in terms(value)):
+            return None
+    classes, line = (
+        _labels_of(case)
+        if case.setup.net.head == "SequenceClassification" and case.data and case.data.whole
+        else (None, 0)
+    )
+    constants = constants or classes or set()
+    if len(constants) != 1 or _masks_tokens(case.script):
+        return None
+    fix = (
+        "Use a copy of input_ids as the labels."
+        if case.setup.net.head == "CausalLM"
+        else "Take each row's label from the data."
+    )
+    return (
+        stores[0].node.lineno if stores else line,
+        f"Every label is {constants.pop()}, so there is nothing to learn.",
+        fix,
+    )
+
+
+@rule
+def prompt_in_response(case: Case) -> Bug | None:
+    script = case.script
+    if not script.steps_ppo or not script.sampling or case.setup.net.head != "CausalLM" or not repeats_prompt(script):
+        return None
+    message = (
+        "generate returns each prompt followed by its answer, and all of that is scored and trained on as the answer."
+    )
+    return script.sampling.node.lineno, message, "Pass return_prompt=False, or slice the prompt's tokens off."
+
+
+def _keeps_graph(value: Any, script: Script) -> bool:
+    queue, seen = [value], set()
+    for term in queue:
+        plain = is_call(term) and term.path.startswith(
+            ("builtins.float", "builtins.int", "builtins.round", "numpy.", "sklearn.")
+        )
+        if id(term) in seen or plain or is_named(term, *_DETACHING) or (is_call(term) and term.context.no_grad):
+            continue
+        seen.add(id(term))
+        if is_call(term) and term in script.forwards:
+            return True
+        queue += sources(term)
+    return False
+
+
+@rule
+def loss_keeps_graph(case: Case) -> Bug | None:
+    script = case.script
+    for total in script.reading.sums:
+        if total.context.loops and id(total.target) not in script.learned_from and _keeps_graph(total.value, script):
+            message = "A tensor that still has its autograd graph is kept from every step, so memory grows as the loop goes on."
+            return total.node.lineno, message, "Keep the number only: .item(), or .detach()."
+    return None
+
+
+@rule
+def pad_in_labels(case: Case) -> Bug | None:
+    script, collator = case.script, case.script.collator
+    message = "Padding is not set to -100 in the labels, so the loss is also taken over filler."
+    if not case.setup.net.writes_text or _masks_tokens(script) or _own_masks(script):
+        return None
+    if is_call(collator, "DataCollatorForSeq2Seq") and collator.get("label_pad_token_id", default=_IGNORED) != _IGNORED:
+        return script.line("label_pad_token_id", within=collator), message, "Leave label_pad_token_id at -100."
+    if any(is_named(call.get("ignore_index"), "pad_token_id") for call in script.calls):
+        return None
+    fix = "Set the labels to -100 wherever attention_mask is 0."
+    for store in _label_stores(script):
+        padded = (
+            term
+            for term in terms(store.value)
+            if (tokenises(term) and pads(term)) or is_call(term, "pad_sequence", "pad")
+        )
+        if next(padded, None) and not _classes(store.value, case):
+            return store.node.lineno, message, fix
+    targets = [
+        call
+        for call in script.tokenisations
+        if pads(call) and "text_target" in call.kwargs and (call.args or "text" in call.kwargs)
+    ]
+    return (targets[0].node.lineno, message, fix) if targets else None
+
+
+@rule
+def pad_masks_eos(case: Case) -> Bug | None:
+    script = case.script
+    pad = [
+        store
+        for store in script.stored("pad_token", "pad_token_id")
+        if not is_named(store.target, "config", "generation_config") and isinstance(store.target, Term | dict)
+    ]
+    given = [
+        call for call in script.named("from_pretrained") if "Tokenizer" in call.owner and "pad_token" in call.kwargs
+    ]
+    pad = [Store(call, "", call.kwargs["pad_token"], call.node, call.context) for call in given] + [
+        store for store in pad if isinstance(store.target, Term) or store.key == "pad_token"
+    ]
+    is_end = pad and (is_named(pad[-1].value, "eos_token", "eos_token_id") or pad[-1].value == "</s>")
+    by_id = any(
+        is_named(term, "pad_token_id", "eos_token_id") for mask in _own_masks(script) for term in _compared(mask)
+    )
+    if not is_end or case.setup.net.head != "CausalLM" or case.length.blocks or not (by_id or _masks_tokens(script)):
+        return None
+    message = (
+        "The pad token is the end token, and labels ignore that id wherever it stands. The model never learns to stop."
+    )
+    return pad[-1].node.lineno, message, "Use another token for padding, or mask the labels by attention_mask."
+
+
+def _compared(mask: Any) -> list[Any]:
+    tests = [mask, *sources(mask)]
+    return [side for test in tests if is_named(test, "Eq", "NotEq", "eq", "ne") for side in test.args]
+
+
+@rule
+def merge_into_quantized(case: Case) -> Bug | None:
+    for model in case.script.models:
+        if (call := model.did("merge_and_unload")) and model.quantisation and not model.did("dequantize"):
+            message = (
+                "The adapter is merged into quantised weights, and rounding them again loses most of what it learned."
+            )
+            return call.node.lineno, message, "Save the adapter, load the base in 16 bits on the CPU, and merge there."
+    return None
+
+
+@rule
+def updates_lost_in_bf16(case: Case) -> Bug | None:
+    script, net = case.script, case.setup.net
+    rate = script.optimizer.get("lr", at=1) if script.optimizer else script.option("learning_rate", default=5e-5)
+    careful = (
+        re.search("stochastic|kahan", script.source.text, re.IGNORECASE)
+        or script.option("deepspeed", "fsdp")
+        or script.launch.sharded
+    )
+    unseen = not script.trainer and not script.optimizer
+    # Half a bf16 step of a typical weight of 0.02 is 6e-5.
+    if (
+        not net.full
+        or net.dtype != "bfloat16"
+        or net.upcast
+        or careful
+        or unseen
+        or not isinstance(rate, float)
+        or rate > 6e-5
+    ):
+        return None
+    message = f"Every weight is tuned in bf16, which keeps 8 bits of precision: at a rate of {rate:g}, most updates round to nothing."
+    fix = "Keep the weights in fp32 under bf16 mixed precision, use an optimizer that rounds stochastically, or train an adapter."
+    return script.line("dtype", "torch_dtype", within=model_of(case).original), message, fix
+
+
+@rule
+def unused_collator(case: Case) -> Bug | None:
+    script = case.script
+    held = {id(value) for value in lineage(*(call for call in script.calls if call.used or call is script.trainer))}
+    for call in script.calls:
+        if call.used or id(call) in held or call.context.otherwise or not script.before_training(call):
+            continue
+        built = re.search(r"Collator|^(Lora|BitsAndBytes|SFT|DPO|GRPO)Config$|TrainingArguments$", call.name)
+        adapted = call.name == "LoraConfig" and model_of(case).lora
+        mapped = (
+            call.name == "map"
+            and any(map(tokenises, terms(call.args)))
+            and not script.tokenisations
+            and not script.uses_trl
+        )
+        if (built and not adapted) or mapped:
+            what = "tokenised data set" if mapped else call.name
+            return (
+                call.node.lineno,
+                f"This {what} is built and never used, so it has no effect.",
+                "Hand it on, or remove it.",
+            )
+    return None
+
+
+@rule
+def nothing_saved(case: Case) -> Bug | None:
+    script = case.script
+    unseen = [
+        call
+        for call in script.calls
+        if call.path
+        and not script.before_training(call)
+        and load_of(call.get(at=0))
+        and call.name not in COPIES
+        and not call.path.startswith(("builtins", "torch", "transformers"))
+    ]
+    if (
+        not script.start
+        or unseen
+        or any(_SAVING.fullmatch(call.name) for call in script.calls)
+        or script.option("push_to_hub")
+    ):
+        return None
+    if script.trainer and not script.steps_ppo and script.option("save_strategy") != "no":
+        return None
+    message = "The run neither saves checkpoints nor its result: a crash loses it, and so does finishing."
+    return script.line("save_strategy"), message, "Save the model after training, and checkpoints along the way."

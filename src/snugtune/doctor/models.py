@@ -1,0 +1,317 @@
+"""The models that a script loads, and how it holds each."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from snugtune.doctor.interpreter import Interpreter
+from snugtune.doctor.setup import Net
+from snugtune.doctor.values import Table, Term, is_call, is_named, terms
+from snugtune.doctor.versions import Versions, show_version
+
+PREPARE = ("prepare_model_for_kbit_training", "prepare_model_for_int8_training")
+COPIES = ("deepcopy", "create_reference_model")
+_WRAPPERS = (*PREPARE, "get_peft_model", "compile", "DataParallel", "DistributedDataParallel", "unwrap_model")
+_WRAPPERS += ("FullyShardedDataParallel", "setup_chat_format", "clone_chat_template", "PeftModel", "either")  # type: ignore[assignment]
+_CASTS = {"half": "float16", "bfloat16": "bfloat16", "float": "float32"}
+_DTYPES = _CASTS | {
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "fp32": "float32",
+    "float16": "float16",
+    "float32": "float32",
+}
+_SAME_MODEL = (*_CASTS, "to", "cuda", "cpu", "train", "eval", "requires_grad_", "merge_and_unload")
+_INNER = ("model", "module", "base_model", "pretrained_model")
+_HEADS = {
+    "SequenceClassification": "SequenceClassification",
+    "TokenClassification": "TokenClassification",
+    "QuestionAnswering": "QuestionAnswering",
+    "MaskedLM": "MaskedLM",
+    "Seq2Seq|(T5|Bart|Pegasus)ForConditional": "Seq2SeqLM",
+    "CausalLM|LMHead|FastLanguageModel|FastModel|ConditionalGeneration": "CausalLM",
+}
+# The release from which each family uses SDPA unasked; others have since 4.36 or their first release.
+_SDPA_SINCE = {"mistral": (4, 37), "phi": (4, 38), "bert": (4, 41), "gpt2": (4, 42), "gpt_neox": (4, 42)}
+_SDPA_SINCE |= {"roberta": (4, 45), "xlm-roberta": (4, 45), "distilbert": (4, 46), "opt": (4, 46), "gemma2": (999, 0)}
+
+
+class Notes:
+    """What had to be assumed, and what could not be known at all."""
+
+    def __init__(self, reading: Interpreter) -> None:
+        self.place = reading.source.place
+        self.assumed: list[str] = list(reading.source.notes)
+        self.unknown: list[str] = []
+
+    def assume(self, text: str) -> None:
+        self.assumed += [] if text in self.assumed else [text]
+
+    def lack(self, text: str) -> None:
+        self.unknown += [] if text in self.unknown else [text]
+
+    def settle(self, value: Any, what: str) -> Any:
+        """The first of several values that the script chooses among as it runs."""
+        while is_named(value, "either"):
+            self.assume(
+                f"The script chooses {what} as it runs ({self.place(value.node.lineno)}); its first choice is taken."
+            )
+            value = value.args[0]
+        return value
+
+    def plain(self, value: Any, kind: Any, what: str, otherwise: Any) -> Any:
+        """`value` if it is of this kind. If it is a Term, that is noted as unknown."""
+        value = self.settle(value, what)
+        if isinstance(value, Term):
+            option = next((term for term in terms(value) if term.kind == "option"), None)
+            flag = option.name if option and option.name.isidentifier() else "NAME"
+            how = (
+                f'Give it with --launch "python script.py --{flag} VALUE".'
+                if option
+                else "Write its value in the script."
+            )
+            self.lack(f"The script does not show {what} ({self.place(getattr(value.node, 'lineno', 1))}). {how}")
+        return value if isinstance(value, kind) else otherwise
+
+    def count(self, value: Any, what: str, otherwise: Any) -> Any:
+        value = self.plain(value, int | float, what, None)
+        if value is not None and value > 2**24:
+            self.lack(f"The script gives {what} as {value:,}, which is past what can be traced.")
+        return int(value) if value is not None and 1 <= value <= 2**24 else otherwise
+
+    def dtype(self, value: Any, what: str) -> str | None:
+        value = self.settle(value, what)
+        return dtype_of(value) or self.plain(value, (), what, None)
+
+
+def dtype_of(value: Any) -> str | None:
+    name = value.name if isinstance(value, Term) and value.kind == "name" else value
+    return _DTYPES.get(name) if isinstance(name, str) else None
+
+
+def is_load(value: Any) -> bool:
+    if not is_call(value):
+        return False
+    loader = value.name in ("from_pretrained", "from_config")
+    cls = value.owner if loader else value.name if value.path.startswith("transformers.") else ""
+    return bool(re.search(r"Model($|For|With)|[a-z0-9]For[A-Z]", cls)) and not cls.startswith(("Peft", "DataCollator"))
+
+
+def load_of(value: Any, depth: int = 0) -> Term | None:
+    """The call that loaded or copied the model that `value` is, or wraps."""
+    if not isinstance(value, Term) or depth > 24:
+        return None
+    if is_load(value) or (is_call(value, *COPIES) and load_of(value.get("model", at=0), depth + 1)):
+        return value
+    if value.cls and not value.name.endswith("Trainer"):
+        held = (member for member in value.members.values() if isinstance(member, Term) and not member.cls)
+        return next(filter(None, (load_of(member, depth + 1) for member in held)), None)
+    if value.name in _WRAPPERS or value.owner.startswith("PeftModel"):
+        return load_of(value.get("model", "module", at=0), depth + 1)
+    if value.kind == "member" and value.name in _INNER and is_trainer(value.base):
+        return load_of(trained_by(value.base), depth + 1)
+    first = value.name == "item" and value.args == [0]
+    return load_of(value.base, depth + 1) if first or value.name in _SAME_MODEL + _INNER else None
+
+
+def is_trainer(value: Any) -> bool:
+    return is_call(value) and value.name.endswith("Trainer") and not (value.cls and not value.path)
+
+
+def trained_by(trainer: Term) -> Any:
+    if "model_init" in trainer.kwargs:
+        return next(iter(getattr(trainer.kwargs["model_init"], "results", ())), None)
+    ppo = trainer.name == "PPOTrainer"
+    given = trainer.get("model", "policy")
+    return given or next(
+        (value for value in trainer.args if load_of(value) or (isinstance(value, str) and not ppo)), None
+    )
+
+
+def is_host(device: Any) -> bool:
+    return device == "cpu" or (isinstance(device, dict) and list(device.values()) == ["cpu"])
+
+
+@dataclass
+class Model:
+    load: Term
+    calls: list[Term]  # all that the script does to it, in order
+    lora: Term | None = None
+
+    def did(self, *names: str) -> Term | None:
+        return next((call for call in self.calls if call.name in names), None)
+
+    @property
+    def original(self) -> Term:
+        load = self.load
+        while load.name in COPIES:
+            load = load_of(load.get("model", at=0)) or Term("call", "")
+        return load
+
+    @property
+    def name(self) -> Any:
+        name = self.original.get("pretrained_model_name_or_path", "model_name", "config", at=0)
+        return name.get(at=0) if is_call(name, "from_pretrained") else name
+
+    @property
+    def moves(self) -> list[Term]:
+        """Calls that put it on a device."""
+        moved = (call for call in self.calls if call.name in ("to", "cuda", "cpu"))
+        return [call for call in moved if call.name != "to" or not dtype_of(call.get("device", "dtype", at=0))]
+
+    @property
+    def on_card(self) -> bool:
+        if self.moves:
+            return self.moves[-1].name != "cpu" and not is_host(self.moves[-1].get("device", at=0))
+        placement = self.original.get("device_map")
+        return not is_host(placement) and bool(placement is not None or self.quantisation or self.load.name in COPIES)
+
+    @property
+    def quantisation(self) -> Term | None:
+        given = self.original.get("quantization_config")
+        while is_named(given, "either"):
+            given = given.args[0]
+        in_place = any(self.original.get(name) is True for name in ("load_in_4bit", "load_in_8bit"))
+        return given if isinstance(given, Term) else self.original if in_place else None
+
+    def net(self, config: Any, versions: Versions, notes: Notes) -> Net:
+        load, version = self.original, versions.transformers
+        if "**" in load.kwargs:
+            notes.plain(load.kwargs["**"], (), "the arguments that load the model", None)
+        cls = load.owner if load.name.startswith("from_") else load.name
+        head = next((head for pattern, head in _HEADS.items() if re.search(pattern, cls)), "")
+        net = Net(version, head, self._labels(config, notes), **self._storage(config, notes))
+        asked = load.get("torch_dtype", "dtype")
+        dtype = notes.dtype(asked, "the weights' dtype")
+        if not dtype:
+            stored = dtype_of(str(getattr(config, "dtype", "")).removeprefix("torch.")) or "float32"
+            dtype = stored if asked == "auto" or version >= (5,) else "float16" if net.bits else "float32"
+            notes.assume(
+                f"The weights load in {dtype}: transformers {show_version(version)} does so when no dtype is named."
+            )
+        for call in self.calls:
+            cast = _CASTS.get(call.name) or (
+                call.name == "to" and next(filter(None, map(dtype_of, (*call.args, call.get("dtype")))), None)
+            )
+            dtype = cast or dtype
+        attention = notes.plain(load.get("attn_implementation"), str, "the attention kernel", None)
+        if load.get("use_flash_attention_2") is True or self.did("to_bettertransformer"):
+            attention = "flash"
+        if not attention:
+            attention = "sdpa" if has_sdpa(config, version) else "eager"
+            notes.assume(
+                f"Attention is {attention}, the default for this model in transformers {show_version(version)}."
+            )
+        attention = attention if attention in ("eager", "sdpa") else "flash"
+        fields = {"dtype": dtype, "attention": attention, "upcast": bool(self.did(*PREPARE)) and dtype != "float32"}
+        return Net(**vars(net) | fields | self._adapter(dtype, net, versions, notes))
+
+    def _labels(self, config: Any, notes: Notes) -> int:
+        load = self.original
+        for holder in (load, load.get("config")):
+            if isinstance(holder, Term) and isinstance(count := holder.get("num_labels"), int) and 0 < count < 2**20:
+                return count
+        return (
+            len(names)
+            if isinstance(names := load.get("id2label"), dict) and names
+            else getattr(config, "num_labels", 2)
+        )
+
+    def _storage(self, config: Any, notes: Notes) -> dict[str, Any]:
+        given = self.quantisation
+        if not given:
+            packed = re.search(r"4bit|gptq|awq", self.name if isinstance(self.name, str) else "", re.IGNORECASE)
+            return {"bits": 4, "compute": "float16"} if packed or getattr(config, "quantization_config", None) else {}
+        if given is not self.original and not given.name.endswith("Config"):
+            notes.plain(given, (), "how the model is quantised", None)
+        eight = (
+            notes.plain(given.get("load_in_8bit"), bool, "whether it loads in 8 bits", False) or given.get("bits") == 8
+        )
+        if eight or given.name in ("GPTQConfig", "AwqConfig"):
+            return {"bits": 8 if eight else 4, "compute": "float16"}
+        if notes.plain(given.get("load_in_4bit"), bool, "whether it loads in 4 bits", True) is False:
+            return {}
+        compute = notes.dtype(given.get("bnb_4bit_compute_dtype"), "the 4-bit compute dtype") or "float32"
+        return {"bits": 4, "compute": compute, "double_quant": given.get("bnb_4bit_use_double_quant") is True}
+
+    def _adapter(self, dtype: str, net: Net, versions: Versions, notes: Notes) -> dict[str, Any]:
+        if not self.lora:
+            return {}
+        lora = self.lora
+        if lora.name not in ("LoraConfig", "get_peft_model"):
+            notes.assume("The adapter's settings are not in the script; rank 16 on every projection is taken.")
+            return {"rank": 16, "targets": ("all-linear",)}
+        if "**" in lora.kwargs:
+            notes.plain(lora.kwargs["**"], (), "the adapter's settings", None)
+        targets = lora.get("target_modules")
+        if targets is not None and not isinstance(targets, str) and not names_in(targets):
+            notes.assume("The adapter's targets are worked out as the script runs; every projection is taken.")
+        follows_base = (0, 6) <= versions.peft < (0, 12) and not net.bits and not self.did(*PREPARE)
+        return {
+            "rank": notes.count(lora.get("r"), "the LoRA rank", 8),
+            "targets": () if targets is None else names_in(targets) or ("all-linear",),
+            "dropout": 0.1 if lora.get("lora_dropout") else 0.0,  # any rate takes the same memory
+            "saved": names_in(lora.get("modules_to_save")),
+            "adapter_dtype": dtype if follows_base else "float32",
+        }
+
+
+def names_in(value: Any) -> tuple[str, ...]:
+    return tuple(value) if isinstance(value, list) and all(isinstance(name, str) for name in value) else ()
+
+
+def has_sdpa(config: Any, version: tuple[int, ...]) -> bool:
+    return version >= _SDPA_SINCE.get(getattr(config, "model_type", ""), (4, 36))
+
+
+def find_models(reading: Interpreter) -> list[Model]:
+    models: dict[int, Model] = {}
+    for call in reading.calls:
+        if load_of(call) is call:
+            models[id(call)] = Model(call, [], call.get("peft_config") if is_call(call.get("peft_config")) else None)
+            if call.owner.startswith("AutoPeft"):
+                models[id(call)].lora = call
+            continue
+        subject = trained_by(call) if is_trainer(call) else call.get("model", at=0) if call.path else call.base
+        if is_trainer(call) and isinstance(subject, str):
+            models[id(call)] = Model(_load_by_name(call, subject), [])
+        model = models.get(id(call)) or models.get(id(load_of(subject)))
+        if not model:
+            continue
+        model.calls.append(call)
+        given = (value for value in (*call.args, *call.kwargs.values()) if is_call(value, "LoraConfig"))
+        if lora := next(given, None) or (call.get("peft_config") if is_trainer(call) else None):
+            model.lora = lora if isinstance(lora, Term) else call
+        elif call.name == "get_peft_model":
+            model.lora = call if "Fast" in call.owner else Term("call", "unseen", call.node)
+        elif call.owner.startswith("PeftModel"):
+            model.lora = call
+        elif (
+            call.name == "merge_and_unload"
+            and not model.did("backward", "__call__")
+            and not any(map(is_trainer, model.calls))
+        ):
+            model.lora = None
+    return list(models.values())
+
+
+def _load_by_name(trainer: Term, name: str) -> Term:
+    """TRL loads a model that it is given by name, in fp32 unless told otherwise."""
+    settings = trainer.get("args", at=2 if trainer.name in ("DPOTrainer", "GRPOTrainer") else 1)
+    given = trainer.get("model_init_kwargs") or (isinstance(settings, Term) and settings.get("model_init_kwargs"))
+    kwargs = Table().take(given if isinstance(given, dict) else {})
+    if "dtype" not in kwargs and "torch_dtype" not in kwargs:
+        kwargs["dtype"] = "float32"
+    if "quantization_config" in trainer.kwargs:
+        kwargs["quantization_config"] = trainer.kwargs["quantization_config"]
+    head = "SequenceClassification" if trainer.name == "RewardTrainer" else "CausalLM"
+    return Term(
+        "by name",
+        "from_pretrained",
+        trainer.node,
+        None,
+        [name],
+        kwargs,
+        f"AutoModelFor{head}.from_pretrained",
+        trainer.context,
+    )

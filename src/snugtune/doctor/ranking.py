@@ -1,0 +1,100 @@
+"""Decide which suspects are causes, in what order, and the smallest change that fits."""
+
+from dataclasses import dataclass
+from math import inf
+
+from snugtune.doctor import changes
+from snugtune.doctor.case import Case, Change, Finding, Kind, Suspect
+from snugtune.doctor.causes import RULES
+from snugtune.doctor.edits import diff
+from snugtune.doctor.setup import Request, Setup
+
+_MATTERS = 0.15  # of the peak; a third of that if removing the cause is enough to fit
+
+
+@dataclass(frozen=True)
+class Remedy:
+    steps: list[str]
+    diff: str
+    peak_bytes: int
+    same_result: bool
+
+
+def failed_tensor(case: Case) -> Request | None:
+    """Of the traced allocations of the size that failed, the one made when about as much was allocated."""
+    failure, forecast = case.failure, case.forecast
+    if not forecast or not failure.request or failure.request <= 20 * 2**20:
+        return None
+    level = failure.allocated or case.room or 0
+    sized = [request for request in forecast.requests if abs(request.size - failure.request) <= failure.slack]
+
+    def distance(request: Request) -> int:
+        return max(request.live[0] - level, level - request.live[1], 0)
+
+    best = min(sized, key=distance, default=None)
+    return best if best and (not failure.allocated or distance(best) <= level / 3) else None
+
+
+def _peak(case: Case, chosen: list[Change]) -> int:
+    assert case.predict
+    setup: Setup = case.setup
+    for change in chosen:
+        setup = setup.but(**change.fields)
+    return case.predict(setup).peak
+
+
+def rank(case: Case, short: bool, tensor: Request | None) -> list[tuple[Finding, Suspect]]:
+    """First what the error points at; then what is enough by itself, needless memory first; then by bytes saved."""
+    ranked = []
+    for code, rule in RULES.items():
+        suspect = rule(case)
+        if not suspect or not (short or suspect.kind is Kind.MISTAKE):
+            continue
+        saved, enough, material = None, False, suspect.kind <= Kind.WASTE
+        if case.forecast and suspect.change.fields:
+            peak, after = case.forecast.peak, _peak(case, [suspect.change])
+            saved, enough = max(peak - after, 0), after <= (case.room or inf)
+            material = saved >= peak * _MATTERS / (3 if enough and (peak > (case.room or 0) or material) else 1)
+        pointed = suspect.shown or bool(tensor and tensor.part in suspect.parts and saved)
+        if material or pointed or suspect.kind is Kind.MISTAKE or (case.forecast and not suspect.change.fields):
+            leads = suspect.kind is Kind.MISTAKE and material or (enough and suspect.kind < Kind.DIAL)
+            order = (not suspect.shown, not pointed, suspect.kind if leads else Kind.DIAL, -(saved or 0))
+            ranked.append((order, Finding(code, suspect.line, suspect.message, suspect.change.text, saved), suspect))
+    return [(finding, suspect) for _, finding, suspect in sorted(ranked, key=lambda entry: entry[0])]
+
+
+def remedy(case: Case, suspects: list[Suspect]) -> Remedy | None:
+    """The fewest changes that fit, preferring those that leave the result as it is."""
+    if not case.forecast or not case.room:
+        return None
+    room = min(case.room, case.forecast.peak - 1)  # it did run out, so something must change
+    spare = [suspect.change for rule in RULES.values() if (suspect := rule(case))]
+    offered = [suspect.change for suspect in suspects] + spare + changes.last_resorts(case)
+    options = list({change.text: change for change in offered if change.writable}.values())
+    options.sort(key=lambda change: change.cost)
+
+    def fits(chosen: list[Change]) -> bool:
+        setup_quantised = any("bits" in change.fields for change in chosen)
+        trainable = not setup_quantised or not case.setup.net.full or any("rank" in change.fields for change in chosen)
+        return trainable and _peak(case, chosen) <= room
+
+    alone = (suspect.change for suspect in suspects if suspect.change.writable and not suspect.change.cost)
+    chosen = next(([change] for change in alone if fits([change])), [])
+    if not chosen:
+        costs = sorted({change.cost for change in options})
+        chosen = next((some for cost in costs if fits(some := [c for c in options if c.cost <= cost])), [])
+        for change in chosen[::-1]:
+            if fits(rest := [other for other in chosen if other is not change]):
+                chosen = rest
+    if not chosen:
+        return None
+    for index, change in enumerate(chosen):
+        if "batch" in change.fields:  # the largest pass that still fits is the fastest
+            sizes = [rows for rows in range(2, min(case.setup.batch, 4096)) if case.setup.batch % rows == 0]
+            while sizes:
+                middle = len(sizes) // 2
+                tried = [*chosen[:index], changes.smaller_pass(case, sizes[middle]), *chosen[index + 1 :]]
+                chosen, sizes = (tried, sizes[middle + 1 :]) if fits(tried) else (chosen, sizes[:middle])
+    edits = [edit for change in chosen for edit in change.edits if edit]
+    same = all(change.cost <= 1 for change in chosen)
+    return Remedy([change.text for change in chosen], diff(case.script.source, edits), _peak(case, chosen), same)

@@ -1,0 +1,251 @@
+"""Find the training in a script that has been read: its model, trainer or loop, data and settings."""
+
+import re
+from functools import cached_property
+from typing import Any
+
+from snugtune.doctor.interpreter import Interpreter
+from snugtune.doctor.models import Model, Notes, find_models, is_host, is_trainer, load_of, trained_by
+from snugtune.doctor.rows import tokenises
+from snugtune.doctor.source import Launch
+from snugtune.doctor.values import Store, Term, is_call, is_named, lineage, terms
+from snugtune.doctor.versions import Versions
+
+_OBJECTIVES = {
+    "DPO": "dpo",
+    "ORPO": "dpo",
+    "CPO": "dpo",
+    "Reward": "reward",
+    "PPO": "ppo",
+    "GRPO": "grpo",
+    "RLOO": "grpo",
+}
+_OPTIMIZERS = re.compile(r"(Paged|Fused)?(Adam|Lion|RMSprop|SGD|Adafactor)\w*")
+
+
+class Script:
+    def __init__(self, reading: Interpreter, versions: Versions, launch: Launch, gpus: int | None) -> None:
+        self.reading, self.versions, self.launch = reading, versions, launch
+        self.source, self.calls, self.notes = reading.source, reading.calls, Notes(reading)
+        self.models = find_models(reading)
+        trainers = [call for call in self.calls if is_trainer(call)]
+        started = [call.base for call in self.named("train", "step") if is_trainer(call.base)]
+        self.trainer: Term | None = next(iter(started + trainers), None)
+        self.backwards = self.named("backward")
+        self.learned_from = {id(value) for value in lineage(*self.backwards)}
+        self.forwards = [call for call in self.named("__call__", "forward") if load_of(call.base)]
+        self.forward = next(
+            (call for call in self.forwards if id(call) in self.learned_from and not call.context.no_grad), None
+        )
+        self.model = self._trained_model()
+        visible = self.environment("CUDA_VISIBLE_DEVICES")
+        listed = visible.count(",") + 1 if isinstance(visible, str) else None
+        self.cards = min(filter(None, (gpus, listed)), default=launch.processes or 1)
+
+    def _trained_model(self) -> Model | None:
+        if self.trainer:
+            return next((model for model in self.models if self.trainer in model.calls), None)
+        if not self.backwards:
+            return None
+        return self.model_of(self.forward.base) if self.forward else next(iter(self.models), None)
+
+    def model_of(self, value: Any) -> Model | None:
+        load = load_of(trained_by(value) if is_trainer(value) else value)
+        return next(
+            (model for model in self.models if model.load is load or value in model.calls[:64] and is_trainer(value)),
+            None,
+        )
+
+    def named(self, *names: str) -> list[Term]:
+        return [call for call in self.calls if call.name in names]
+
+    def stored(self, *keys: str) -> list[Store]:
+        return [store for store in self.reading.stores if store.key in keys]
+
+    def environment(self, name: str) -> Any:
+        return next((store.value for store in self.stored(name)[::-1]), self.launch.environment.get(name))
+
+    @cached_property
+    def start(self) -> Term | None:
+        """The call at which training begins."""
+        starts = [call for call in self.named("train", "step") if self.trainer and call.base is self.trainer]
+        return next(iter(starts + self.backwards), self.trainer)
+
+    def before_training(self, call: Term) -> bool:
+        return call not in self.calls or not self.start or self.calls.index(call) <= self.calls.index(self.start)
+
+    @cached_property
+    def objective(self) -> str:
+        return _OBJECTIVES.get(self.trainer.name.removesuffix("Trainer"), "plain") if self.trainer else "plain"
+
+    @cached_property
+    def uses_trl(self) -> bool:
+        return bool(self.trainer and (self.trainer.name == "SFTTrainer" or self.objective != "plain"))
+
+    @cached_property
+    def steps_ppo(self) -> bool:
+        """TRL's first PPO trainer, to which the script hands each batch of answers."""
+        return self.objective == "ppo" and is_call(self.start, "step")
+
+    @cached_property
+    def settings(self) -> Term | None:
+        """The trainer's TrainingArguments, or their like."""
+        if not self.trainer:
+            return None
+        given = (value for value in self.trainer.args if is_call(value) and re.search("Arguments$|Config$", value.name))
+        found = self.notes.settle(self.trainer.get("args", "config") or next(given, None), "its training arguments")
+        if isinstance(found, Term) and ("**" in found.kwargs or not re.search("Arguments$|Config$", found.name)):
+            self.notes.plain(found.kwargs.get("**", found), (), "its training arguments", None)
+        return found if isinstance(found, Term) else None
+
+    def holder(self, *names: str) -> Term | None:
+        """Old TRL trainers took as their own arguments what is now in their settings."""
+        return next((term for term in (self.trainer, self.settings) if term and term.get(*names) is not None), None)
+
+    def option(self, *names: str, default: Any = None) -> Any:
+        holder = self.holder(*names)
+        return self.notes.settle(holder.get(*names), names[0]) if holder else default
+
+    def flag(self, *names: str, default: bool = False) -> bool:
+        return bool(self.notes.plain(self.option(*names, default=default), bool | int, names[0], default))
+
+    def count(self, *names: str, default: Any = None) -> Any:
+        return self.notes.count(self.option(*names), names[0], default)
+
+    def line(self, *names: str, within: Term | None = None) -> int:
+        """The line that sets one of these options, or else the line of the call that could."""
+        holder = within or self.holder(*names) or self.settings or self.start
+        return getattr(holder and (holder.node_of(*names) or holder.node), "lineno", 1)
+
+    def _handed(self, name: str, at: int) -> Any:
+        assert self.trainer
+        return self.trainer.get(
+            name, at=at if self.trainer.name in ("Trainer", "Seq2SeqTrainer", "SFTTrainer") else None
+        )
+
+    @cached_property
+    def data(self) -> Any:
+        """What the model is trained on."""
+        if self.steps_ppo and self.start:
+            return self.start.get("queries", at=0)
+        if self.trainer:
+            return self._handed("train_dataset", 3)
+        return [*self.forward.args, *self.forward.kwargs.values()] if self.forward else None
+
+    @cached_property
+    def eval_data(self) -> Any:
+        asked = (call.get("eval_dataset", "test_dataset", at=0) for call in self.evaluations)
+        return (self._handed("eval_dataset", 4) or next(asked, None)) if self.trainer else None
+
+    @cached_property
+    def evaluations(self) -> list[Term]:
+        return [call for call in self.named("evaluate", "predict") if self.trainer and call.base is self.trainer]
+
+    @cached_property
+    def loader(self) -> Term | None:
+        return next((term for term in terms(self.data) if is_call(term, "DataLoader")), None)
+
+    @cached_property
+    def collator(self) -> Any:
+        return self._handed("data_collator", 2) if self.trainer else self.loader and self.loader.get("collate_fn")
+
+    @cached_property
+    def fed(self) -> set[int]:
+        """The ids of all that goes into the training rows."""
+        return {id(value) for value in lineage(self.data, self.collator)}
+
+    @cached_property
+    def tokenisations(self) -> list[Term]:
+        return [call for call in self.calls if id(call) in self.fed and tokenises(call)]
+
+    @cached_property
+    def optimizer(self) -> Term | None:
+        if self.trainer and "optimizers" not in self.trainer.kwargs and "optimizer" not in self.trainer.kwargs:
+            return None
+        return next((call for call in self.calls if _OPTIMIZERS.fullmatch(call.name)), None)
+
+    @cached_property
+    def sampling(self) -> Term | None:
+        """The call that generates what is then trained on."""
+        taught = self.learned_from | {id(value) for value in lineage(self.start if self.steps_ppo else None)}
+        return next((call for call in self.named("generate") if id(call) in taught), None)
+
+    @cached_property
+    def reference(self) -> Model | None:
+        """A second copy of the trained model that is on the card while it trains."""
+        given = self.trainer and self.trainer.get("ref_model", "ref_policy")
+        same = (model for model in self.companions if self.model and model.name == self.model.name)
+        return self.model_of(given) if given else next(same, None)
+
+    @cached_property
+    def companions(self) -> list[Model]:
+        handed = (
+            [load_of(value) for value in (*self.trainer.args, *self.trainer.kwargs.values())] if self.trainer else []
+        )
+        alive = [load_of(value) for value in self.start.alive.values()] if self.start else []
+        used = [load_of(call.base) for call in self.forwards if id(call) in self.learned_from]
+        return [
+            model
+            for model in self.models
+            if model is not self.model
+            and (
+                model.load in handed
+                or (model.on_card and model.load in alive + used and not model.load.context.otherwise)
+            )
+        ]
+
+    @cached_property
+    def reload(self) -> Model | None:
+        """A model put on the card after training, while a variable still holds the trained one."""
+        trained = self.model
+        if not trained or (trained.moves and not trained.on_card):
+            return None
+        for model in self.models:
+            if model is not trained and model.on_card and not self.before_training(model.load):
+                if any(
+                    value is self.trainer is not None or load_of(value) is trained.load
+                    for value in model.load.alive.values()
+                ):
+                    return model
+        return None
+
+    @cached_property
+    def resume(self) -> Term | None:
+        """A torch.load onto the card whose result a variable still holds when training begins."""
+        alive = list(self.start.alive.values()) if self.start else []
+        for call in self.calls:
+            if call.path == "torch.load" and call in alive and not is_host(call.get("map_location", at=1)):
+                if any(call in terms(*use.args) for use in self.named("load_state_dict")):
+                    return call
+        return None
+
+    @cached_property
+    def graph_evaluation(self) -> Term | None:
+        """A forward pass in a loop of its own, with autograd on, that nothing is learned from."""
+        training = {call.context.loops[-1:] for call in self.backwards}
+        for call in self.forwards:
+            idle = id(call) not in self.learned_from and not call.context.no_grad
+            if idle and call.context.loops and call.context.loops[-1:] not in training and self.model:
+                if load_of(call.base) is self.model.load:
+                    return call
+        return None
+
+    @cached_property
+    def crowding(self) -> Term | None:
+        """The call that sends every process's model to the same card."""
+        if not self.model:
+            return None
+        load = self.model.original
+        chosen = self.named("set_device", "Accelerator", "PartialState") + ([self.settings] if self.settings else [])
+        placement = load.get("device_map")
+        devices = list(placement.values()) if isinstance(placement, dict) else [placement]
+        moves = [(call, call.get("device", at=0, default="cuda")) for call in self.model.moves if call.name != "cpu"]
+        for call, device in [(load, devices[0] if devices else None), *moves]:
+            # A bare "cuda" is the process's own card only once something has chosen it.
+            early = call in self.calls and all(
+                self.calls.index(call) < self.calls.index(c) for c in chosen if c in self.calls
+            )
+            current = device == "cuda" or is_named(device, "current_device")
+            if (type(device) is int and device == 0) or device in ("cuda:0", "auto") or (current and early):
+                return call
+        return None

@@ -1,0 +1,341 @@
+"""From a Script to the Setup that decides its memory, with the libraries' hidden defaults filled in."""
+
+import re
+from dataclasses import dataclass
+from math import inf
+from typing import Any
+
+from snugtune.doctor.models import PREPARE, dtype_of
+from snugtune.doctor.rows import Bounds, DataFile, pads_to_max, row_count
+from snugtune.doctor.script import Script
+from snugtune.doctor.setup import Net, Setup
+from snugtune.doctor.values import Term, is_call, terms
+
+LONG_ROW = 4096  # taken as the longest where nothing limits rows and the data is not at hand
+_EVAL_ROWS = 500
+_UNTRACED = {"unsloth": "Unsloth", "deepspeed": "DeepSpeed", "lightning": "Lightning", "pytorch_lightning": "Lightning"}
+
+
+@dataclass(frozen=True)
+class Length:
+    tokens: int
+    limit: float  # 0 if the script's rows were tokenised elsewhere; inf if nothing limits them
+    padding: Term | None = None  # the call that pads every row to `tokens`
+    blocks: bool = False
+    sought: bool = False  # `tokens` was raised until the script no longer fitted
+
+
+def context_of(config: Any) -> int:
+    return getattr(config, "max_position_embeddings", None) or LONG_ROW
+
+
+def _by_name(script: Script, pattern: str, what: str) -> int | None:
+    """For a loop that slices its own batches: a variable that is named as such things are."""
+    for name, value in script.reading.constants.items():
+        if re.fullmatch(pattern, name) and 0 < value < 2**24:
+            script.notes.assume(f"{what} is taken from the variable {name}: {value:,}.")
+            return value
+    return None
+
+
+def _trl_limit(script: Script) -> float:
+    trl, names = script.versions.trl, ("max_length", "max_seq_length")
+    if script.objective in ("ppo", "grpo"):
+        return script.count("max_prompt_length", default=512 if script.objective == "grpo" and trl < (0, 29) else inf)
+    if script.settings and script.settings.kwargs.get("max_length", 0) is None and trl >= (0, 16):
+        return inf
+    limit = script.count(*names)
+    if not limit:
+        limit = 512 if script.objective != "plain" and trl < (0, 14) else 1024
+        script.notes.assume(f"Rows are cut at {limit:,} tokens, TRL's default.")
+    # Old DPO cut answers at max_length - max_prompt_length: when that is negative, it only drops their ends.
+    return inf if trl < (0, 12) and script.count("max_prompt_length", default=0) >= limit else limit
+
+
+def find_length(script: Script, config: Any, data: DataFile | None) -> Length:
+    notes, context = script.notes, context_of(config)
+    bounds = Bounds(notes, context)
+    limit = bounds.of(script.collator) or bounds.of(script.data)
+    padding = next(
+        (call for call in (*script.tokenisations, script.collator) if is_call(call) and pads_to_max(call)), None
+    )
+    if script.uses_trl and not script.steps_ppo and (not limit or script.versions.trl >= (0, 15)):
+        limit = min(limit or inf, _trl_limit(script))
+    if not limit and not script.trainer:
+        limit = (
+            _by_name(script, r"block_?size|(max_)?(seq(uence)?_?)?len(gth)?|context_length", "The rows' length") or 0
+        )
+    blocks = bounds.blocks or (script.uses_trl and script.flag("packing"))
+    padded = (bounds.limit(padding) or context) if padding else 0
+    if blocks and 0 < limit < inf:
+        return Length(int(limit), limit, None, True)
+    if data:
+        longest = data.lengths[-1]
+        how = "" if data.exact else ", at 4 bytes a token"
+        rows = f"{'its' if data.whole else 'its first'} {len(data.lengths):,} rows"
+        notes.assume(f"{data.path.name}: the longest of {rows} has about {longest:,} tokens{how}.")
+    elif 0 < limit < inf:
+        longest = int(limit)
+        if not padding:
+            notes.assume(f"Some row reaches the limit of {longest:,} tokens: the data is not at hand.")
+    else:
+        longest = min(context, 1024 if script.objective in ("ppo", "grpo") or not limit else LONG_ROW)
+        why = "nothing limits rows" if limit else "rows are tokenised elsewhere"
+        notes.assume(f"The longest row has {max(longest, padded):,} tokens: {why}, and the data is not at hand.")
+    tokens = int(min(max(longest, padded), limit or inf, 2**20))
+    return Length(max(tokens, 2), limit, padding)
+
+
+def find_setup(script: Script, config: Any, length: Length, data: DataFile | None) -> Setup:
+    assert script.model
+    notes, versions = script.notes, script.versions
+    net = script.model.net(config, versions, notes)
+    setup = Setup(net, script.objective, length=length.tokens, processes=script.launch.processes or 1)
+    setup = _of_trainer(script, setup, data) if script.trainer and not script.steps_ppo else _of_loop(script, setup)
+    prepare = script.model.did(*PREPARE)
+    enabled = script.model.did("gradient_checkpointing_enable", "activation_checkpointing_enable")
+    if enabled or (net.bits and prepare and prepare.get("use_gradient_checkpointing", at=1) is not False):
+        setup = setup.but(checkpointing=True)
+    frozen = [store for store in script.stored("requires_grad") if store.value is not True]
+    if net.full and (
+        frozen
+        or any(
+            call.get(at=0) is False
+            for call in script.named("requires_grad_")
+            if script.model_of(call.base) in (None, script.model)
+        )
+    ):
+        if not script.companions:
+            notes.assume("The script freezes weights; only the head is taken to train, so the peak is a lower bound.")
+            setup = setup.but(frozen=True)
+    cache = [script.model.original.get("use_cache"), *(store.value for store in script.stored("use_cache"))]
+    cache += [script.forward.get("use_cache")] if script.forward else []
+    cached = (
+        False not in cache and setup.objective == "plain" and not (script.trainer and versions.transformers >= (5,))
+    )
+    setup = _sampling(script, setup.but(cache=cached and not setup.checkpointing))
+    if script.graph_evaluation:
+        setup = setup.but(eval_graph=True, eval_batch=_loader_batch(script.graph_evaluation) or setup.batch)
+    if setup.processes > 1:
+        setup = setup.but(crowded=bool(script.crowding))
+    elif (
+        script.cards > 1
+        and not spreads_layers(script)
+        and (script.model.did("DataParallel") or (script.trainer and not net.bits))
+    ):
+        notes.assume(
+            f"One process sees {script.cards} cards, so DataParallel is used. If a launcher starts one a card, give --launch."
+        )
+        share = setup.batch if script.trainer else -(-setup.batch // script.cards)
+        setup = setup.but(gathered_cards=script.cards, batch=share)
+    _note_untraced(script)
+    reload = script.reload and _bare(script.reload.net(config, versions, notes))
+    return setup.but(references=_references(script, config, setup), reload=reload, resume_copy=bool(script.resume))
+
+
+def spreads_layers(script: Script) -> bool:
+    placement = script.model and script.model.original.get("device_map")
+    return script.cards > 1 and (script.launch.processes or 1) == 1 and placement in ("auto", "balanced", "sequential")
+
+
+def _note_untraced(script: Script) -> None:
+    tools = {_UNTRACED.get(term.path.partition(".")[0]) for term in script.reading.imports}
+    tools |= {"DeepSpeed" if script.option("deepspeed") else None}
+    if script.launch.sharded or script.option("fsdp") or script.named("FullyShardedDataParallel", "fully_shard"):
+        tools.add("sharding over cards")
+    if script.trainer and not script.uses_trl and script.trainer.name not in ("Trainer", "Seq2SeqTrainer"):
+        tools.add(script.trainer.name)
+    for tool in sorted(filter(None, tools)):
+        script.notes.lack(
+            f"The script uses {tool}, whose memory is not traced. `snugtune plan` gives the peak of the same job."
+        )
+
+
+def _bare(net: Net) -> Net:
+    return Net(**vars(net) | {"rank": None, "saved": ()})
+
+
+def _references(script: Script, config: Any, setup: Setup) -> tuple[Net, ...]:
+    assert script.model
+    nets = []
+    for model in script.companions:
+        if model is script.reference or model.name == script.model.name:
+            nets.append(_bare(model.net(config, script.versions, script.notes)))
+        else:
+            script.notes.assume(
+                f"The other model on the card ({script.source.place(model.load.node.lineno)}) is not counted."
+            )
+    if not script.reference and setup.net.rank is None and needs_reference(script):
+        script.notes.assume("TRL copies the model as its reference, since there is no adapter to switch off.")
+        nets.append(setup.net)
+    return tuple(nets)
+
+
+def needs_reference(script: Script) -> bool:
+    if script.objective == "grpo":
+        return bool(script.option("beta", default=script.versions.trl < (0, 18)))
+    precomputed = script.option("precompute_ref_log_probs") is True
+    return bool(script.trainer and script.trainer.name in ("DPOTrainer", "PPOTrainer") and not precomputed)
+
+
+def _optimizer_kind(name: str, script: Script) -> str:
+    kinds = {"paged": "paged", "8bit|bnb|4bit": "8bit", "32bit": "32bit", "adafactor": "adafactor", "sgd": "sgd"}
+    kinds |= {"lion|rmsprop|adagrad": "momentum", "fused": "fused", "_hf": "loop"}
+    torch = script.versions.torch
+    plain = "loop" if torch < (2, 0) else "foreach-2.0" if torch < (2, 1) else "foreach"
+    return next((kind for words, kind in kinds.items() if re.search(words, name.lower())), plain)
+
+
+def _own_optimizer(script: Script) -> str:
+    call = script.optimizer
+    if not call:
+        script.notes.assume("The optimizer is AdamW.")
+        return _optimizer_kind("adamw", script)
+    name = (
+        call.name
+        + "_fused" * (call.get("fused") is True)
+        + "_hf" * (call.owner == "transformers" or call.get("foreach") is False)
+    )
+    return "momentum" if call.name == "SGD" and call.get("momentum") else _optimizer_kind(name, script)
+
+
+def _of_trainer(script: Script, setup: Setup, data: DataFile | None) -> Setup:
+    notes, versions, net = script.notes, script.versions, setup.net
+    own_config = bool(script.uses_trl and (not script.settings or script.settings.name.endswith("Config")))
+    batch = script.count("per_device_train_batch_size")
+    if not batch:
+        notes.assume("8 rows a pass, the Trainer's default.")
+    fp16 = script.flag("fp16") or script.launch.amp == "fp16"
+    bf16 = (
+        script.flag("bf16", default=own_config and versions.trl >= (0, 19) and not fp16) or script.launch.amp == "bf16"
+    )
+    checkpointing = script.flag(
+        "gradient_checkpointing", "activation_checkpointing", default=own_config and versions.trl >= (0, 22)
+    )
+    if checkpointing and not script.holder("gradient_checkpointing", "activation_checkpointing"):
+        notes.assume("Gradient checkpointing is on, TRL's default.")
+    fused = versions.transformers >= (4, 55) and versions.torch >= (2, 8)
+    default = "adamw_torch_fused" if fused else "adamw_hf" if versions.transformers < (4, 31) else "adamw_torch"
+    chosen = script.option("optim", default=default)
+    name = (
+        chosen.name
+        if isinstance(chosen, Term) and "OptimizerNames" in chosen.path
+        else notes.plain(chosen, str, "the optimizer", default)
+    )
+    liger = script.flag("use_liger_kernel", "use_liger", "use_liger_loss") or any(
+        "liger" in c.path.lower() for c in script.calls
+    )
+    setup = setup.but(
+        batch=batch or 8,
+        accumulate=script.count("gradient_accumulation_steps", default=1),
+        amp="float16" if fp16 else "bfloat16" if bf16 else None,
+        checkpointing=checkpointing,
+        optimizer=_own_optimizer(script) if script.optimizer else _optimizer_kind(name, script),
+        chunked_loss=liger
+        or (script.uses_trl and versions.trl >= ((1, 8) if script.objective == "plain" else (1, 21))),
+    )
+    if script.uses_trl and net.bits and script.option("peft_config"):
+        if bf16 and versions.trl >= (0, 8):  # TRL then turns adapters, embeddings and head into bf16
+            setup = setup.but(adapter_dtype="bfloat16", upcast=net.upcast and versions.trl >= (0, 27))
+        elif versions.trl < (0, 27):  # it calls prepare_model_for_kbit_training itself
+            setup = setup.but(upcast=True)
+    scheduled = script.option("eval_strategy", "evaluation_strategy", default="no") != "no"
+    if not script.evaluations and not (scheduled and script.eval_data is not None):
+        return setup
+    setup = setup.but(eval_batch=script.count("per_device_eval_batch_size", default=8))
+    spared = (
+        "preprocess_logits_for_metrics",
+        "eval_accumulation_steps",
+        "batch_eval_metrics",
+        "prediction_loss_only",
+        "predict_with_generate",
+    )
+    gathers = script.option("compute_metrics") or any(call.name == "predict" for call in script.evaluations)
+    if not gathers or any(script.option(name) for name in spared) or not (net.writes_text or net.head == "MaskedLM"):
+        return setup
+    same_file = data and data.whole and any(term.name == "train_test_split" for term in terms(script.eval_data))
+    rows = row_count(script.eval_data, len(data.lengths) if data and same_file else None)
+    if not rows:
+        notes.assume(f"There are {_EVAL_ROWS} evaluation rows.")
+    return setup.but(eval_rows=max(rows or _EVAL_ROWS, 1))
+
+
+def _loader_batch(forward: Term) -> int | None:
+    size = next(
+        (
+            term.get("batch_size", at=1, default=1)
+            for term in terms(forward.args, forward.kwargs)
+            if is_call(term, "DataLoader")
+        ),
+        None,
+    )
+    return size if type(size) is int and 0 < size < 2**24 else None
+
+
+def _of_loop(script: Script, setup: Setup) -> Setup:
+    notes = script.notes
+    accelerator = next(iter(script.named("Accelerator")), None)
+    amp = dtype_of((accelerator and accelerator.get("mixed_precision")) or script.launch.amp)
+    if script.forward and (autocast := script.forward.context.autocast):
+        amp = notes.dtype(autocast.get("dtype", at=1), "the autocast dtype") or "float16"
+    if script.steps_ppo:
+        batch = script.count("mini_batch_size", default=1 if script.versions.trl < (0, 8) else 128)
+        batch = min(batch, script.count("batch_size", default=128))
+    elif script.loader:
+        batch = notes.count(script.loader.get("batch_size", at=1, default=1), "the batch size", 1)
+    else:
+        batch = _by_name(script, r"(micro_|train_)?(batch(_?size)?|bs|bsz)", "The batch size")
+        if not batch:
+            notes.assume("One row a pass: the loop has no DataLoader.")
+    accumulates = any("accum" in name and value > 1 for name, value in script.reading.constants.items())
+    accumulates |= bool(accelerator and accelerator.get("gradient_accumulation_steps", default=1) != 1)
+    return setup.but(
+        batch=batch or 1,
+        accumulate=2 if accumulates else 1,
+        amp=None if amp == "float32" else amp,
+        optimizer=_own_optimizer(script),
+        own_loop=True,
+    )
+
+
+def _sampling(script: Script, setup: Setup) -> Setup:
+    notes, prompt, call = script.notes, setup.length, script.sampling
+    if call:
+        given = call.get("generation_config") if is_call(call.get("generation_config")) else call
+        new = notes.count(given.get("max_new_tokens", "max_length"), "how many tokens are generated", 20)
+        prompts = setup.batch
+        if script.steps_ppo:
+            prompts = min(
+                notes.count(call.get("batch_size"), "the generation batch", 4), script.count("batch_size", default=128)
+            )
+        group = notes.count(given.get("num_return_sequences", "num_beams"), "the samples a prompt", 1)
+        rows = setup.batch if script.steps_ppo else setup.batch * group
+        length = prompt + new + (prompt if script.steps_ppo and repeats_prompt(script) else 0)
+        return setup.but(samples=prompts * group, prompt=prompt, new_tokens=new, length=length, batch=rows)
+    if setup.objective not in ("ppo", "grpo"):
+        return setup
+    trl = script.versions.trl
+    new = script.count(
+        "max_completion_length",
+        "response_length",
+        default=53 if setup.objective == "ppo" else 256 if trl < (1, 21) else 512,
+    )
+    samples = script.count("generation_batch_size", "local_rollout_forward_batch_size") or setup.batch * (
+        setup.accumulate if trl >= (0, 18) else 1
+    )
+    if script.flag("use_vllm"):
+        notes.assume("vLLM generates on a card of its own; if it shares this one, its share comes on top.")
+        samples = 0
+    return setup.but(samples=samples, prompt=prompt, new_tokens=new, length=prompt + new)
+
+
+def repeats_prompt(script: Script) -> bool:
+    """Whether what PPO is given as the answers is what generate returned, with the prompt still in front."""
+    call = script.sampling
+    if not call or not script.start or call.get("return_prompt") is False:
+        return False
+    answers = script.start.get("responses", at=1)
+    return not any(
+        term.name == "item" and call in terms(term.base) and "slice" in [part.name for part in terms(term.args)]
+        for term in terms(answers)
+    )

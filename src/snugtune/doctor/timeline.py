@@ -1,0 +1,140 @@
+"""Record every allocation of a three-layer model, and replay the middle layer to reach the real depth."""
+
+import weakref
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snugtune.planner.tracer import GRAIN, Tracer
+
+DEPTH = 3  # a first, a middle and a last layer
+# Python's meta kernels are most of a trace's time, and the traces of one diagnosis repeat the same calls.
+_RESULTS: dict[Any, Any] = {}
+_MAX_RESULTS = 50_000
+
+
+@dataclass(eq=False)
+class Allocation:
+    size: int
+    shape: tuple[int, ...]
+    width: int
+    part: str
+    copies: int  # how many layers make one like it
+
+
+@dataclass
+class Stretch:
+    """The events of one layer in one direction, or of what lies between layers."""
+
+    phase: str
+    repeats: int = 1
+    in_layer: bool = False
+    events: list[tuple[Allocation, int]] = field(default_factory=list)  # how many come (+) or go (-)
+
+
+@dataclass
+class Replay:
+    peaks: dict[str, Counter[str]]  # for each phase, the parts at its peak
+    requests: list[tuple[Allocation, list[int], str]]  # with the least and the most live before it, and its phase
+    left: int
+
+
+class Timeline(Tracer):
+    def __init__(self, phase: str) -> None:
+        super().__init__()
+        self.stretches = [Stretch(phase)]
+        self._open_blocks: dict[int, Allocation] = {}
+
+    def begin(self, phase: str | None = None, repeats: int = 1, in_layer: bool = False) -> None:
+        self.stretches.append(Stretch(phase or self.stretches[-1].phase, repeats, in_layer))
+
+    def watch(self, layers: nn.ModuleList, depth: int) -> list[Any]:
+        """Start a stretch where each of these layers starts, forward and backward. Returns the hooks' handles."""
+        handles = []
+        for index, layer in enumerate(layers):
+            repeats = depth - DEPTH + 1 if index == 1 else 1
+
+            def enter(*_: Any, repeats: int = repeats) -> None:
+                if self.stretches[-1].phase != "backward":  # a recomputed layer belongs to its backward stretch
+                    self.begin(repeats=repeats, in_layer=True)
+
+            def leave(layer: nn.Module, inputs: Any, out: Any, repeats: int = repeats) -> None:
+                if self.stretches[-1].phase == "backward":
+                    return
+                hidden = out if isinstance(out, Tensor) else out[0]
+                if hidden.requires_grad:
+                    hidden.register_hook(lambda _: self.begin(repeats=repeats, in_layer=True))
+                if layer is layers[-1]:
+                    self.begin()
+
+            handles += [layer.register_forward_pre_hook(enter), layer.register_forward_hook(leave)]
+        return handles
+
+    def rename(self, tensor: Tensor, part: str) -> None:
+        if block := self._open_blocks.get(id(tensor.untyped_storage())):
+            block.part = part
+
+    def allocated(self, op: Any, tensor: Tensor) -> None:
+        storage, stretch = tensor.untyped_storage(), self.stretches[-1]
+        size = -(-storage.nbytes() // GRAIN) * GRAIN
+        block = Allocation(size, tuple(tensor.shape), tensor.element_size(), "", stretch.repeats)
+        self._open_blocks[id(storage)] = block
+        stretch.events.append((block, 1))
+        weakref.finalize(storage, self._freed, id(storage)).atexit = False
+
+    def _freed(self, key: int) -> None:
+        block, stretch = self._open_blocks.pop(key), self.stretches[-1]
+        # What outlives the layers, such as a cache, goes for all of them at once.
+        stretch.events.append((block, -1 if stretch.in_layer else -block.copies))
+
+    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+            return True if args[0].dtype == torch.bool else 0  # models ask whether rows are whole and unpacked
+        if op.is_view or op._schema.is_mutable:
+            return op(*args, **kwargs)
+        key = (op, _signature(args), _signature(tuple(kwargs.items())))
+        if known := _RESULTS.get(key):
+            made = [torch.empty_strided(shape, strides, dtype=dtype, device="meta") for shape, strides, dtype in known]
+            return made[0] if len(made) == 1 else tuple(made)
+        result = op(*args, **kwargs)
+        outputs = result if isinstance(result, tuple) else (result,)
+        inputs = {id(value.untyped_storage()) for value in args if isinstance(value, Tensor)}
+        fresh = all(
+            isinstance(out, Tensor) and out.is_meta and id(out.untyped_storage()) not in inputs for out in outputs
+        )
+        if fresh and len(_RESULTS) < _MAX_RESULTS:
+            _RESULTS[key] = [(out.shape, out.stride(), out.dtype) for out in outputs]
+        return result
+
+    def replay(self) -> Replay:
+        held: Counter[str] = Counter()
+        live, highest = 0, Counter[str]()
+        replay = Replay({}, [], 0)
+        for stretch in self.stretches:
+            growth: Counter[str] = Counter()
+            for block, count in stretch.events:
+                growth[block.part] += count * block.size
+            for turn in range(stretch.repeats):
+                if 0 < turn < stretch.repeats - 1:  # memory moves in a straight line, so only the ends can be peaks
+                    held.update(growth)
+                    live += growth.total()
+                    continue
+                for block, count in stretch.events:
+                    if count > 0 and turn == 0:
+                        last = live + (stretch.repeats - 1) * growth.total()
+                        replay.requests.append((block, sorted((live, last)), stretch.phase))
+                    held[block.part] += count * block.size
+                    live += count * block.size
+                    if live > highest[stretch.phase]:
+                        highest[stretch.phase], replay.peaks[stretch.phase] = live, held.copy()
+        replay.left = live
+        return replay
+
+
+def _signature(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.is_meta
+    return tuple(map(_signature, value)) if isinstance(value, list | tuple) else (type(value), value)
