@@ -1,0 +1,69 @@
+"""Proximal policy optimisation (Schulman et al., 2017), set up for language models as in Ziegler et al., 2019."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from snugtune.data.example import Example
+from snugtune.data.pack import Pack
+from snugtune.model.network import Network
+from snugtune.objectives.objective import Passes, Term, given
+from snugtune.objectives.policy import Policy, policy_loss, with_given
+
+GAMMA, LAMBDA = 1.0, 0.95
+VALUE_CLIP, VALUE_WEIGHT = 0.2, 0.1
+
+
+def gae(rewards: NDArray[np.floating], values: NDArray[np.floating]) -> NDArray[np.float64]:
+    """Generalised advantage estimation (Schulman et al., 2016) over one answer, after which the value is 0."""
+    advantages = rewards + GAMMA * np.append(values[1:], 0.0) - values
+    for t in reversed(range(len(advantages) - 1)):
+        advantages[t] += GAMMA * LAMBDA * advantages[t + 1]
+    return advantages
+
+
+def value_loss(values: Tensor, old: Tensor, returns: Tensor) -> Tensor:
+    clipped = old + (values - old).clamp(-VALUE_CLIP, VALUE_CLIP)
+    return torch.maximum((values - returns) ** 2, (clipped - returns) ** 2) / 2
+
+
+class Ppo(Policy):
+    needs = ("old", "values", "advantages", "returns")
+    grouped = False
+
+    def __init__(self, network: Network) -> None:
+        super().__init__(network)
+        self.passes_per_update = self.steps + 0.4 * (1 + bool(self.beta))  # the old policy's, and the reference's
+
+    def _outputs(self, pack: Pack) -> dict[str, Tensor]:
+        assert self.network.value_head
+        hidden = self.network.hidden(pack)
+        return {"old": self.logprobs(pack, hidden), "values": self.network.value_head(hidden.float())[:, 0]}
+
+    def advantaged(self, groups: list[Example], rewards: NDArray[np.float64], passes: Passes) -> list[Example]:
+        examples = self.measured(groups, passes, self._outputs)
+        # A new value head knows nothing of the reward's level, which GAE would then credit to the last tokens.
+        scores = rewards[:, 0] - (rewards.mean() if len(rewards) > 1 else 0.0)
+        advantages = []
+        for example, score in zip(examples, scores, strict=True):
+            old = example.given["old"].astype(np.float64)
+            per_token = -self.beta * (old - example.given.get("reference", old))
+            per_token[-1] += score
+            advantages.append(gae(per_token, example.given["values"]))
+        every = np.concatenate(advantages)
+        mean, spread = every.mean(), every.std() + 1e-8
+        return [
+            with_given(example, returns=own + example.given["values"], advantages=(own - mean) / spread)
+            for example, own in zip(examples, advantages, strict=True)
+        ]
+
+    def terms(self, pack: Pack) -> dict[str, Term]:
+        logprobs, values = self._outputs(pack).values()
+        old, old_values, advantages, returns = (given(pack, name, self.network) for name in self.needs)
+        losses, clipped = policy_loss(logprobs, old, advantages)
+        return {
+            "policy_loss": Term(losses.sum(), "tokens", 1.0),
+            "value_loss": Term(value_loss(values, old_values, returns).sum(), "tokens", VALUE_WEIGHT),
+            "clip_fraction": Term(clipped.sum(), "tokens"),
+        }
