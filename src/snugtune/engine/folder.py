@@ -32,6 +32,7 @@ _OURS = (
     "summary.json",
     "report.html",
     "samples.jsonl",
+    "comparison.json",
 )
 _HEADING = "# A snugtune run. `snugtune train job.yaml` resumes it, and with another --out repeats it.\n"
 _ADVICE = "Give another --out, or pass --overwrite to discard that run."
@@ -98,6 +99,10 @@ class RunFolder:
         if changed:
             raise InputError(f"{self.path} holds another job: {'; '.join(changed)}.\n{_ADVICE}")
         return state
+
+    def owns(self, path: Path) -> bool:
+        """Whether `path`, which lies in this folder, is among the files of a run."""
+        return path.relative_to(self.path).parts[0] in _OURS and self._is_a_run()
 
     def _is_a_run(self) -> bool:
         job = self.path / "job.yaml"

@@ -27,9 +27,12 @@ class Totals:
     terms: dict[str, Term] = field(default_factory=dict)
 
     def add(self, terms: dict[str, Term]) -> None:
-        for name, term in terms.items():
-            earlier = self.terms[name].total if name in self.terms else 0
-            self.terms[name] = term._replace(total=earlier + term.total.detach().double())
+        """All or none, so that a pass which runs out of memory here can be redone."""
+        earlier = {name: term.total for name, term in self.terms.items()}
+        self.terms = self.terms | {
+            name: term._replace(total=earlier.get(name, 0) + term.total.detach().double())
+            for name, term in terms.items()
+        }
 
     def loss(self, terms: dict[str, Term]) -> Any:
         return sum(term.weight / max(1, self.counts[term.per]) * term.total for term in terms.values() if term.weight)
@@ -133,7 +136,7 @@ class Runner:
             examples = objective.prepare(rows, self, None)
             totals.counts += objective.counts(examples)
             self.map(examples, measure)
-        return objective.summarise(totals.means())
+        return objective.summarise(self.retrying(totals.means))
 
 
 # Libraries that allocate for themselves raise a plain RuntimeError.

@@ -34,6 +34,8 @@ class Network:
         self.config = self.model.config
         if blueprint.packed:
             families.use_own_attention(self.model)
+        # A pack has no padding, and looking for some would make the card wait.
+        self.model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
         layers = list(self.skeleton.layers)
         self.stack = Stack(layers, [families.window_of(self.config, index) for index in range(len(layers))], device)
         self.embedding = self.model.get_input_embeddings()

@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download
 
 from snugtune.spec.errors import InputError
 
@@ -42,17 +44,14 @@ class Source:
         """Downloads them if need be."""
         index = _file(self.base, WEIGHTS_INDEX)
         names = sorted(set(read_json(index)["weight_map"].values())) if index else [WEIGHTS]
-        folder = Path(self.base)
-        if not folder.is_dir():
-            with _hub(self.base):
-                folder = Path(snapshot_download(self.base, allow_patterns=names))
-        for name in names:
-            if not (folder / name).is_file():
-                raise InputError(
-                    f"{self.base} has no {name}. Only safetensors weights are read, since a pickled .bin file can "
-                    "run code; transformers' save_pretrained converts one that you trust."
-                )
-        return [folder / name for name in names]
+        with ThreadPoolExecutor(4) as pool:
+            paths = list(pool.map(partial(_file, self.base), names))
+        if None in paths:
+            raise InputError(
+                f"{self.base} has no {names[paths.index(None)]}. Only safetensors weights are read, since a pickled "
+                ".bin file can run code; transformers' save_pretrained converts one that you trust."
+            )
+        return [path for path in paths if path]
 
 
 def open_source(name: str) -> Source:
@@ -124,7 +123,7 @@ def _file(name: str, filename: str) -> Path | None:
         try:
             return Path(hf_hub_download(name, filename))
         except hub_errors.LocalEntryNotFoundError:
-            if filename == "config.json":
+            if filename != WEIGHTS_INDEX:  # offline, a model without one looks the same
                 raise
         except hub_errors.EntryNotFoundError:
             pass

@@ -83,8 +83,8 @@ class Device:
             self.set_random_state(before)
 
     @contextmanager
-    def limited(self, budget: int, expected: int) -> Iterator[None]:
-        """Hold the process to `budget` bytes, given the peak that it is expected to reach."""
+    def limited(self, budget: int, settled: int) -> Iterator[None]:
+        """Hold the process to `budget` bytes. Between layers it should hold no more than `settled`."""
         yield
 
     def breathe(self) -> None:
@@ -110,8 +110,8 @@ class Cpu(Device):
         self._earlier = _high_water()
 
     @contextmanager
-    def limited(self, budget: int, expected: int) -> Iterator[None]:
-        self._ceiling = min(budget, expected)
+    def limited(self, budget: int, settled: int) -> Iterator[None]:
+        self._ceiling = max(1, settled)
         if self._libc:
             # Reusing freed blocks is much faster than mapping new ones: M_TRIM_THRESHOLD, M_MMAP_THRESHOLD.
             self._libc.mallopt(-1, GiB)
@@ -192,7 +192,7 @@ class Cuda(Device):
         torch.cuda.set_rng_state(state)
 
     @contextmanager
-    def limited(self, budget: int, expected: int) -> Iterator[None]:
+    def limited(self, budget: int, settled: int) -> Iterator[None]:
         total, before = torch.cuda.mem_get_info()[1], torch.cuda.get_per_process_memory_fraction()
         torch.cuda.set_per_process_memory_fraction(min(1.0, max(0, budget - self.context) / total))
         self.release()

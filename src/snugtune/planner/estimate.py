@@ -21,7 +21,7 @@ COMPILED_KEEPS = 0.72  # of the activations that an uncompiled layer keeps
 COMPILED_TOUCHES = 0.3  # of the bytes that its element-wise operators move
 COMPILED_LAUNCHES = 0.35
 CARD_WORKSPACE, CARD_SLACK = 128 * MiB, 0.05  # cuBLAS and kernels; the allocator's gaps, as a share of activations
-CPU_WORKSPACE, CPU_SLACK = 60 * MiB, 0.05
+CPU_WORKSPACE, CPU_SLACK = 40 * MiB, 0.05
 HOST_PROCESS = 2 * GiB  # Python, torch and CUDA's libraries beside a card
 LAUNCH_SECONDS, LAUNCH_FLOPS = 12e-6, 3e6  # an operator's fixed cost: for a card, and on a CPU in its own arithmetic
 ATTENTION_RATE, BANDWIDTH_SHARE = 0.4, 0.8  # of the card's matrix rate, and of its listed bandwidth
@@ -40,6 +40,11 @@ class Estimate:
     @property
     def peak(self) -> int:
         return max(self.phases.values())
+
+    @property
+    def between_layers(self) -> int:
+        """What the process may hold where little is in flight, and still stay under the peak."""
+        return self.peak - 2 * self.parts["working space"] - int(CPU_SLACK * self.parts["activations"]) - CPU_WORKSPACE
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:
@@ -61,11 +66,11 @@ class Estimator:
         self.moments = sum(size * dtype.itemsize for layout in layouts for size, dtype in layout)
         remembers = self.learning and profiler.objective.remembers_start(workload.streaming)
         self.reference = _bytes(w for name, w in profiler.trained.items() if "lora_" not in name) if remembers else 0
-        self._layers = cache(self._layer_table)
+        self._layers, self._worst_pass = cache(self._layer_table), cache(workload.worst_pass)
 
     def _profile(self, plan: Plan, recomputed: bool, learning: bool = True) -> Profile:
         traced = Plan(0, plan.chunk, self.depth * recomputed, tile=plan.tile, compiled=plan.compiled)
-        return self.profiler.profile(self.workload.worst_pass(plan.tokens), traced, learning and self.learning)
+        return self.profiler.profile(self._worst_pass(plan.tokens), traced, learning and self.learning)
 
     def _layer_table(self, plan: Plan, recomputed: bool) -> np.ndarray:
         """Rows of kept bytes, peak bytes, input bytes and seconds; a column a layer."""

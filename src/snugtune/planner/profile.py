@@ -91,6 +91,8 @@ class _StepTracer(Tracer):
         part.peak = max(part.peak, self.live - sum(self.held[name] for name in self._earlier))
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op is aten._local_scalar_dense.default and args[0].is_meta:  # a branch on a value: take the usual one
+            return False if args[0].dtype == torch.bool else 0
         if op is aten._grouped_mm.default:  # its `meta` kernel insists on bfloat16 and aligned strides
             a, b = args[:2]
             groups = (len(args[2]),) if a.ndim == b.ndim == 2 else ()

@@ -55,7 +55,7 @@ class Search:
     def _fastest(self, budget: Budget, compiled: bool) -> Estimate | None:
         best = None
         for tokens in self.pass_sizes():
-            found = self._fastest_at(tokens, budget, compiled)
+            found = self.fastest_at(tokens, budget, compiled)
             if found is None:
                 break
             if best is None or _cost(found) < WORTH * _cost(best):
@@ -64,7 +64,7 @@ class Search:
                 break
         return best
 
-    def _fastest_at(self, tokens: int, budget: Budget, compiled: bool) -> Estimate | None:
+    def fastest_at(self, tokens: int, budget: Budget, compiled: bool) -> Estimate | None:
         found: list[Estimate] = []
         for number, shape in enumerate(self.shapes(tokens, compiled)):
             found += filter(budget.allows, self._climbs(shape, budget))
@@ -78,7 +78,7 @@ class Search:
 
     def pass_sizes(self) -> list[int]:
         workload, network = self.estimator.workload, self.estimator.profiler.network
-        least, update = sum(workload.largest[0]), sum(map(sum, workload.largest))
+        least, update = sum(workload.largest[0]), sum(map(sum, workload.worst_pass(MOST_TOKENS)))
         if not network.blueprint.packed:  # rows go one at a time anyway
             return [least]
         most = max(least, min(update, MOST_CPU_TOKENS if self.estimator.card.is_cpu else MOST_TOKENS))

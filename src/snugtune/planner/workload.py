@@ -6,6 +6,7 @@ from itertools import chain, islice
 
 from snugtune.data.dataset import Data
 from snugtune.data.example import Example
+from snugtune.data.pack import split
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import PAIR_TASKS, SAMPLING_TASKS, Job
 from snugtune.spec.schedule import Schedule
@@ -21,6 +22,8 @@ class Workload:
     rows: int  # in an update
     updates: int | None
     streaming: bool = False
+    batches: tuple[tuple[Shape, ...], ...] = ()  # every update of a short run
+    new_tokens: int = 0  # sampled after each prompt
 
     @property
     def longest(self) -> int:
@@ -31,14 +34,14 @@ class Workload:
     def of(cls, data: Data) -> "Workload":
         job, sizes = data.job, data.sizes
         batch, updates = job.batch_size or 1, Schedule(job, data.train.rows).updates
-        largest = sizes.largest
-        held_out = data.held_out.rows if data.held_out else 0
-        if data.train.rows is not None and held_out is not None and batch * updates + held_out <= FEW_ROWS:
-            batches = list(islice(data.train.batches(batch, job.seed), updates))
-            longest = max(chain(*batches, data.held_out or ()), key=len)
-            fullest = sorted(max(batches, key=lambda rows: sum(map(len, rows))), key=len, reverse=True)
-            largest = _within([_shape(longest), *map(_shape, fullest[1:])], max(len(longest), sum(map(len, fullest))))
-        return cls(largest, sizes.mean_tokens, min(batch, data.train.rows or batch), updates, data.train.rows is None)
+        rows = data.train.rows
+        workload = cls(sizes.largest, sizes.mean_tokens, min(batch, rows or batch), updates, rows is None)
+        if rows is None or batch * updates + ((data.held_out and data.held_out.rows) or 0) > FEW_ROWS:
+            return workload
+        batches = [[*map(_shape, rows)] for rows in islice(data.train.batches(batch, job.seed), updates)]
+        batches += [[max(map(_shape, data.held_out), key=sum)]] if data.held_out else []
+        largest = sorted(chain(*batches), key=sum, reverse=True)[:batch]
+        return replace(workload, largest=tuple(largest), batches=tuple(map(tuple, batches)))
 
     @classmethod
     def stated(cls, job: Job) -> "Workload":
@@ -67,10 +70,12 @@ class Workload:
             return tuple(max(1, int(span * share)) for span in shape)
 
         largest = tuple(map(cut, self.largest))
-        return replace(self, largest=largest, mean_tokens=min(self.mean_tokens, sum(largest[0])))
+        return replace(self, batches=(), largest=largest, mean_tokens=min(self.mean_tokens, sum(largest[0])))
 
     def worst_pass(self, tokens: int) -> tuple[Shape, ...]:
-        return _within(self.largest, max(tokens, sum(self.largest[0])))
+        tokens = max(tokens, sum(self.largest[0]))
+        passes = [[batch[i] for i in chosen] for batch in self.batches for chosen in split([*map(sum, batch)], tokens)]
+        return tuple(max(passes, key=lambda shapes: sum(map(sum, shapes)))) if passes else _within(self.largest, tokens)
 
 
 def _shape(example: Example) -> Shape:
