@@ -1,0 +1,76 @@
+"""Predicted against measured peak memory, over jobs that vary family, length, quantisation and rung.
+
+    python benchmarks/memory.py             # on a card, 36 jobs; on a CPU, 12 with fewer layers
+    python benchmarks/memory.py --seed 1    # other jobs, to check a calibration on
+
+Each job's budget is drawn between the least that it could run in and what its fastest Plan takes.
+"""
+
+import argparse
+import random
+import statistics
+import tempfile
+from pathlib import Path
+
+from workbench import apart, checkpoint, measure, report, rows
+
+# (shape, layers or None for all)
+ON_A_CARD = [(shape, None) for shape in ("llama3-8b", "mistral-7b", "qwen3-0.6b", "gemma2-2b", "falcon-7b", "gpt2")]
+ON_A_CPU = [("smollm2-135m", 6), ("gpt2", 3), ("distilbert", 3), ("qwen3-0.6b", 2)]
+
+
+def on_a_card():
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def budget(fields, share):
+    import snugtune
+
+    planned = snugtune.plan(**fields, eval_fraction=0)
+    least = planned.planning.search.smallest(planned.planning.budget.host).peak
+    return int(1.04 * (least + share * (planned.peak_bytes - least)))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--jobs", type=int)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--models", default=Path(tempfile.gettempdir(), "snugtune-models"), help="where to write them")
+    arguments = parser.parse_args()
+    card, rng, errors = apart(on_a_card), random.Random(arguments.seed), []
+    models = ON_A_CARD if card else ON_A_CPU
+    for number in range(arguments.jobs or (36 if card else 12)):
+        shape, layers = models[number % len(models)]
+        task = "classify" if shape == "distilbert" else rng.choice(["sft", "sft", "dpo", "classify"])
+        longest = {"gpt2": 700, "distilbert": 500, "falcon-7b": 1700}.get(shape, 7000 if card else 500)
+        length, how = rng.randint(longest // 4, longest), rng.choice([{}, {}, {"quantize": "nf4"}, {"tune": "full"}])
+        fields = {
+            "model": apart(checkpoint, shape, arguments.models, layers),
+            "task": task,
+            "max_steps": 2,
+            "learning_rate": 2e-5,
+        } | how
+        fields |= {"data": rows(task, 2, length, length // 4), "batch_size": 2}
+        memory = apart(budget, fields, rng.choice([0.0, 0.1, 0.5, 1.0]))
+        result = measure(fields | {"memory": memory})
+        errors.append(result["predicted_peak_bytes"] / result["measured_peak_bytes"] - 1)
+        within = result["measured_peak_bytes"] <= memory
+        report(
+            {
+                "shape": shape,
+                "task": task,
+                "length": length,
+                **how,
+                "error": round(errors[-1], 4),
+                "within_budget": within,
+            }
+            | result
+        )
+    sizes = [abs(error) for error in errors]
+    report({"jobs": len(sizes), "mean_error": round(statistics.mean(sizes), 4), "worst_error": round(max(sizes), 4)})
+
+
+if __name__ == "__main__":
+    main()
