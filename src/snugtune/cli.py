@@ -3,18 +3,23 @@
 import argparse
 import gc
 import json
+import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import redirect_stdout
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
+from typing import Any, Literal, NamedTuple, NoReturn, TextIO, get_args, get_origin
 
 from rich.console import Console
 
+import snugtune
+from snugtune.report import results
 from snugtune.report.text import plain
 from snugtune.spec.errors import InputError, SnugtuneError, nearest
 from snugtune.spec.job import Job, unknown_option
+from snugtune.spec.using import EVALUATING, PREDICTING
 
 
 class Outcome(NamedTuple):
@@ -23,10 +28,12 @@ class Outcome(NamedTuple):
     status: int = 0
 
 
+def _fields(arguments: argparse.Namespace, names: Sequence[str] = tuple(Job.model_fields)) -> dict[str, Any]:
+    return {name: value for name, value in vars(arguments).items() if name in names}
+
+
 def _job(arguments: argparse.Namespace) -> Job:
-    return Job.read(
-        arguments.job, **{name: value for name, value in vars(arguments).items() if name in Job.model_fields}
-    )
+    return Job.read(arguments.job, **_fields(arguments))
 
 
 def _train(arguments: argparse.Namespace) -> Outcome:
@@ -53,6 +60,23 @@ def _data(arguments: argparse.Namespace) -> Outcome:
     inputs = open_inputs(job)
     description = describe(inputs.data, inputs.tokenizer)
     return Outcome(lambda: description, lambda console: show(description, console))
+
+
+def _eval(arguments: argparse.Namespace) -> Outcome:
+    metrics = snugtune.Run(arguments.folder).evaluate(arguments.data, **_fields(arguments, EVALUATING))
+    return Outcome(lambda: metrics, partial(results.show_evaluation, metrics))
+
+
+def _predict(arguments: argparse.Namespace) -> Outcome:
+    rows = arguments.data if arguments.text is None else [arguments.text]
+    predictions = partial(snugtune.Run(arguments.folder).predictions, rows, **_fields(arguments, PREDICTING))
+    return Outcome(predictions, partial(results.show_predictions, predictions, single=arguments.text is not None))
+
+
+def _export(arguments: argparse.Namespace) -> Outcome:
+    options = _fields(arguments, ("out", "dtype", "overwrite", "check"))
+    result = snugtune.Run(arguments.folder).export(**options)
+    return Outcome(lambda: result, partial(results.show_export, result))
 
 
 def _doctor(arguments: argparse.Namespace) -> Outcome:
@@ -120,6 +144,23 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         added.add_argument("job", nargs="?", metavar="JOB.yaml", help="a job file; flags override it")
         _add_job_flags(added)
 
+    evaluate = command("eval", _eval, "a run's loss, and its task's other metrics, on any rows")
+    predict = command("predict", _predict, "generate, classify or score, as the run's task says")
+    export = command("export", _export, "write one merged model that plain transformers loads")
+    for added in (evaluate, predict, export):
+        added.add_argument("folder", metavar="RUN", help="a run's folder, one of its checkpoints, or an export")
+    evaluate.add_argument("--data", metavar="FILE", help="file, folder or hub data set (default: the held-out rows)")
+    _add_job_flags(evaluate, EVALUATING)
+    given = predict.add_mutually_exclusive_group(required=True)
+    given.add_argument("--text", help="one prompt, or one text to classify or score")
+    given.add_argument("--data", metavar="FILE", help="file, folder or hub data set of them")
+    predict.add_argument("--temperature", type=float, help="sample at this temperature (default: the likeliest tokens)")
+    _add_job_flags(predict, [name for name in PREDICTING if name != "temperature"])
+    export.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
+    export.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="(default: that of training)")
+    export.add_argument("--overwrite", action="store_true", help="replace the model that is in --out")
+    export.add_argument("--no-check", dest="check", action="store_false", help="do not compare its loss with the run's")
+
     doctor = command("doctor", _doctor, "why your own script ran out of memory, or trains wrongly")
     doctor.add_argument("script", nargs="?", metavar="SCRIPT", help="a .py file or a notebook; it is read, never run")
     doctor.add_argument("--error", metavar="FILE", help="the error that it gave; - for standard input")
@@ -152,22 +193,37 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace | None:
     return arguments
 
 
+def _write_json(value: Any, file: TextIO) -> None:
+    """An iterator becomes a list that is written as it comes, an item a line."""
+    if not isinstance(value, Iterator):
+        print(json.dumps(value, indent=2), file=file)
+        return
+    before = "["
+    for item in value:
+        print(before, json.dumps(item), sep="\n  ", end="", file=file, flush=True)
+        before = ","
+    print("[]" if before == "[" else "\n]", file=file)
+
+
 def run(argv: Sequence[str]) -> int:
     try:
         arguments = _parse(argv)
         if arguments is None:
             return 2
+        stdout = sys.stdout
         with redirect_stdout(sys.stderr):  # whatever libraries and reward functions print
             outcome = arguments.run(arguments)
-            value = outcome.json() if arguments.json else None
-        if arguments.json:
-            print(json.dumps(value, indent=2))
-        else:
-            outcome.show(Console(highlight=False))
+            if arguments.json:
+                _write_json(outcome.json(), stdout)
+            else:
+                outcome.show(Console(file=stdout, highlight=False))
         return outcome.status
     except SnugtuneError as error:
         Console(stderr=True, soft_wrap=True).print(plain(str(error)))
         return error.exit_status
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt as interrupt:
         return getattr(interrupt, "exit_status", 130)
 

@@ -1,27 +1,103 @@
-"""A run's folder, opened from Python."""
+"""A run's folder, one of its checkpoints or an export, opened from Python."""
 
 import os
+from collections.abc import Callable, Iterator, Sized
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
+from snugtune.api import evaluation, exporting
+from snugtune.api.predicting import Predictor
+from snugtune.api.trained import Trained
 from snugtune.engine.folder import RunFolder
 from snugtune.model.source import read_json
-from snugtune.spec.errors import InputError
+from snugtune.spec.errors import InputError, nearest
+from snugtune.spec.job import Job
+from snugtune.spec.using import EVALUATING, HOLDING, PREDICTING
+
+Result = dict[str, Any]
 
 
 class Run:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+    """`memory`, `host_memory`, `dtype` and `quantize` may be given here for every call, or to a single call."""
+
+    def __init__(self, path: str | os.PathLike[str], **options: Any) -> None:
+        self.path, self._options = Path(path).expanduser(), _known(options, HOLDING, "Run")
         if not self.path.is_dir():
             raise InputError(f"There is no run at {self.path}. Give the folder that was `train`'s --out.")
+        self._folder = RunFolder(self.path.absolute())
+        self._held: tuple[list[Any], Predictor] | None = None
 
     @property
-    def metrics(self) -> list[dict[str, Any]]:
-        return RunFolder(self.path).lines()
+    def metrics(self) -> list[Result]:
+        return self._folder.lines()
 
     @property
-    def summary(self) -> dict[str, Any]:
-        return read_json(RunFolder(self.path).summary)
+    def summary(self) -> Result:
+        return read_json(self._folder.summary)
+
+    @cached_property
+    def _trained(self) -> Trained:
+        return Trained.at(self._folder.path)
+
+    def _job(self, options: dict[str, Any]) -> Job:
+        options = {name: value for name, value in (self._options | options).items() if value is not None}
+        return self._trained.job.but(**({"tune": "lora"} if options.get("quantize") == "nf4" else {}) | options)
+
+    def evaluate(self, data: Any = None, **options: Any) -> Result:
+        """`loss` and the task's other metrics, on `data` or else on the rows that the run held out."""
+        job = self._job(_known(options, EVALUATING, "evaluate"))
+        self.close()
+        return evaluation.evaluate(self._trained, data, job)
+
+    @overload
+    def predict(self, inputs: str, **options: Any) -> Result: ...  # type: ignore[overload-overlap]
+    @overload
+    def predict(self, inputs: Any, **options: Any) -> list[Result]: ...
+    def predict(self, inputs: Any, **options: Any) -> Result | list[Result]:
+        """For a text, its `text`, `label` or `score`; for a list, a frame or a file's Path, a list of those."""
+        results = list(self.predictions([inputs] if isinstance(inputs, str) else inputs, **options))
+        return results[0] if isinstance(inputs, str) else results
+
+    def predictions(
+        self, rows: Any, *, on_text: Callable[[str], None] | None = None, **options: Any
+    ) -> Iterator[Result]:
+        """The same, as they come, for more rows than memory holds. A string here names a file or a hub data set."""
+        options = _known(options, PREDICTING, "predict")
+        narrowed = any(options.get(name) is not None for name in ("top_p", "top_k"))
+        greedy = options.get("temperature") == 0 or (options.get("temperature") is None and not narrowed)
+        asked = {name: value for name, value in options.items() if value is not None}
+        job = self._job(
+            {"temperature": 1.0, "top_p": 1.0, "top_k": 0} | asked | ({"temperature": 1.0} if greedy else {})
+        )
+        if isinstance(rows, str) and os.path.lexists(rows):
+            rows = Path(rows)
+        elif isinstance(rows, Sized) and not isinstance(rows, str) and not len(rows):
+            return iter(())
+        holding = [getattr(job, name) for name in HOLDING]
+        if self._held is None or self._held[0] != holding:
+            self.close()
+            self._held = holding, Predictor(self._trained, job)
+        return self._held[1].predict(rows, job, 0.0 if greedy else job.temperature, on_text)
+
+    def export(
+        self, out: str | os.PathLike[str], *, dtype: str | None = None, overwrite: bool = False, check: bool = True
+    ) -> Result:
+        """Write one merged model that plain transformers loads. `dtype` is by default the one it was trained in."""
+        finished = self._trained.folder == self._folder.model and self._folder.summary.is_file()
+        return exporting.export(self._trained, Path(out), dtype, overwrite, check, self.summary if finished else {})
+
+    def close(self) -> None:
+        """Free the model that `predict` keeps loaded."""
+        if self._held:
+            self._held, (_, predictor) = None, self._held
+            predictor.unload()
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
+
+
+def _known(options: dict[str, Any], names: tuple[str, ...], taker: str) -> dict[str, Any]:
+    for name in options.keys() - set(names):
+        raise InputError(f'{taker} does not take "{name}".{nearest(name, names)} It takes {", ".join(names)}.')
+    return options

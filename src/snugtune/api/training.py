@@ -1,15 +1,15 @@
 """`snugtune train`: plan, load, train, save."""
 
 import copy
-import gc
 import json
-import traceback
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
+from snugtune.api.loading import loaded, within_budget
 from snugtune.api.planning import plan_inputs
+from snugtune.api.reporting import Reporter
 from snugtune.api.run import Run
 from snugtune.api.setup import Inputs, open_inputs
 from snugtune.data.format import end_tokens, export_template
@@ -18,8 +18,6 @@ from snugtune.engine.checkpoints import Checkpoints
 from snugtune.engine.folder import RunFolder
 from snugtune.engine.learner import Learner
 from snugtune.engine.loop import Loop
-from snugtune.engine.runner import Runner
-from snugtune.model.loading import load
 from snugtune.model.network import Network
 from snugtune.model.saving import save_model
 from snugtune.objectives import check_job, objective_for
@@ -65,14 +63,8 @@ def train(job: Job, plan: Plan | None = None) -> Run:
         if done:
             display.say(f"Resuming from update {done:,}.")
         device = hardware.device_for(report.planning.card)
-        with device.limited(report.budget_bytes, report.estimate.between_layers):
-            try:
-                _Training(inputs, report, folder, display, device).run(state)
-            except BaseException as error:
-                traceback.clear_frames(error.__traceback__)  # a notebook keeps the traceback, and with it the model
-                raise
-            finally:
-                gc.collect()
+        with within_budget(report, device):
+            _Training(inputs, report, folder, display, device).run(state)
     return Run(folder.path)
 
 
@@ -84,20 +76,6 @@ def _disk_needed(planning: Planning) -> int:
     return (kept + job.keep_best) * (estimator.trained + estimator.moments)
 
 
-def loaded(report: PlanReport, device: Device, say: Callable[[str], None]) -> Runner:
-    """The planned model with its weights, under the safety net."""
-    planning = report.planning
-
-    def smaller(plan: Plan) -> Plan | None:
-        free = min(planning.budget.card, hardware.card_memory(planning.card))
-        found = planning.search.below(plan, replace(planning.budget, card=free))
-        return found.plan if found else None
-
-    network = Network(planning.blueprint, device)
-    load(network, report.estimate.plan)
-    return Runner(network, smaller, say)
-
-
 @dataclass
 class _Training:
     inputs: Inputs
@@ -106,6 +84,7 @@ class _Training:
     display: Display
     device: Device
     track: Callable[[dict[str, Any]], None] = lambda line: None
+    reporter: Reporter = field(init=False)
 
     def say(self, message: str) -> None:
         self.display.say(message)
@@ -113,6 +92,7 @@ class _Training:
     def logged(self, line: dict[str, Any]) -> None:
         self.display.logged(line)
         self.track(line)
+        self.reporter.logged(line)
 
     def run(self, state: dict[str, Any] | None) -> None:
         data, folder, planning = self.inputs.data, self.folder, self.report.planning
@@ -125,10 +105,12 @@ class _Training:
             learner.rehearse([learner.objective.stand_in(shape) for shape in shapes])
         checkpoints = Checkpoints(folder, learner, self._saver(runner.network), data.fingerprint)
         loop = Loop(learner, data, checkpoints, self)
+        self.reporter = Reporter(data, runner.network, self.report, folder, resuming=state is not None)
         loop.start(state)
         folder.start(data.job, state)
         done = loop.progress.step
         with (
+            self.reporter.watching(loop, self.say),
             tracking(data.job, done, loop.progress.run) as self.track,
             self.display.training(done, loop.schedule.updates, self.device.peak),
         ):
@@ -138,7 +120,7 @@ class _Training:
         self.say(
             f"Done: {summary['steps']:,} updates at {summary['tokens_per_second']:,.0f} tokens/s, with a peak of "
             f"{show_size(summary['measured_peak_bytes'])} ({show_size(self.report.peak_bytes)} predicted). "
-            f"The model is in {folder.model}."
+            f"The model is in {folder.model}, and its report in {folder.path / 'report.html'}."
         )
 
     def _saver(self, network: Network) -> Any:

@@ -1,0 +1,66 @@
+"""What a loaded model says to examples: text, a label or a score."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from snugtune.data.example import Example
+from snugtune.data.format import PromptFormat
+from snugtune.data.pack import Pack
+from snugtune.engine.runner import Runner
+from snugtune.rollout.sampler import Sampling, sample
+
+_LEAD = 4  # tokens of the prompt that an answer is decoded after, since they decide its first space
+
+
+def scores(runner: Runner, examples: Sequence[Example]) -> list[Tensor]:
+    """For each example, a classifier's logits: (its sequences, labels)."""
+
+    def each(pack: Pack) -> Sequence[Tensor]:
+        return runner.network.scores(pack).cpu().split([len(example.branches) or 1 for example in pack.examples])
+
+    return runner.map(examples, each)
+
+
+def decoded(tokenizer: Any, format: PromptFormat, prompt: NDArray[np.int32], answer: Sequence[int]) -> str:
+    options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+    lead = prompt[-_LEAD:].tolist()
+    before, whole = (tokenizer.decode(tokens, **options) for tokens in (lead, [*lead, *answer]))
+    text = whole[len(before) :] if whole.startswith(before) else tokenizer.decode(list(answer), **options)
+    return text if format.kind == "text" else text.removeprefix(" ")  # the space after "Assistant:" is the form's
+
+
+def generate(
+    runner: Runner,
+    format: PromptFormat,
+    prompts: Sequence[NDArray[np.int32]],
+    sampling: Sampling,
+    key: tuple[int, ...] = (),
+    on_text: Callable[[str], None] | None = None,
+) -> list[dict[str, Any]]:
+    """`on_text` is handed the first prompt's answer piece by piece."""
+    written: list[int] = []
+    shown = 0
+
+    def text(index: int, tokens: Sequence[int]) -> str:
+        answer = [token for token in tokens if token not in sampling.end_tokens]
+        return decoded(runner.network.tokenizer, format, prompts[index], answer)
+
+    def show(so_far: str) -> None:
+        nonlocal shown
+        if on_text and len(so_far) > shown:
+            on_text(so_far[shown:])
+            shown = len(so_far)
+
+    def on_token(index: int, token: int) -> None:
+        if index == 0:
+            written.append(token)
+            show(text(0, written).rstrip("\ufffd"))  # a character may have bytes still to come
+
+    answers = sample(runner.network, prompts, sampling, runner, key=key, on_token=on_token if on_text else None)
+    results = [{"text": text(n, answer.tokens.tolist()), "ended": answer.ended} for n, answer in enumerate(answers)]
+    show(str(results[0]["text"]))
+    return results

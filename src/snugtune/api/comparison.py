@@ -1,0 +1,93 @@
+"""What the model makes of a few rows before its first update and after its last."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+from snugtune.api import answers
+from snugtune.data import cuts
+from snugtune.data.dataset import Data
+from snugtune.data.example import Example, Span
+from snugtune.engine.runner import Runner
+from snugtune.model import families
+from snugtune.model.network import Network
+from snugtune.report.plan import PlanReport
+from snugtune.rollout.sampler import Sampling
+from snugtune.spec.errors import DoesNotFit, TrainingStopped
+from snugtune.spec.sizes import MiB
+
+ROWS, AMONG = 4, 16  # the shortest of the first rows
+NEW_TOKENS, STREAMED_TOKENS = 48, 16  # where layers wait in host memory, every token copies them in
+OPENING = 24  # tokens of a plain text that the model goes on from
+_SPARE = 16 * MiB  # a cache this small is within any Plan's allowance for the allocator
+
+
+class Comparison:
+    def __init__(self, data: Data, network: Network, report: PlanReport) -> None:
+        self.data, self.network, self.report = data, network, report
+        rows = [] if data.job.eval_fraction == 0 else islice(data.held_out or data.whole, AMONG)
+        self.examples = sorted(sorted(rows, key=len)[:ROWS], key=lambda example: example.row)
+
+    def rows(self) -> list[dict[str, str]]:
+        """Each row's `prompt`, and what is `expected` of it where the data says."""
+        return [self._described(example) for example in self.examples]
+
+    def outputs(self) -> list[str]:
+        """Of the weights as they stand. There are fewer than rows where memory is short."""
+        runner = Runner(self.network)  # with no smaller Plan to go to: the run's own must stay as it is
+        try:
+            if not self.network.blueprint.classifier:
+                return self._generated(runner)
+            logits = answers.scores(runner, self.examples)
+        except (DoesNotFit, TrainingStopped):  # whatever is wrong, training itself will deal with it
+            return []
+        if not self.data.labels:
+            return ["chosen {:+.2f}, rejected {:+.2f}".format(*pair[:, 0].tolist()) for pair in logits]
+        best = [each[0].softmax(0).max(0) for each in logits]
+        return [f"{self.data.labels[index]} ({chance:.0%})" for chance, index in best]
+
+    def _generated(self, runner: Runner) -> list[str]:
+        network, report = self.network, self.report
+        prompts = [self._parts(example)[0].tokens for example in self.examples]
+        longest = max(map(len, prompts), default=0)
+        new = min(STREAMED_TOKENS if network.plan.streamed else NEW_TOKENS, self.data.job.max_new_tokens or NEW_TOKENS)
+        new = min(new, families.context_of(network.config) - longest)
+        room = max(report.peak_bytes - report.phases["evaluate"], _SPARE)
+        prompts = prompts[: room // (_cache_bytes(network) * (longest + new))]
+        if not prompts or new < 1:
+            return []
+        found = answers.generate(runner, self.data.format, prompts, Sampling(new, network.end_tokens, 0.0))
+        return [answer["text"] + " ..." * (not answer["ended"]) for answer in found]
+
+    def _parts(self, example: Example) -> tuple[Span, Span | None]:
+        """A prompt, and the answer that the data has for it."""
+        if not example.trained_tokens:
+            return example.trunk, None
+        branches = example.branches[:1] if self.data.task == "dpo" else example.branches[-1:]
+        whole = cuts.joined(example.trunk, *branches)
+        prompt, answer = cuts.last_answer(whole)
+        start = max(1, min(OPENING, len(whole) // 2))
+        return (prompt, answer) if len(prompt) > 1 else (cuts.part(whole, 0, start), cuts.part(whole, start))
+
+    def _described(self, example: Example) -> dict[str, str]:
+        def text(spans: Sequence[Span]) -> str:
+            return self.network.tokenizer.decode(cuts.joined(*spans).tokens.tolist(), skip_special_tokens=True).strip()
+
+        if self.network.blueprint.classifier:
+            pair = dict(zip(("chosen", "rejected"), example.branches, strict=False))
+            expected = "\n".join(f"{name}: {text([span])}" for name, span in pair.items())
+            return {
+                "prompt": example.query or text([example.trunk]),
+                "expected": expected or self.data.labels[example.label or 0],
+            }
+        prompt, answer = self._parts(example)
+        return {"prompt": example.query or text([prompt]), "expected": text([answer]) if answer else ""}
+
+
+def _cache_bytes(network: Network) -> int:
+    """Of one token's keys and values, in all layers; no fewer."""
+    config: Any = network.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    shared = getattr(config, "num_key_value_heads", None) or heads
+    return 2 * len(network.stack.stages) * shared * size * network.blueprint.dtype.itemsize

@@ -1,0 +1,100 @@
+"""`snugtune eval`: the metrics that training logs, on any rows."""
+
+from dataclasses import replace
+from math import ceil
+from typing import Any
+
+import torch
+
+from snugtune.api.loading import loaded, within_budget
+from snugtune.api.trained import Trained
+from snugtune.data.dataset import Data, Split
+from snugtune.engine import hardware
+from snugtune.engine.loop import in_batches
+from snugtune.model.adapter import Adapter
+from snugtune.model.loading import restore
+from snugtune.model.source import Source, open_source
+from snugtune.objectives import check_job, objective_for
+from snugtune.ops.device import Device
+from snugtune.planner.workload import Workload
+from snugtune.report.plan import PlanReport
+from snugtune.report.progress import Display
+from snugtune.spec.errors import InputError
+from snugtune.spec.job import PYTHON_OBJECT, Job
+
+_ENDLESS = 10**9  # updates: a stream must state a number, and no row is to be left out of the plan
+
+
+def evaluate(trained: Trained, rows: Any, job: Job) -> dict[str, Any]:
+    """With no `rows`, on those that the run held out."""
+    start = _start_of(trained) if job.task == "dpo" else None
+    _needs(job.reward, "reward function", "--reward file.py:function, or reward=")
+    check_job(job)
+    data, split = _open(trained, rows, job)
+    # Without a backward pass, three batches are about the work of one update.
+    workload = replace(Workload.of(data), updates=ceil((split.rows or 1) / (job.batch_size or 1) / 3))
+    # PPO is evaluated as GRPO is, by the reward of one answer a prompt, and so needs no value head.
+    report = trained.plan(job.but(tune="lora", task="grpo" if job.task == "ppo" else job.task), workload)
+    display = Display()
+    for note in (*(data.notes if rows is not None else ()), *report.notes):
+        display.say(note)
+    device = hardware.device_for(report.planning.card)
+    with within_budget(report, device):
+        metrics = _measure(trained, job, start, split, report, device, display)
+    return {"loss": metrics["loss"]} | metrics | {"rows": split.rows}
+
+
+def _measure(
+    trained: Trained, job: Job, start: Source | None, split: Split, report: PlanReport, device: Device, display: Display
+) -> dict[str, Any]:
+    # DPO's loss has a reference, so it retraces the run: the starting weights first, then the trained ones over them.
+    retraced = replace(report.planning.blueprint, job=job, source=start, trainable=True) if start else None
+    runner = loaded(report, device, display.say, retraced)
+    network = runner.network
+    network.tokenizer, network.end_tokens = trained.tokenizer, trained.end_tokens
+    objective = objective_for(network)
+    if retraced:
+        objective.begin(in_batches(split), runner)
+        restore(network, trained.folder)
+    return runner.evaluate(objective, in_batches(split))
+
+
+def _open(trained: Trained, rows: Any, job: Job) -> tuple[Data, Split]:
+    if rows is None:
+        rows = job.eval_data
+        if job.data is None or (rows is None and job.eval_fraction == 0):
+            raise InputError(f"{trained.folder} has no held-out rows. Name the rows to evaluate on with --data.")
+        _needs(rows or job.data, "data", "--data FILE, or data=")
+    if rows is not None:
+        data = trained.data(job.but(data=rows, eval_data=None, eval_fraction=0, max_steps=_ENDLESS))
+        if data.train.rows is None:
+            data.notes.append(f"The data is a stream, so only its first {data.whole.rows:,} rows are evaluated.")
+        return data, data.whole
+    data = trained.data(job)
+    if data.held_out is None:
+        raise InputError("This run had too few rows to hold any out. Name the rows to evaluate on with --data.")
+    return data, data.held_out
+
+
+def _needs(recorded: Any, what: str, how: str) -> None:
+    if isinstance(recorded, str) and recorded.startswith(PYTHON_OBJECT):
+        raise InputError(f"This run's {what} was a Python object, which it could not save. Give it with {how}.")
+
+
+def _start_of(trained: Trained) -> Source:
+    job = trained.job
+    why = "DPO's loss is measured against the model that the run started from"
+    if trained.source.record.get("exported"):
+        raise InputError(f"{why}, which an export does not keep. Evaluate the run itself.")
+    try:
+        start = open_source(job.model)
+    except InputError as error:
+        raise InputError(f"{why}, {job.model}, which cannot be read.\n{error}") from None
+    if start.adapter and trained.source.adapter:
+        # The saved adapter ends with a copy of the one that the run started from.
+        earlier, saved = Adapter(start.adapter), Adapter(trained.source.adapter)
+        name, rank = next(iter(earlier.ranks().items()))
+        kept = saved.factors(name)[0][job.lora_rank :][:rank] if saved.adapts(name) else torch.empty(0)
+        if not torch.equal(kept, earlier.factors(name)[0]):
+            raise InputError(f"{why}, {job.model}, which has changed since. Put back the model that was there.")
+    return start

@@ -1,0 +1,117 @@
+"""`snugtune predict`: a saved model, loaded once, answering rows a batch at a time."""
+
+import gc
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from snugtune.api import answers
+from snugtune.api.loading import loaded, smaller
+from snugtune.api.trained import Trained, replanned
+from snugtune.data.example import Example
+from snugtune.data.records import counted
+from snugtune.engine import hardware
+from snugtune.engine.loop import EVALUATION_ROWS, in_batches
+from snugtune.engine.runner import Runner
+from snugtune.ops.device import Device
+from snugtune.planner.workload import Workload
+from snugtune.report.plan import PlanReport
+from snugtune.report.progress import Display
+from snugtune.rollout.sampler import Sampling
+from snugtune.spec.job import Job
+
+NEW_TOKENS = 256
+_STEP = 128  # prompts are planned for in steps of this many tokens, so that a slightly longer one needs no new Plan
+
+
+@dataclass(frozen=True)
+class _Need:
+    longest: int = 0
+    rows: int = 0
+    new_tokens: int = 0
+
+    def __or__(self, other: "_Need") -> "_Need":
+        return _Need(*map(max, vars(self).values(), vars(other).values()))
+
+
+class Predictor:
+    """`job` says how the model is held: its budgets, dtype and quantisation."""
+
+    def __init__(self, trained: Trained, job: Job) -> None:
+        self.trained, self.display = trained, Display()
+        self.generates = job.task not in ("classify", "reward")
+        # Whatever its objective was, a model is used in one of two ways: a reward model is a classifier of one score.
+        self.job = job.but(task="sft" if self.generates else "classify", tune="lora", reward=None)
+        self._need = _Need()
+        self._ready: tuple[PlanReport, Device, Runner] | None = None
+
+    def predict(
+        self, rows: Any, job: Job, temperature: float, on_text: Callable[[str], None] | None = None
+    ) -> Iterator[dict[str, Any]]:
+        """`job` says how rows are read and sampled."""
+        most = job.max_new_tokens or NEW_TOKENS
+        need, cut = _Need(), 0
+        if isinstance(rows, os.PathLike):  # a bad row, or one too long to fit, is found before the first answer
+            need = self._needed(self.trained.inputs(rows, job), most)
+        for number, batch in enumerate(in_batches(self.trained.inputs(rows, job))):
+            report, device, runner = self._prepared(need | self._needed(batch, most))
+            with device.limited(report.budget_bytes, report.estimate.between_layers):
+                if self.generates:
+                    room = min(most, self.trained.context - max(map(len, batch)))
+                    sampling = Sampling(room, self.trained.end_tokens, temperature, job.top_p, job.top_k, job.seed)
+                    prompts = [example.trunk.tokens for example in batch]
+                    results = answers.generate(runner, self.trained.format, prompts, sampling, (number,), on_text)
+                else:
+                    results = self._scored(runner, batch)
+            cut += sum(example.cut for example in batch)
+            yield from results
+        if cut:
+            self.display.say(f"Cut {counted(cut, 'row')} to the length that this model takes.")
+
+    def _scored(self, runner: Runner, batch: Sequence[Example]) -> list[dict[str, Any]]:
+        logits, trained = [each[0] for each in answers.scores(runner, batch)], self.trained
+        if not trained.labels:
+            return [{"score": each.item()} for each in logits]
+        best = [each.softmax(0).max(0) for each in logits]
+        return [
+            {"label": trained.labels[index], "value": trained.label_values[index], "probability": chance.item()}
+            for chance, index in best
+        ]
+
+    def _needed(self, examples: Iterable[Example], new_tokens: int) -> _Need:
+        longest = rows = 0
+        for example in examples:
+            longest, rows = max(longest, len(example)), min(rows + 1, EVALUATION_ROWS)
+        context = self.trained.context
+        new_tokens = min(new_tokens, context - longest) * self.generates
+        return _Need(min(-(-longest // _STEP) * _STEP, context - new_tokens), rows, new_tokens)
+
+    def _prepared(self, need: _Need) -> tuple[PlanReport, Device, Runner]:
+        need |= self._need
+        if self._ready and need == self._need:
+            return self._ready
+        shapes = ((max(2, need.longest),),) * need.rows
+        workload = Workload(shapes, need.longest, need.rows, updates=1, new_tokens=need.new_tokens)
+        if self._ready:
+            report, device, runner = self._ready
+            report = replanned(report, workload)
+            runner.smaller = partial(smaller, report.planning)
+            runner.follow(report.estimate.plan)
+        else:
+            report = self.trained.plan(self.job, workload)
+            for note in report.notes:
+                self.display.say(note)
+            device = hardware.device_for(report.planning.card)
+            with device.limited(report.budget_bytes, report.estimate.between_layers):
+                runner = loaded(report, device, self.display.say)
+            runner.network.tokenizer = self.trained.tokenizer
+        self._need, self._ready = need, (report, device, runner)
+        return self._ready
+
+    def unload(self) -> None:
+        if self._ready:
+            device, self._ready = self._ready[1], None
+            gc.collect()  # layers and their stages refer to each other
+            device.release()

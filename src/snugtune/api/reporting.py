@@ -1,0 +1,96 @@
+"""What a run leaves for people to read: its answers before and after, and report.html, kept fresh as it trains."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from snugtune.api.comparison import Comparison
+from snugtune.data.dataset import Data
+from snugtune.engine.folder import RunFolder
+from snugtune.engine.loop import Loop
+from snugtune.model.loading import restore
+from snugtune.model.network import Network
+from snugtune.model.source import read_json
+from snugtune.report.data import describe
+from snugtune.report.page import Page
+from snugtune.report.plan import PlanReport
+from snugtune.spec.schedule import Schedule
+
+COMPARISON, PAGE = "comparison.json", "report.html"
+REFRESH_SECONDS = 20  # at the least; and never more than a hundredth of the time
+DESCRIBED_ROWS, DESCRIBED_TOKENS = 1000, 200_000
+SHOWN = 300  # characters, in a terminal
+
+
+class Reporter:
+    """Made while the network still has its starting weights."""
+
+    def __init__(self, data: Data, network: Network, report: PlanReport, folder: RunFolder, resuming: bool) -> None:
+        self.network, self.folder, self.comparison = network, folder, Comparison(data, network, report)
+        if resuming and (folder.path / COMPARISON).is_file():
+            rows = [row | {"after": None} for row in read_json(folder.path / COMPARISON)["rows"]]
+        else:
+            outputs = zip(self.comparison.rows(), self.comparison.outputs(), strict=False)
+            rows = [row | {"before": before, "after": None} for row, before in outputs]
+        limit = int(min(DESCRIBED_ROWS, 1 + DESCRIBED_TOKENS / data.sizes.mean_tokens))
+        updates = Schedule(data.job, data.train.rows).updates
+        self.page = Page(data.job, updates, report, describe(data, network.tokenizer, limit), rows)
+        self._due = 0.0
+
+    @contextmanager
+    def watching(self, loop: Loop, say: Callable[[str], None]) -> Iterator[None]:
+        """Around the loop's run, once the folder has been put in order."""
+        self._store()
+        if self.folder.metrics.is_file():
+            with self.folder.metrics.open("rb") as lines:
+                for line in lines:
+                    self.page.add(json.loads(line))
+        self._write("training")
+        try:
+            yield
+            self._finish(loop, say)
+        except BaseException:
+            self._write("stopped")
+            raise
+        self._write("finished")
+
+    def logged(self, line: dict[str, Any]) -> None:
+        self.page.add(line)
+        if time.monotonic() >= self._due:
+            self._write("training")
+
+    def _finish(self, loop: Loop, say: Callable[[str], None]) -> None:
+        rows, progress = self.page.comparison, loop.progress
+        if loop.job.keep_best and progress.best_step not in (None, progress.step):
+            self.page.kept = progress.best_step
+        if not rows:
+            return
+        if self.page.kept is not None:
+            restore(self.network, self.folder.model)
+        for row, after in zip(rows, self.comparison.outputs(), strict=False):
+            row["after"] = after
+        self._store()
+        if rows[0]["after"] is not None:
+            say(
+                "\n".join(
+                    f"{name.capitalize() + ':':8}{_line(rows[0][name])}" for name in ("prompt", "before", "after")
+                )
+            )
+
+    def _store(self) -> None:
+        if self.page.comparison:
+            self.folder.write(COMPARISON, json.dumps({"rows": self.page.comparison}, indent=2) + "\n")
+
+    def _write(self, status: str) -> None:
+        started = time.monotonic()
+        page = self.page.render(status, self.network.device.peak(), self.folder.path / "samples.jsonl")
+        with suppress(OSError):  # a full disk is told of by the next checkpoint, which can stop the run safely
+            self.folder.write(PAGE, page)
+        self._due = time.monotonic() + max(REFRESH_SECONDS, 100 * (time.monotonic() - started))
+
+
+def _line(text: str) -> str:
+    words = " ".join(text.split())
+    return words if len(words) <= SHOWN else words[:SHOWN] + " ..."

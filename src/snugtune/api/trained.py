@@ -1,0 +1,90 @@
+"""A saved model with the job that made it: what `eval`, `predict` and `export` start from."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from snugtune.api.planning import plan_workload
+from snugtune.data.dataset import Data, open_data, open_inputs
+from snugtune.data.example import Example
+from snugtune.data.format import PromptFormat
+from snugtune.model import families
+from snugtune.model.source import RECORD, Source, open_source, saved_model
+from snugtune.planner.workload import Workload
+from snugtune.report.plan import PlanReport
+from snugtune.spec.errors import DoesNotFit, InputError
+from snugtune.spec.job import Job
+
+
+@dataclass(frozen=True)
+class Trained:
+    folder: Path
+    source: Source
+
+    @classmethod
+    def at(cls, path: Path) -> "Trained":
+        folder = saved_model(path)
+        if not (folder / RECORD).is_file():
+            raise InputError(
+                f"{path} holds no model that snugtune trained. Give the folder that was `train`'s --out, or one of "
+                "its checkpoints."
+            )
+        return cls(folder, open_source(str(folder)))
+
+    @cached_property
+    def job(self) -> Job:
+        """As it was trained, less what was only true of that machine."""
+        return Job.read(**self.source.record["job"] | dict.fromkeys(("memory", "host_memory", "gpu", "gpus")))
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self.source.tokenizer()
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return tuple(self.source.record["labels"])
+
+    @property
+    def label_values(self) -> tuple[Any, ...]:
+        return tuple(self.source.record["label_values"])
+
+    @property
+    def end_tokens(self) -> tuple[int, ...]:
+        return tuple(self.source.record["end_tokens"])
+
+    @property
+    def format(self) -> PromptFormat:
+        return PromptFormat(**self.source.record["format"])
+
+    @property
+    def context(self) -> int:
+        return families.context_of(self.source.config)
+
+    def _reading(self) -> dict[str, Any]:
+        return {"context": self.context, "encoder": families.is_encoder(self.source.config), "format": self.format}
+
+    def data(self, job: Job) -> Data:
+        """`job`'s data, in the form and with the labels of training."""
+        return open_data(job, self.tokenizer, labels=self.labels, label_values=self.label_values, **self._reading())
+
+    def inputs(self, rows: Any, job: Job) -> Iterator[Example]:
+        return open_inputs(rows, job, self.tokenizer, **self._reading())
+
+    def plan(self, job: Job, workload: Workload) -> PlanReport:
+        """For this machine, with nothing to train."""
+        shape: dict[str, Any] = {"labels": self.labels, "vocabulary": len(self.tokenizer), "trainable": False}
+        return _fitting(plan_workload(job, self.source, workload, None, notes=[], **shape))
+
+
+def replanned(report: PlanReport, workload: Workload) -> PlanReport:
+    """For other work by a model that is already loaded, and so counts as memory in use."""
+    planning = replace(report.planning, workload=workload)
+    return _fitting(PlanReport(planning, planning.verdict()))
+
+
+def _fitting(report: PlanReport) -> PlanReport:
+    if not report.fits:
+        raise DoesNotFit(report.short())
+    return report

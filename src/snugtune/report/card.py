@@ -1,0 +1,90 @@
+"""The model card of an export. It names no path of the machine that made it."""
+
+import html
+import json
+import re
+from pathlib import PureWindowsPath
+from typing import Any
+
+import yaml
+
+from snugtune.model.families import is_encoder
+from snugtune.model.source import Source
+from snugtune.report.text import plain
+
+_METHODS = {
+    "sft": "supervised fine-tuning",
+    "classify": "classification",
+    "reward": "reward modelling on pairs of answers",
+    "dpo": "direct preference optimisation",
+    "ppo": "PPO",
+    "grpo": "GRPO",
+}
+_SETTINGS = ("batch_size", "learning_rate", "schedule", "beta", "max_length", "seed")
+_CHAT = '[{"role": "user", "content": "..."}]'
+
+
+def public_name(name: str) -> str:
+    """A hub id as it is; of a folder, which a run records by its absolute path, only the last part."""
+    path = PureWindowsPath(name)  # it reads both kinds of separator
+    return path.name if path.anchor else name
+
+
+def model_card(source: Source, dtype: str, name: str, summary: dict[str, Any]) -> str:
+    """`summary` is the run's, where it describes these very weights."""
+    record, base = source.record, source.base if source.adapter else source.record["job"]["model"]
+    job, scores = record["job"], record["task"] in ("classify", "reward")
+    tag = "text-classification" if scores else "text-generation"
+    front = {"library_name": "transformers", "pipeline_tag": tag, "tags": ["snugtune", record["task"]]}
+    if public_name(base) == base:
+        front["base_model"] = base
+    over = ", merged into the dequantised 4-bit base" if record["quantize"] != "none" else ", merged"
+    facts = {
+        "trained": "every weight" if job["tune"] == "full" else f"LoRA of rank {job['lora_rank']}{over}",
+        "dtype": dtype,
+        **{setting: job[setting] for setting in _SETTINGS},
+        "updates": summary.get("final_step"),
+        "rows": summary.get("rows"),
+        **{key: f"{value:.4f}" for key, value in summary.items() if key[:5] == "eval_" and isinstance(value, float)},
+    }
+    sections = [
+        f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
+        f"# {_text(name)}",
+        f"{_text(public_name(base))}, trained for {_METHODS[record['task']]} with snugtune. "
+        "The base model's licence applies.",
+        f"## Use\n\n```python\n{_usage(source, tag, name)}\n```",
+        "## Training\n\n" + _table(("Setting", "Value"), {k: v for k, v in facts.items() if v is not None}),
+    ]
+    if record["labels"]:
+        values = dict(zip(record["labels"], record["label_values"], strict=True))
+        sections.append("## Labels\n\n" + _table(("Label", "Value in the training data"), values))
+    return "\n\n".join(sections) + "\n"
+
+
+def _usage(source: Source, tag: str, name: str) -> str:
+    record, encoder = source.record, is_encoder(source.config)
+    lines = ["from transformers import pipeline", "", f'model = pipeline("{tag}", {json.dumps(name)})']
+    chat, rewards = record["format"]["kind"] != "text", record["task"] == "reward"
+    if tag == "text-generation":
+        given = _CHAT if chat else '"..."'
+        return "\n".join([*lines, f"print(model({given}, max_new_tokens=256))"])
+    options = ', function_to_apply="none"' * rewards
+    if chat:
+        messages = _CHAT[:-1] + ', {"role": "assistant", "content": "..."}]' if rewards else _CHAT
+        lines.append(f"text = model.tokenizer.apply_chat_template({messages}, tokenize=False){'.rstrip()' * rewards}")
+        options += ", add_special_tokens=False"
+    else:
+        ends = " + model.tokenizer.eos_token" * (rewards and not encoder)
+        lines.append(f'text = "..."{ends}')
+    return "\n".join([*lines, f"print(model(text{options}))"])
+
+
+def _table(heads: tuple[str, str], rows: dict[str, Any]) -> str:
+    lines = [heads, ("---", "---"), *((_text(key), _text(value)) for key, value in rows.items())]
+    return "\n".join(f"| {left} | {right} |" for left, right in lines)
+
+
+def _text(value: Any) -> str:
+    """Never Markdown or HTML."""
+    words = " ".join(plain(str(value)).plain.split())
+    return re.sub(r"[\\`*\[\]|~]|\b_|_\b", r"\\\g<0>", html.escape(words, quote=False))

@@ -1,0 +1,39 @@
+"""What `eval`, `predict` and `export` show in a terminal."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from snugtune.report.text import plain
+from snugtune.spec.sizes import show_size
+
+
+def show_evaluation(metrics: dict[str, Any], console: Console) -> None:
+    figures = [f"{name.replace('_', ' ')} {value:.4f}" for name, value in metrics.items() if isinstance(value, float)]
+    console.print(Text(f"{metrics['rows']:,} {'row' if metrics['rows'] == 1 else 'rows'}: {', '.join(figures)}"))
+
+
+def show_predictions(predictions: Callable[..., Iterable[dict[str, Any]]], console: Console, single: bool) -> None:
+    """A label or a score is a line. A `single` text is shown as it is written; each of many has a rule above it."""
+
+    def write(text: str) -> None:  # not through the console, which would wrap lines and expand tabs
+        print(plain(text).plain, end="", file=console.file, flush=True)
+
+    for row, result in enumerate(predictions(on_text=write if single else None), 1):
+        if "label" in result:
+            write(f"{' '.join(result['label'].split())}\t{result['probability']:.4f}")
+        elif "score" in result:
+            write(f"{result['score']:.4f}")
+        elif not single:
+            console.rule(f"Row {row:,}", align="left", style="dim")
+            write(result["text"])
+        write("\n")
+
+
+def show_export(result: dict[str, Any], console: Console) -> None:
+    text = f"Exported {show_size(result['bytes'])} in {result['dtype']} to {result['out']}."
+    if "merged_loss" in result:
+        text += f" On a few rows its loss is {result['merged_loss']:.4f}, and the run's {result['run_loss']:.4f}."
+    console.print(plain(text), soft_wrap=True)
