@@ -20,6 +20,7 @@ _ROLES = {
     }.items()
     for name in names.split()
 }
+_PLAIN_ROLES = ("user", "assistant", "system", "human", "gpt")
 WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
@@ -40,6 +41,10 @@ def read_chat(messages: list[Any]) -> Chat:
 def _message(given: Any, number: int) -> Message:
     if not isinstance(given, dict):
         raise BadRow(f"message {number} is {kind_of(given)}", 'Write it as {"role": ..., "content": ...}')
+    speaker, content = given.get("role", given.get("from")), given.get("content", given.get("value"))
+    # Nearly every message is this simple, and a million chats hold several million.
+    if len(given) == 2 and speaker in _PLAIN_ROLES and type(content) is str and content.strip():
+        return {"role": _ROLES[speaker], "content": content}
     # Parquet gives every message every key, with nulls.
     given = {column_key(key): value for key, value in given.items() if value is not None}
     speaker = given.get("role", given.get("from"))

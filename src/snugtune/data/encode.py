@@ -25,7 +25,7 @@ class RowEncoder:
     def __init__(self, tokenizer: Any, task: Task, format: PromptFormat, limits: Limits, encoder: bool) -> None:
         self.tokenizer, self.task, self.format, self.limits, self.is_encoder = tokenizer, task, format, limits, encoder
         self.tokens = tokens_of(tokenizer)
-        self._sound: set[tuple[Any, ...]] = set()
+        self._sound: set[tuple[str, ...]] = set()  # orders of roles that the template has accepted
         end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self._closing = self.tokens.closing if encoder or task == "classify" else end
         # Stands in where a sequence would be empty, or two answers would have no token before them.
@@ -59,16 +59,16 @@ class RowEncoder:
         if self._is_chat(row):
             fixed, each = self.template.overhead
             extra = fixed + each * (len(messages) or 3)
-            shape = tuple([(message["role"], "tool_calls" in message) for message in messages])
+            shape = tuple(["tool" if "tool_calls" in message else message["role"] for message in messages])
             # A template can make anything of tools. Other chats it refuses for the order of their roles alone.
-            if row.tools or any(calls or role == "tool" for role, calls in shape):
+            if row.tools or "tool" in shape:
                 extra += max(_bytes(text) for text, _ in self._texts(row)) - prompt - max(sizes, default=0)
             elif shape not in self._sound:
                 self._texts(row)
                 if len(self._sound) < 10_000:
                     self._sound.add(shape)
             if self.task == "sft" and len(shape) > 2 and self.template.rewrites:
-                sequences = sum(role == "assistant" for role, _ in shape)
+                sequences = sum(map(is_trained, messages))
         longest = prompt + max(sizes, default=0) + extra
         total = 1 + (min(longest, self.limits.length) - 1) * sequences
         if len(sizes) == 2:
@@ -181,7 +181,7 @@ def _bytes(part: Part | None) -> int:
     if isinstance(part, str):
         return len(part) if part.isascii() else len(part.encode())
     if isinstance(part, list):
-        return sum([_bytes(m["content"] if len(m) == 2 else as_json(m)) for m in part])
+        return _bytes("".join([m["content"] if len(m) == 2 else as_json(m) for m in part]))
     return len(part) if part else 0
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from snugtune.data.cuts import Limits
 from snugtune.data.example import Example
 from snugtune.data.rows import Row
-from snugtune.data.store import Store
+from snugtune.data.store import Store, identical
 from snugtune.spec.sizes import MiB
 
 Shape = tuple[int, ...]  # lengths of a trunk and its branches
@@ -63,7 +63,7 @@ class Lengths:
         if example.cut:
             self.cut += 1
             self.first_cut = min(self.first_cut or row.number, row.number)
-            if len(row.answers) == 2 and repr(row.answers[0]) != repr(row.answers[1]):
+            if len(row.answers) == 2 and not identical(row):
                 self.made_identical += np.array_equal(example.branches[0].tokens, example.branches[1].tokens)
         return example
 

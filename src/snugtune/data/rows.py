@@ -1,7 +1,6 @@
 """A record's cells, checked and brought to the few shapes that become tokens."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from snugtune.data.records import BadRow, column_key, is_missing, kind_of, plain
 from snugtune.spec.job import SAMPLING_TASKS, Task
 
 Part = str | Chat | Span
-_NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(?:[.,](\d+))?")
+_NUMBER = re.compile(r"(-?(?:0|[1-9]\d{0,17}))(?:[.,](\d+))?")
 
 
 class Row(NamedTuple):
@@ -29,8 +28,8 @@ class Row(NamedTuple):
     label_name: str | None = None
     columns: dict[str, Any] | None = None
 
-    def chats(self) -> Iterator[Chat]:
-        return (part for part in (self.prompt, *self.answers) if isinstance(part, list))
+    def chats(self) -> list[Chat]:
+        return [part for part in (self.prompt, *self.answers) if isinstance(part, list)]
 
 
 @dataclass(frozen=True)
@@ -165,8 +164,8 @@ class RowReader:
         if not text:
             raise self._empty(cells, key)
         number = _NUMBER.fullmatch(text)
-        if number and not (number[2] or "").strip("0") and not re.search(r",\d{3}$", text):
-            return int(re.split("[.,]", text)[0])
+        if number and not (number[2] or "").strip("0") and text[-4:] != ",000":
+            return int(number[1])
         if isinstance(value, float) or (number and "." in text):
             raise BadRow(f"the label {quoted(text)} is not a whole number", "Use whole numbers or words for classes")
         return text

@@ -1,19 +1,22 @@
 """The one scan of a source: each row is checked, bounded and put on disk, where any of them can be read back."""
 
 import hashlib
+import io
 import pickle
+import re
 import tempfile
 import threading
 import weakref
 from array import array
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from snugtune.data.encode import RowEncoder
 from snugtune.data.example import Span
 from snugtune.data.records import BadRow, Record, Records, TooLarge, counted
 from snugtune.data.rows import Row, RowReader
 from snugtune.spec.errors import InputError
+from snugtune.spec.sizes import KiB
 
 _COUNT_FAULTS_WITHIN = 200_000  # rows after the first fault, so that a large file is refused as quickly as a small one
 
@@ -78,7 +81,7 @@ class Store:
 
     def __init__(self, name: str, checker: Checker, records: Records) -> None:
         self.name = name
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the store)
+        self._file = tempfile.TemporaryFile(buffering=32 * KiB)  # noqa: SIM115 (it lives as long as the store)
         weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()
         self._ends = array("q", [0])
@@ -86,20 +89,24 @@ class Store:
         self.digests = bytearray()  # 8 bytes a row, of its text alone
         self.identical = self.with_special = 0
         self.has_chats = False
-        content, special, end = hashlib.sha256(), checker.encoder.tokens.special, 0
+        content, end = hashlib.sha256(), 0
+        special = re.compile(checker.encoder.tokens.special.pattern.encode())
         for row, longest, total, label in checker.good(records, count_rest=True):
-            text = _written(row)
-            digest = hashlib.blake2b(text.encode(), digest_size=8).digest()
-            content.update(digest + repr(row[4:]).encode())
+            try:
+                text, rest = _written(row[1:4]), _written(row[4:])
+            except (pickle.PicklingError, TypeError, AttributeError) as error:
+                raise InputError(f"{name}, row {row.number}: a cell is not plain data ({error}).\nRemove it.") from None
+            digest = hashlib.sha256(text).digest()[:8]
+            content.update(digest + rest)
             self.digests += digest
             self.with_special += special.search(text) is not None
-            self.identical += len(row.answers) == 2 and _key(row.answers[0]) == _key(row.answers[1])
+            self.identical += len(row.answers) == 2 and identical(row)
             self.has_chats |= isinstance(row.prompt, list)
             self.longest.append(longest)
             self.total.append(total)
             self.labels.append(label)
             try:
-                end += self._file.write(pickle.dumps(tuple(row), pickle.HIGHEST_PROTOCOL))
+                end += self._file.write(row.number.to_bytes(8) + text + rest)
             except OSError as error:
                 folder = tempfile.gettempdir()
                 raise InputError(
@@ -119,16 +126,21 @@ class Store:
     def __getitem__(self, index: int) -> Row:
         with self._lock:
             self._file.seek(self._ends[index])
-            written = self._file.read(self._ends[index + 1] - self._ends[index])
-        return Row(*pickle.loads(written))
+            written = io.BytesIO(self._file.read(self.size_on_disk(index)))
+        return Row(int.from_bytes(written.read(8)), *pickle.load(written), *pickle.load(written))
 
     def size_on_disk(self, index: int) -> int:
         return self._ends[index + 1] - self._ends[index]
 
 
-def _key(part: object) -> object:
-    return (part.tokens.tobytes(), part.trained.tobytes()) if isinstance(part, Span) else part
+def _written(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    pickler = pickle.Pickler(buffer, protocol=5)
+    pickler.fast = True  # no references to objects met before, so equal values give equal bytes
+    pickler.dump(value)
+    return buffer.getvalue()
 
 
-def _written(row: Row) -> str:
-    return repr((_key(row.prompt), *map(_key, row.answers), row.tools))
+def identical(pair: Row) -> bool:
+    chosen, rejected = pair.answers
+    return _written(chosen) == _written(rejected) if isinstance(chosen, Span) else chosen == rejected
