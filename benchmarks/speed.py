@@ -4,7 +4,8 @@
     python benchmarks/speed.py qwen3 --sweep        # also try other Plans within the same budget
     python benchmarks/speed.py small                # fits a CPU
 
-Each takes the Plan that a long run would get, since nine updates would not repay compiling. The first three updates are not timed.
+Each takes the Plan that a long run would get, since nine updates would not repay compiling.
+The first three updates are not timed.
 """
 
 import argparse

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import tiny
@@ -27,7 +29,7 @@ def visible(forest):
     seen = torch.zeros(len(forest.ends), len(forest.ends), dtype=torch.bool)
     for tree in forest.trees:
         trunk = list(range(tree[0], tree[1]))
-        for path in [trunk + list(range(a, b)) for a, b in zip(tree[1:], tree[2:], strict=False)] or [trunk]:
+        for path in [trunk + list(range(a, b)) for a, b in pairwise(tree[1:])] or [trunk]:
             places = torch.from_numpy(forest.positions[path]) if len(set(forest.positions[path])) == 1 else None
             order = torch.arange(len(path))
             apart = order[:, None] - order

@@ -53,7 +53,9 @@ def train(job: Job, plan: Plan | None = None) -> Run:
         if done == updates and folder.summary.exists():
             display.say(f"The run in {folder.path} is finished. Raise epochs or max_steps to extend it.")
             return Run(folder.path)
-        report = plan_inputs(inputs, earlier=plan or (Plan(**state["plan"]) if state else None))
+        if state and all(state["job"][name] == getattr(job, name) for name in ("epochs", "max_steps")):
+            plan = plan or Plan(**state["plan"])  # a run that is extended may repay another
+        report = plan_inputs(inputs, earlier=plan)
         for note in report.notes:
             display.say(note)
         if not report.fits:

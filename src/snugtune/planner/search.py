@@ -158,7 +158,9 @@ class Search:
         search = replace(self, floor=plan, may_compile=plan.compiled)
         failed, smallest = self.estimator(plan), search.smallest(budget.host)
         room = failed.peak - smallest.peak
-        if room <= 0:
-            return None
+        if room <= 0:  # another phase sets the peak, but the passes may still shrink
+            return (
+                smallest if smallest.phases != failed.phases and smallest.plan.recomputed >= plan.recomputed else None
+            )
         target = min(budget.card, failed.peak - max(room // 4, min(room // 2, 256 * MiB), 1))
         return search._fastest(replace(budget, card=target), plan.compiled) or smallest

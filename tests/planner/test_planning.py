@@ -1,0 +1,129 @@
+import json
+import subprocess
+import sys
+from itertools import pairwise
+
+import jobs
+import pytest
+import tiny
+import torch
+
+import snugtune
+from snugtune import cli
+from snugtune.engine import hardware
+from snugtune.planner.estimate import Estimator
+from snugtune.planner.profile import Profiler
+from snugtune.planner.search import Budget
+from snugtune.planner.tracer import Tracer
+from snugtune.planner.workload import Workload
+from snugtune.spec.cards import Card
+from snugtune.spec.plan import Plan
+from snugtune.spec.sizes import GiB
+
+B = {"task": "dpo", "max_length": 4096, "max_prompt_length": 1380, "lora_dropout": 0.05}
+C = {"task": "classify", "labels": 7, "max_length": 512, "batch_size": 128, "quantize": "nf4", "lora_rank": 4}
+PROMISES = {
+    "B": ("google/gemma-2-2b", B | {"gpu": "a100-40gb", "memory": "10GiB"}),
+    "C": ("google/gemma-2b", C | {"gpu": "a100-40gb", "memory": "10GiB"}),
+    "D": ("tiiuae/falcon-7b-instruct", {"gpu": "v100-16gb", "host_memory": "12GiB", "batch_size": 16}),
+    "E on 80 GB": ("dicta-il/dictalm2.0", {"tune": "full", "gpu": "a100-80gb", "host_memory": "32GiB"}),
+    "E on 24 GB": ("dicta-il/dictalm2.0", {"tune": "full", "gpu": "rtx4090", "host_memory": "120GiB"}),
+    "8B in 4 GiB": ("meta-llama/Llama-3.1-8B", {"gpu": "h100", "memory": "4GiB"}),
+    "8B, whole context": ("meta-llama/Llama-3.1-8B", {"quantize": "nf4", "max_length": 131072, "gpu": "rtx4090"}),
+    "70B": ("meta-llama/Llama-3.1-70B", {"quantize": "nf4", "gpu": "rtx4090"}),
+    "a mixture": ("Qwen/Qwen3-30B-A3B", {"quantize": "nf4", "gpu": "rtx4090"}),
+}
+
+
+def plan(shared, model, **fields):
+    return snugtune.plan(**{"model": shared / "models" / model, "max_length": 2048, "host_memory": "64GiB"} | fields)
+
+
+@pytest.mark.parametrize("name", PROMISES)
+def test_the_promised_jobs_fit_without_a_change_to_the_job(name, shared):
+    model, fields = PROMISES[name]
+    report = plan(shared, model, **fields)
+    assert report.fits and report.peak_bytes <= report.budget_bytes
+    assert sum(report.parts.values()) == max(report.phases.values()) == report.peak_bytes
+    assert report.settings["dtype"] == ("float16" if name == "D" else "bfloat16")
+    assert report.planning.blueprint.job.quantize == fields.get("quantize", "none")
+
+
+@pytest.mark.parametrize(
+    ("family", "task", "fields"),
+    [
+        ("llama", "sft", {}),
+        ("llama", "sft", {"quantize": "nf4", "lora_dropout": 0.1}),
+        ("gemma2", "dpo", {"tune": "full"}),
+        ("falcon", "reward", {}),
+        ("bert", "classify", {"tune": "full"}),
+    ],
+)
+def test_the_peak_put_together_from_one_layer_is_that_of_the_whole_real_step(family, task, fields, tiny_model):
+    learner = tiny.learner(tiny_model(family, num_hidden_layers=8), task, **fields)
+    shapes = ((150, 60, 40), (100, 50, 20)) if task in ("dpo", "reward") else ((250,), (170,))
+    examples = [learner.objective.stand_in(shape) for shape in shapes]
+    cpu = Card("cpu", GiB, (0, 0), 1e11, 1e10, 1e10, 0)
+    estimator = Estimator(Profiler(learner.network.blueprint, (0, 0)), Workload(shapes, 210, 2, 1), cpu)
+    for rung in (Plan(420, 64), Plan(420, 64, 5), Plan(420, 64, 8), Plan(420, 64, 8, tile=100)):
+        learner.runner.follow(rung)
+        with Tracer("cpu") as tracer:
+            learner.gradient(examples)
+        estimate = estimator(rung)
+        resting = estimate.parts["weights"] + estimate.parts["gradients"] + estimate.parts["optimizer"]
+        predicted = estimate.phases["train"] - resting - estimate.parts["overhead"]
+        assert predicted == pytest.approx(tracer.peak, rel=0.1), rung
+
+
+def test_less_memory_is_never_faster_and_never_over_budget(shared):
+    search = plan(shared, "Qwen/Qwen3-8B", gpu="a100-80gb").planning.search
+    found = {size: search.fastest(Budget(size * GiB, 64 * GiB)) for size in (70, 30, 20, 12, 5)}
+    assert all(estimate.peak <= size * GiB for size, estimate in found.items())
+    seconds = [estimate.seconds for estimate in found.values()]
+    assert all(more <= 1.03 * less for more, less in pairwise(seconds))
+    assert seconds[0] < seconds[-1] and not found[70].plan.recomputed and found[5].plan.streamed
+
+
+def test_each_step_down_is_smaller_and_brings_nothing_back_to_the_card(shared):
+    report = plan(shared, "meta-llama/Llama-3.2-1B", gpu="t4")
+    steps = [report.estimate]
+    while smaller := report.planning.search.below(steps[-1].plan, report.planning.budget):
+        assert smaller.peak < steps[-1].peak and smaller.plan.streamed >= steps[-1].plan.streamed
+        steps.append(smaller)
+    assert 5 < len(steps) < 40 and steps[-1].plan.streamed == 16
+
+
+def test_a_job_that_does_not_fit_says_why_and_offers_changes_that_do(shared, capsys):
+    model = shared / "models/meta-llama/Llama-3.1-8B"
+    flags = f"plan --model {model} --max-length 2048 --gpu t4 --host-memory 4GiB --json"
+    assert cli.run(flags.split()) == 1
+    answer = json.loads(capsys.readouterr().out)
+    assert not answer["fits"] and "Host memory" in answer["obstacle"] and answer["other_cards"]["h100"]["fits"]
+    (option,) = (change["option"] for change in answer["changes"] if "nf4" in change["option"])
+    assert cli.run(f"{flags} {option}".split()) == 0
+
+
+def test_a_containers_limit_counts(tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text(f"{3 * GiB}\n")
+    (tmp_path / "memory.stat").write_text(f"anon {3 * GiB}\nfile 5\n")
+    free = hardware.host_memory()
+    monkeypatch.setattr(hardware, "_CGROUPS", [(tmp_path, "memory.max", "anon")])
+    assert hardware.host_memory() == pytest.approx(hardware.psutil.Process().memory_info().rss, rel=0.01) != free
+
+
+@pytest.mark.skipif(torch.cuda.is_available() or sys.platform != "linux", reason="measures a CPU process on Linux")
+def test_on_a_cpu_the_budget_holds_and_the_prediction_is_within_a_tenth(tiny_model, tmp_path):
+    model = tiny_model(hidden_size=128, intermediate_size=1024, num_hidden_layers=12, max_position_embeddings=2048)
+    data = jobs.write(tmp_path / "rows.jsonl", [{"text": "ab" * 750}])
+    flags = f"train --model {model} --data {data} --dtype float32 --max-steps 1 --eval-fraction 0 --json --out"
+
+    def summary(*more):
+        command = [sys.executable, "-m", "snugtune", *flags.split(), tmp_path / str(len(more)), *more]
+        return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+
+    roomy = summary()
+    budget = int(0.75 * roomy["predicted_peak_bytes"])
+    tight = summary("--memory", str(budget))
+    assert tight["measured_peak_bytes"] <= budget < roomy["measured_peak_bytes"]
+    for run in (roomy, tight):
+        assert run["predicted_peak_bytes"] == pytest.approx(run["measured_peak_bytes"], rel=0.1)

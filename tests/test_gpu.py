@@ -1,0 +1,102 @@
+"""What only a card can show. Run with `pytest -m gpu`."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import jobs
+import pytest
+import tiny
+import torch
+
+import snugtune
+from snugtune.engine import hardware
+from snugtune.engine.learner import Learner
+from snugtune.spec.plan import Plan
+
+pytestmark = pytest.mark.gpu
+EVERY_RUNG = Plan(130, 16, 3, 2, 2, 64, True, True, True)
+WIDE = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8, "max_position_embeddings": 4096}
+
+
+@pytest.fixture
+def card():
+    yield hardware.device_for(hardware.this_card())
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("plan", [Plan(), EVERY_RUNG], ids=["plain", "every rung"])
+@pytest.mark.parametrize(
+    ("family", "task", "fields"),
+    [
+        ("llama", "sft", {"quantize": "nf4"}),
+        ("mistral", "sft", {"tune": "full"}),
+        ("gemma2", "dpo", {}),
+        ("falcon", "reward", {}),
+        ("qwen3_moe", "sft", {}),
+        ("modernbert", "classify", {}),
+    ],
+)
+def test_the_card_gives_the_cpus_gradient(family, task, fields, plan, compiled, card, tiny_model):
+    if compiled and card.capability < (8, 0):
+        pytest.skip("cards before Ampere run uncompiled")
+    reference = tiny.learner(tiny_model(family), task, **fields)
+    plan = replace(
+        plan, compiled=compiled, host_embeddings=plan.host_embeddings and reference.network.can_host_embeddings()
+    )
+    learner = tiny.learner(tiny_model(family), task, plan, card, **fields)
+    learner.rehearse(tiny.rows(task))
+    assert learner.network.plan == plan
+    tiny.assert_same(*(tiny.gradient(each, tiny.rows(task))[1] for each in (learner, reference)), 2e-3)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adamw_8bit"])
+@pytest.mark.parametrize("dtype", ["auto", "float16"])
+def test_state_in_host_memory_takes_the_same_steps(optimizer, dtype, card, tiny_model):
+    dtype = str(hardware.dtype_for(snugtune.Job(model="m", dtype=dtype), hardware.this_card())).removeprefix("torch.")
+
+    def losses(plan):
+        learner, found = (
+            tiny.learner(tiny_model(**WIDE), "sft", plan, card, tune="full", optimizer=optimizer, dtype=dtype),
+            [],
+        )
+        for _ in range(4):
+            found.append(learner.gradient(tiny.rows("sft")))
+            learner.apply(found[-1]["grad_norm"], 1e-5)
+        return [metrics["loss"] for metrics in found]
+
+    plain = losses(Plan())
+    assert plain[-1] < plain[0]
+    assert losses(replace(EVERY_RUNG, host_embeddings=False)) == pytest.approx(plain, rel=0.02)
+
+
+def long_job(model, out, **fields):
+    return jobs.job("sft", model, out, data=[{"text": f"{n} " * 1500} for n in range(8)], dtype="auto", **fields)
+
+
+def test_a_budget_holds_and_the_prediction_is_within_a_twentieth(tiny_model, tmp_path):
+    job = long_job(tiny_model(**WIDE), tmp_path, memory="2GiB")
+    summary = snugtune.train(**job).summary
+    assert summary["measured_peak_bytes"] <= 2 * 2**30 and summary["retries"] == 0
+    assert summary["predicted_peak_bytes"] == pytest.approx(summary["measured_peak_bytes"], rel=0.05)
+
+
+def test_another_process_that_takes_memory_slows_the_run_and_does_not_end_it(tiny_model, tmp_path, monkeypatch):
+    code = "import torch; x = torch.empty(torch.cuda.mem_get_info()[0] - 2**29, dtype=torch.uint8, device='cuda'); print(flush=True); input()"  # noqa: E501
+    apply, others = Learner.apply, []
+
+    def crowded(learner, *arguments):
+        apply(learner, *arguments)
+        if not others:
+            torch.cuda.empty_cache()
+            others.append(subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+            others[0].stdout.readline()
+
+    monkeypatch.setattr(Learner, "apply", crowded)
+    try:
+        summary = snugtune.train(**long_job(tiny_model(**WIDE), tmp_path)).summary
+    finally:
+        for other in others:
+            other.kill()
+    assert summary["steps"] == 6 and summary["retries"] > 0
