@@ -141,7 +141,7 @@ def test_graphs_of_fixed_shapes_give_the_same_answers(windowed, monkeypatch):
         shapes.append(shape)
         return lambda: replays.append(shape == (step.__self__._rows, step.__self__._reach)) or step()
 
-    monkeypatch.setattr(decoder, "can_capture", lambda network: True)
+    monkeypatch.setattr(decoder, "can_capture", lambda *_: True)
     monkeypatch.setattr(decoder, "capture", capture)
     monkeypatch.setattr(decoder, "REACH", 8)
     assert tokens(run(network, copies=3)) == expected
@@ -156,7 +156,7 @@ def test_a_capture_that_fails_is_reported_and_sampling_goes_on(windowed, monkeyp
     def capture(step):
         raise decoder.CaptureFailed("it waits for the host")
 
-    monkeypatch.setattr(decoder, "can_capture", lambda network: True)
+    monkeypatch.setattr(decoder, "can_capture", lambda *_: True)
     monkeypatch.setattr(decoder, "capture", capture)
     assert tokens(run(network, runner=Runner(network, tell=said.append), copies=3)) == expected
     assert len(said) == 1 and "it waits for the host" in said[0]

@@ -65,7 +65,7 @@ class Policy(Objective):
         if function := function_of(self.job.reward):
             return Grader(function)
         run = RewardRun.open(self.job.reward, self.network.blueprint.dtype)
-        self._judge = Judge(run.checked(self.job.max_length or run.length), self.network.device, self.network.plan)
+        self._judge = Judge(run.checked(), self.network.device, self.network.plan)
         return self._judge
 
     def place(self, plan: Plan) -> None:

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from snugtune.data.example import Example, Span
 from snugtune.model.network import Network
+from snugtune.ops.device import Device
 from snugtune.rollout.cache import Cache
+from snugtune.spec.plan import Plan
 
 Replay = Callable[[], Tensor]
 REACH = 256  # a graph attends over a multiple of this many places
@@ -41,15 +43,15 @@ def capture(step: Replay) -> Replay:
     return replay
 
 
-def can_capture(network: Network) -> bool:
+def can_capture(device: Device, plan: Plan) -> bool:
     """A graph cannot wait for the host, which streamed layers and an embedding kept there both need."""
-    return network.device.is_card and not (network.plan.streamed or network.plan.host_embeddings)
+    return device.is_card and not (plan.streamed or plan.host_embeddings)
 
 
 class Decoder:
     def __init__(self, network: Network, slots: int, length: int, spare: bool, tell: Callable[[str], None]) -> None:
         """With `spare`, the cache has one more slot, after those that are decoded."""
-        self.network, self.tell, self.graphs = network, tell, can_capture(network)
+        self.network, self.tell, self.graphs = network, tell, can_capture(network.device, network.plan)
         self.cache = Cache(network, slots + spare, length)
         self._inputs = torch.zeros(2, slots, dtype=torch.int64, device=network.device.torch)  # tokens, positions
         self._rows = self._reach = 0

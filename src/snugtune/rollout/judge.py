@@ -57,8 +57,8 @@ class RewardRun:
         blueprint = Blueprint(job, source, dtype, labels, trainable=False)
         return cls(blueprint, label or None, min(job.max_length or context, context))
 
-    def checked(self, longest: int) -> "RewardRun":
-        return replace(self, blueprint=checked(self.blueprint, min(longest, self.length))[0])
+    def checked(self) -> "RewardRun":
+        return replace(self, blueprint=checked(self.blueprint, self.length)[0])
 
 
 def judge_plan(plan: Plan, judge: Network) -> Plan:

@@ -24,6 +24,10 @@ _FORMS = "It should be grade(query, response) for one answer, or grade(queries, 
 _FILE = re.compile(r"(.+\.py)(?::(.*))?", re.DOTALL)
 
 
+def names_a_run(reward: Any) -> bool:
+    return isinstance(reward, str) and not reward.startswith(PYTHON_OBJECT) and not _FILE.fullmatch(reward)
+
+
 def function_of(reward: Any) -> Callable[..., Any] | None:
     """The function that the job's `reward` is or names; None where it names a run."""
     if callable(reward):
