@@ -32,7 +32,7 @@ def evaluate(trained: Trained, rows: Any, job: Job) -> dict[str, Any]:
     check_job(job)
     data, split = _open(trained, rows, job)
     # Without a backward pass, three batches are about the work of one update.
-    workload = replace(Workload.of(data), updates=ceil((split.rows or 1) / (job.batch_size or 1) / 3))
+    workload = replace(Workload.of(data), batches=(), updates=ceil((split.rows or 1) / (job.batch_size or 1) / 3))
     # PPO is evaluated as GRPO is, by the reward of one answer a prompt, and so needs no value head.
     report = trained.plan(job.but(tune="lora", task="grpo" if job.task == "ppo" else job.task), workload)
     display = Display()

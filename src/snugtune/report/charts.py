@@ -6,8 +6,8 @@ from math import ceil, floor, isfinite, log10
 from typing import Any
 
 POINTS = 240
-WIDTH, HEIGHT = 480, 210
-LEFT, RIGHT, TOP, BOTTOM = 52, WIDTH - 16, 10, HEIGHT - 24
+WIDTH, HEIGHT = 360, 180
+LEFT, RIGHT, TOP, BOTTOM = 52, WIDTH - 20, 8, HEIGHT - 22
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """report.html: one file with no scripts and nothing to fetch. The template escapes every value."""
 
 import json
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cache
@@ -132,7 +133,7 @@ def _samples(path: Path) -> list[dict[str, Any]]:
 
 
 def _text(value: Any) -> str:
-    text = number(value) if isinstance(value, float) else str(value)
+    text = number(value) if isinstance(value, float) else re.sub(r"\n{2,}", "\n", str(value))
     return plain(text if len(text) <= LONGEST_TEXT else text[:LONGEST_TEXT] + " ...").plain
 
 

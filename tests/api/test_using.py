@@ -1,0 +1,231 @@
+"""eval, predict and the answers before and after, against training's own log and against transformers with PEFT."""
+
+import json
+import shutil
+from functools import cache
+
+import pytest
+import runs
+import torch
+from safetensors.torch import load_file
+
+import snugtune
+from snugtune import InputError, Run, cli
+from snugtune.api import predicting
+from snugtune.engine.learner import Learner
+
+
+@pytest.fixture(scope="module")
+def trained(tiny_model, tmp_path_factory):
+    @cache
+    def train(task, family="llama", **fields):
+        return runs.train(tiny_model(family), tmp_path_factory.mktemp(task), task, **fields).path
+
+    return lambda task="sft", **fields: Run(train(task, **fields))
+
+
+def command(capsys, *words):
+    capsys.readouterr()
+    status = cli.run([str(word) for word in words])
+    return status, *capsys.readouterr()
+
+
+def logged(run, step=None):
+    line = [line for line in run.metrics if "eval_loss" in line and step in (None, line["step"])][-1]
+    return {name.removeprefix("eval_"): value for name, value in line.items() if isinstance(value, float)}
+
+
+def comparison(run):
+    return json.loads((run.path / "comparison.json").read_text())["rows"]
+
+
+@pytest.mark.parametrize(
+    ("task", "fields"),
+    [
+        *((task, {}) for task in ("sft", "classify", "reward", "dpo", "ppo", "grpo")),
+        ("sft", {"kind": "text"}),
+        ("sft", {"family": "gpt2", "quantize": "nf4"}),
+        ("classify", {"family": "bert"}),
+        ("dpo", {"tune": "full", "learning_rate": 1e-3}),
+    ],
+)
+def test_eval_gives_what_training_logged(trained, capsys, task, fields):
+    run = trained(task, **fields)
+    status, out, _ = command(capsys, "eval", run.path, "--json")
+    found, expected = json.loads(out), logged(run)
+    assert status == 0
+    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-5)
+    assert expected["loss"] != logged(run, 0)["loss"]
+
+
+def test_eval_of_a_file_is_the_loss_of_peft(trained, capsys):
+    run = trained()
+    found = json.loads(command(capsys, "eval", run.path, "--data", run.path.parent / "rows.jsonl", "--json")[1])
+    assert found["rows"] == len(runs.ROWS["sft"])
+    assert found["loss"] == pytest.approx(runs.sft_loss(*runs.with_peft(run.path / "model"), runs.ROWS["sft"]), 1e-4)
+
+
+def test_dpo_is_measured_against_the_run_that_it_started_from(trained, tmp_path):
+    first = shutil.copytree(trained().path, tmp_path / "first")
+    run, row = runs.train(first, tmp_path, "dpo"), runs.ROWS["pairs"][0]
+
+    def margin(folder):
+        model = runs.with_peft(folder / "model")
+        chosen, rejected = (runs.answer_logprobs(*model, row["prompt"], row[side]) for side in ("chosen", "rejected"))
+        return chosen.sum() - rejected.sum()
+
+    expected = -torch.nn.functional.logsigmoid(0.1 * (margin(run.path) - margin(first)))
+    assert run.evaluate([row])["loss"] == pytest.approx(expected.item(), 1e-4)
+    shutil.copytree(trained("dpo").path, first, dirs_exist_ok=True)
+    with pytest.raises(InputError, match="has changed since"):
+        run.evaluate([row])
+    shutil.rmtree(first)
+    with pytest.raises(InputError, match="cannot be read"):
+        run.evaluate([row])
+    assert "text" in run.predict("red", max_new_tokens=2)
+
+
+def test_any_checkpoint_opens(trained):
+    run = trained(save_every=1, eval_every=1, keep_checkpoints="all")
+    first = Run(min(run.path.glob("checkpoints/step-*")))
+    assert first.evaluate()["loss"] == pytest.approx(logged(run, 1)["loss"], 1e-5)
+
+
+def test_what_python_held_is_asked_for(tiny_model, tmp_path):
+    fields = {"max_steps": 1, "max_new_tokens": 3, "batch_size": 2, "group_size": 2, "eval_fraction": 0.1}
+    run = snugtune.train(
+        model=tiny_model(), data=runs.ROWS["prompts"], task="grpo", reward=runs.vowels, out=tmp_path, **fields
+    )
+    with pytest.raises(InputError, match="--reward"):
+        run.evaluate()
+    with pytest.raises(InputError, match="--data"):
+        run.evaluate(reward=runs.vowels)
+    assert run.evaluate(["red", "blue"], reward=lambda query, response: len(query))["reward"] == 3.5
+
+
+def test_greedy_answers_are_those_of_peft(trained, capsys):
+    run, prompts = trained(), ["red 1?", "a much longer question about blue?"]
+    expected = [runs.greedy(*runs.with_peft(run.path / "model"), prompt, 8) for prompt in prompts]
+    assert [row["text"] for row in run.predict(prompts, max_new_tokens=8)] == expected
+    pieces = []
+    assert run.predict(prompts[0], max_new_tokens=8, on_text=pieces.append)["text"] == "".join(pieces) == expected[0]
+    assert len(pieces) > 1
+    out = command(capsys, "predict", run.path, "--text", prompts[1], "--max-new-tokens", 8, "--json")[1]
+    assert [row["text"] for row in json.loads(out)] == expected[1:]
+
+
+def test_sampling_follows_the_seed_and_never_reaches_the_terminal_raw(trained, capsys):
+    run, options = trained(), {"temperature": 3.0, "max_new_tokens": 60}
+    one, again, other = (run.predict("red", seed=seed, **options)["text"] for seed in (1, 1, 2))
+    assert one == again != other
+    controls = set(one) & set(map(chr, range(32))) - set("\t\n")
+    out = command(capsys, "predict", run.path, "--text", "red", "--seed=1", "--temperature=3", "--max-new-tokens=60")[1]
+    assert controls
+    assert not controls & set(out)
+
+
+def test_an_answer_stops_at_the_models_context(tiny_model, tmp_path):
+    run = runs.train(tiny_model("gpt2", max_position_embeddings=64), tmp_path, max_steps=1)
+    answer = run.predict("red " * 100)
+    assert not answer["ended"]
+    assert 0 < len(answer["text"]) <= 32
+
+
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_a_classifier_answers_in_the_users_labels(trained, family):
+    run = trained("classify", **({"family": family} if family != "llama" else {}))
+    model, tokenizer = runs.with_peft(run.path / "model")
+    for text, found in zip(runs.WORDS, run.predict(runs.WORDS), strict=True):
+        chance, index = model(**tokenizer(text, return_tensors="pt")).logits[0].softmax(0).max(0)
+        expected = {"label": ("warm", "<b>cool</b>", "dull")[index], "value": index + 1}
+        assert found == expected | {"probability": pytest.approx(chance.item(), 1e-4)}
+
+
+def test_a_reward_model_scores_as_it_was_trained(trained):
+    run, row = trained("reward"), runs.ROWS["pairs"][0]
+    chosen, rejected = run.predict([{"prompt": row["prompt"], "answer": row[side]} for side in ("chosen", "rejected")])
+    assert chosen["score"] - rejected["score"] == pytest.approx(run.evaluate([row])["margin"], 1e-4)
+
+
+def test_the_model_is_loaded_once_and_rows_are_read_as_needed(trained, monkeypatch):
+    run, loads, loaded, read = trained("classify"), [], predicting.loaded, []
+    monkeypatch.setattr(predicting, "loaded", lambda *arguments: loads.append(1) or loaded(*arguments))
+    short = run.predict("red")
+    assert run.predict(["red", "blue " * 80])[0] == short | {"probability": pytest.approx(short["probability"], 1e-4)}
+    assert next(run.predictions(read.append(n) or "red" for n in range(10**6)))["label"] == short["label"]
+    assert len(read) < 1000
+    assert len(loads) == 1
+    assert run.predict([]) == []
+
+
+def test_a_file_gives_a_row_each_and_a_bad_row_gives_none(trained, capsys, tmp_path):
+    run, path = trained("classify"), runs.write(tmp_path / "new.jsonl", [{"text": "red"}] * 300)
+    assert len(json.loads(command(capsys, "predict", run.path, "--data", path, "--json")[1])) == 300
+    path.write_text(path.read_text() + "{broken\n")
+    status, out, err = command(capsys, "predict", run.path, "--data", path)
+    assert (status, out) == (2, "")
+    assert "row 301" in err
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "message"),
+    [
+        (["predict"], 2, "--text --data is required"),
+        (["predict", "--text", "a", "--temperature", "-1"], 2, "temperature cannot be"),
+        (["predict", "--text", "a", "--top-pp", "1"], 2, 'Did you mean "--top-p"'),
+        (["predict", "--text", "a", "--memory", "5MiB"], 1, "Does not fit"),
+        (["eval", "--memory", "5MiB"], 1, "Does not fit"),
+        (["eval", "--data", "missing.csv"], 2, "no such file"),
+    ],
+)
+def test_bad_input_is_named(trained, capsys, words, status, message):
+    found, _, err = command(capsys, words[0], trained().path, *words[1:])
+    assert found == status
+    assert message in err
+
+
+def test_only_a_run_opens(trained, tiny_model, tmp_path):
+    with pytest.raises(InputError, match="no run at"):
+        Run(tmp_path / "nothing")
+    with pytest.raises(InputError, match="no model that snugtune trained"):
+        Run(tiny_model()).predict("red")
+    with pytest.raises(InputError, match='Did you mean "temperature"'):
+        trained().predict("red", temprature=1)
+
+
+def test_before_and_after_are_the_starting_and_the_saved_model(trained):
+    run = trained()
+    model, tokenizer = runs.with_peft(run.path / "model")
+    row = comparison(run)[0]
+    assert row["after"].removesuffix(" ...") == runs.greedy(model, tokenizer, row["prompt"], 48)
+    with model.disable_adapter():
+        assert row["before"].removesuffix(" ...") == runs.greedy(model, tokenizer, row["prompt"], 48)
+    assert row["before"] != row["after"]
+    assert {"prompt": row["prompt"], "completion": row["expected"]} in runs.ROWS["sft"]
+    assert not (trained(eval_fraction=0, max_steps=1).path / "comparison.json").exists()
+
+
+def test_after_is_of_the_best_weights_when_those_are_kept(trained):
+    run = trained("classify", keep_best=True, eval_every=1, learning_rate=0.5)
+    rows = comparison(run)
+    assert run.summary["final_step"] < run.summary["steps"]
+    found = run.predict([row["prompt"] for row in rows])
+    assert [row["after"] for row in rows] == [f"{each['label']} ({each['probability']:.0%})" for each in found]
+
+
+def test_a_resumed_run_ends_with_the_same_weights_and_answers(trained, tiny_model, tmp_path, monkeypatch):
+    gradient = Learner.gradient
+
+    def interrupted(learner, examples):
+        if learner.optimizer.steps == 2:
+            raise KeyboardInterrupt
+        return gradient(learner, examples)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Learner, "gradient", interrupted)
+        runs.train(tiny_model(), tmp_path)
+    assert 'class="status stopped"' in (tmp_path / "run" / "report.html").read_text()
+    resumed, whole = runs.train(tiny_model(), tmp_path), trained()
+    assert comparison(resumed) == comparison(whole)
+    found, expected = (load_file(run.path / "model" / "adapter_model.safetensors") for run in (resumed, whole))
+    assert all(torch.equal(found[name], weight) for name, weight in expected.items())
