@@ -61,7 +61,7 @@ def export(
     loss = _loss_on_a_few_rows(trained) if check else None
 
     def write(folder: Path) -> None:
-        RunFolder.discard(folder)  # left by an export that was killed
+        shutil.rmtree(folder, ignore_errors=True)  # left by an export that was killed
         folder.mkdir()
         write_merged(blueprint, trained.source.tokenizer(), getattr(torch, dtype), folder)
         write_json(folder / RECORD, _public(record) | {"dtype": dtype})
@@ -81,8 +81,8 @@ def export(
 
 def _check_target(trained: Trained, target: Path, overwrite: bool) -> None:
     for needed in (trained.folder, Path(trained.source.base)):
-        if needed.exists() and (needed.resolve().is_relative_to(target) or target.is_relative_to(needed.resolve())):
-            raise InputError(f"{target} overlaps {needed}, which the export is made from. Give another --out.")
+        if needed.exists() and needed.resolve().is_relative_to(target):
+            raise InputError(f"{target} holds weights that the export is made from. Give another --out.")
     if any(RunFolder(folder).owns(target) for folder in target.parents):
         raise InputError(f"{target} is one of a run's own files. Give another --out.")
     if target.is_file():
