@@ -1,10 +1,17 @@
 """Supervised fine-tuning: the mean negative log-probability of the trained tokens."""
 
+from collections.abc import Sequence
+
+from snugtune.data.example import Example
+from snugtune.data.openings import behind_their_opening
 from snugtune.data.pack import Pack
 from snugtune.objectives.objective import Objective, Term
 
 
 class Sft(Objective):
+    def pieces(self, examples: Sequence[Example]) -> Sequence[Example]:
+        return behind_their_opening(examples, self.network.plan.tokens) if self.network.shares_prompts else examples
+
     def terms(self, pack: Pack) -> dict[str, Term]:
         logprobs, _ = self.network.logprobs(pack)
         return {"loss": Term(-logprobs.sum(), "tokens", 1.0)}

@@ -137,7 +137,7 @@ def _bounds(forest: Forest, capped: bool) -> tuple[list[int], set[int]]:
             if start == tree[0] and not capped and end - start <= (forest.window or end):
                 bounds.append(start)
                 whole.add(start)
-            else:
+            elif start <= tree[1] or end - bounds[-1] > GROUP:  # else a short branch joins the one before it
                 bounds.extend(range(start, end, CAPPED_BLOCK if capped else MASKED_BLOCK))
     return [*bounds, forest.trees[-1][-1]], whole
 
