@@ -3,22 +3,25 @@
 Every random draw is keyed by the seed and the step, and so is the position in the data: the step is all their state.
 """
 
+import json
 import os
 import shutil
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 from snugtune.engine.folder import STATE, RunFolder
 from snugtune.engine.learner import Learner
-from snugtune.model.files import TensorFiles, write_tensors
+from snugtune.model.files import TensorFiles, fill, write_tensors
 from snugtune.model.loading import restore
 from snugtune.model.saving import write_json
 from snugtune.model.source import FORMAT_VERSION
 
-MOMENTS = "optimizer.safetensors"
+MOMENTS = "optimizer"  # a folder, with a file for each shard
+OFFSETS = "DCP_SHARDING_INFO"  # where torch's distributed checkpoint looks for each part's place in the whole
 
 
 @dataclass
@@ -48,27 +51,34 @@ class Checkpoints:
         if progress == self.saved:
             return
         learner, target = self.learner, self.path(progress.step)
+        group, sharded = learner.network.device.group, learner.network.sharding
         state = {
             "format_version": FORMAT_VERSION,
             "progress": asdict(progress),
             "optimizer_steps": learner.optimizer.steps,
             "loss_scale": learner.loss_scale,
             "plan": asdict(learner.network.plan),
+            "processes": group.size,
             "job": learner.job.record(),
             "fingerprint": self.fingerprint,
             "logs": self.folder.log_sizes(),
         }
 
         def write(path: Path) -> None:
+            if sharded:
+                group.together(partial(self._write_moments, path))
+            else:
+                self._write_moments(path)
             self.save_model(path / "model")
-            moments = learner.optimizer.state()
-            write_tensors(path / MOMENTS, moments, moments.values())
-            write_json(path / STATE, state)
+            if group.leads:
+                write_json(path / STATE, state)
 
-        if target.exists():  # the same weights, evaluated since
+        if self.saved and self.saved.step == progress.step:  # the same weights, evaluated since
             self.folder.publish(target / STATE, lambda path: write_json(path, state))
-        else:
+        elif group.leads:
             self.folder.publish(target, write)
+        elif sharded:
+            write(self.folder.partial(target))
         self.saved = Progress(**asdict(progress))
         keep = learner.job.keep_checkpoints
         best = self.path(progress.best_step) if learner.job.keep_best and progress.best_step is not None else None
@@ -76,14 +86,32 @@ class Checkpoints:
             if old != best:
                 self.folder.discard(old)
 
+    def _write_moments(self, path: Path) -> None:
+        optimizer, network = self.learner.optimizer, self.learner.network
+        rank, offsets = network.device.group.rank, optimizer.offsets()
+        if rank < network.plan.shards:  # the others hold copies
+            moments = {
+                name: part for name, part in optimizer.state().items() if len(part) and (offsets[name] or not rank)
+            }
+            places = json.dumps({name: {"saved_offsets": [offsets[name]]} for name in moments})
+            (path / MOMENTS).mkdir(parents=True, exist_ok=True)
+            network.device.release()  # which also waits for copies to the host
+            write_tensors(
+                path / MOMENTS / f"shard-{rank:05}.safetensors", moments, moments.values(), **{OFFSETS: places}
+            )
+
     def load(self, state: dict[str, Any]) -> Progress:
         progress, learner = Progress(**state["progress"]), self.learner
         path = self.path(progress.step)
         restore(learner.network, path / "model")
-        files = TensorFiles([path / MOMENTS])
-        for name, moment in learner.optimizer.state().items():
-            files.fill(moment, name)
-            learner.network.device.breathe()
+        moments, offsets = learner.optimizer.state(), learner.optimizer.offsets()
+        for shard in range(state["plan"]["shards"]):
+            files = TensorFiles([path / MOMENTS / f"shard-{shard:05}.safetensors"])
+            for name, place in json.loads(files.metadata[OFFSETS]).items():
+                start = place["saved_offsets"][0] - offsets[name]
+                if -files.shapes[name][0] < start < len(moments[name]):
+                    fill(moments[name], files.slices(name), start)
+                    learner.network.device.breathe()
         learner.optimizer.steps, learner.loss_scale = state["optimizer_steps"], state["loss_scale"]
         self.saved = Progress(**state["progress"])
         return progress

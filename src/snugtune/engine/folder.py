@@ -150,7 +150,7 @@ class RunFolder:
 
     def publish(self, target: Path, write: Callable[[Path], object]) -> None:
         """Have `write` make a file or folder out of sight, then give it its name in one step."""
-        partial = target.with_name(f".partial-{target.name}")
+        partial = self.partial(target)
         target.parent.mkdir(exist_ok=True)
         try:
             write(partial)
@@ -164,10 +164,26 @@ class RunFolder:
             _remove(partial)
 
     @staticmethod
-    def discard(path: Path) -> None:
+    def partial(target: Path) -> Path:
+        return target.with_name(f".partial-{target.name}")
+
+    def discard(self, path: Path) -> None:
         """Renamed first, so that a half-deleted folder is never taken for a whole one."""
         if path.exists():
             _remove(path.replace(path.with_name(f".partial-old-{path.name}")))
+
+
+class FollowedFolder(RunFolder):
+    """The folder as every process but the leading one has it: they read, and change nothing."""
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        yield
+
+    def _nothing(self, *_: object) -> None:
+        pass
+
+    start = log = publish = discard = _nothing  # type: ignore[assignment]
 
 
 def _remove(path: Path) -> None:

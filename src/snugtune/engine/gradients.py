@@ -1,12 +1,15 @@
 """An update's gradient, summed over its passes in float32 so that the split cannot change it."""
 
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from snugtune.data.pack import split
 from snugtune.ops.device import Device
+from snugtune.ops.shards import is_sharded, local
 
 PIECE = 2**22  # elements worked on at once; rounding is keyed by piece, so changing this changes results
 
@@ -16,19 +19,16 @@ def pieces(tensor: Tensor) -> Sequence[Tensor]:
 
 
 class Gradients:
+    """Of a sharded weight, each process holds the sum over all processes for its own rows."""
+
     def __init__(self, weights: Sequence[nn.Parameter], device: Device, on_host: bool) -> None:
         self.device, self.on_host = device, on_host
-        self.sums = [device.empty(weight.shape, torch.float32, host=on_host) for weight in weights]
+        self.sums = [device.empty(local(weight).shape, torch.float32, host=on_host) for weight in weights]
         self._weights = weights
         self._started: set[int] = set()
-        self._hooks = [
-            weight.register_post_accumulate_grad_hook(partial(self._add, index)) for index, weight in enumerate(weights)
-        ]
-
-    def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        self.sums.clear()
+        self._bucket = device.empty((PIECE * (device.group.size > 1),), torch.float32)
+        for index, weight in enumerate(weights):
+            weight.register_post_accumulate_grad_hook(partial(_add, weakref.ref(self), index))
 
     def place(self, on_host: bool) -> None:
         if on_host != self.on_host:
@@ -41,33 +41,55 @@ class Gradients:
         for weight in self._weights:
             weight.grad = None
 
-    def _add(self, index: int, weight: Tensor) -> None:
-        grad, weight.grad = weight.grad, None
-        assert grad is not None
+    def add(self, index: int, grad: Tensor) -> None:
         total, started = self.sums[index], index in self._started
         self._started.add(index)
+        if is_sharded(grad):  # FSDP2 gives the mean over processes
+            grad = local(grad).to(self.device.torch, torch.float32) * self.device.group.size
         if not self.on_host:
             total.add_(grad) if started else total.copy_(grad)
             return
         for home, part in zip(pieces(total), pieces(grad.contiguous()), strict=True):
-            home.copy_(self.here(home).add_(part) if started else part.float(), non_blocking=True)
+            home.copy_(self._here(home).add_(part) if started else part.float(), non_blocking=True)
 
-    def here(self, piece: Tensor) -> Tensor:
-        """A piece of a sum, on the device."""
+    def _here(self, piece: Tensor) -> Tensor:
         return self.device.fetch([piece]).wait()[0] if self.on_host else piece
 
-    def finish(self) -> Tensor:
-        """The global norm. A weight that no pass reached has a gradient of zero."""
+    def finish(self) -> None:
+        """A weight that no pass reached has a gradient of zero."""
         for index, total in enumerate(self.sums):
             if index not in self._started:
-                total.copy_(
-                    torch.zeros((), device=self.device.torch).expand_as(total)
-                ) if self.on_host else total.zero_()
-        return torch.linalg.vector_norm(torch.stack(list(self._norms())))
+                total.zero_()
 
-    def _norms(self) -> Iterator[Tensor]:
-        parts = [piece for total in self.sums for piece in pieces(total)]
-        if self.on_host:
-            yield from (torch.linalg.vector_norm(self.here(part)) for part in parts)
-        else:
-            yield from torch._foreach_norm(parts)
+    def _pieces(self, sharded: bool) -> list[Tensor]:
+        chosen = (
+            total for total, weight in zip(self.sums, self._weights, strict=True) if is_sharded(weight) == sharded
+        )
+        return [piece for total in chosen for piece in pieces(total)]
+
+    def combine(self) -> None:
+        """Sum over processes the gradients of the weights that each holds whole. It allocates nothing."""
+        parts = self._pieces(sharded=False) if self.device.group.size > 1 else []
+        for indices in split([len(part) for part in parts], PIECE):
+            bucket = self._bucket[: sum(len(parts[index]) for index in indices)]
+            places = list(zip(indices, bucket.split([len(parts[index]) for index in indices]), strict=True))
+            for index, place in places:
+                place.copy_(parts[index], non_blocking=True)
+            self.device.group.add(bucket)
+            for index, place in places:
+                parts[index].copy_(place, non_blocking=True)
+
+    def squares(self, sharded: bool) -> float:
+        """The squared norm of the sharded, or of the other, sums in this process."""
+        parts = self._pieces(sharded)
+        if not parts:
+            return 0.0
+        norms = [self._here(part).norm() for part in parts] if self.on_host else torch._foreach_norm(parts)
+        return torch.stack(list(norms)).double().square().sum().item()
+
+
+def _add(owner: "weakref.ref[Gradients]", index: int, weight: Tensor) -> None:
+    """`owner` is weak because the collector cannot see through a hook, and would never free the sums."""
+    grad, weight.grad, gradients = weight.grad, None, owner()
+    if gradients and grad is not None:
+        gradients.add(index, grad)

@@ -12,11 +12,15 @@ class Interrupted(KeyboardInterrupt):
         super().__init__(signal.Signals(number).name)
         self.exit_status = 128 + number
 
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return Interrupted, (self.exit_status - 128,)
+
 
 class Interrupts:
-    def __init__(self) -> None:
-        self._depth = 0
-        self._pending: int | None = None
+    def __init__(self, deferred: bool = False) -> None:
+        """Several processes must stop at the same point: for them, a signal is `deferred` and only sets `pending`."""
+        self._depth = int(deferred)
+        self.pending: int | None = None
 
     @contextmanager
     def caught(self) -> Iterator[None]:
@@ -31,7 +35,7 @@ class Interrupts:
     def _receive(self, number: int, frame: FrameType | None) -> None:
         if not self._depth:
             raise Interrupted(number)
-        self._pending = number
+        self.pending = number
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -40,6 +44,6 @@ class Interrupts:
             yield
         finally:
             self._depth -= 1
-        if self._pending and not self._depth:
-            number, self._pending = self._pending, None
+        if self.pending and not self._depth:
+            number, self.pending = self.pending, None
             raise Interrupted(number)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import isfinite
+from math import isfinite, sqrt
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from snugtune.data.example import Example
 from snugtune.engine.gradients import Gradients
 from snugtune.engine.optimizer import Optimizer
-from snugtune.engine.runner import Runner
+from snugtune.engine.runner import Runner, added
 from snugtune.objectives.objective import Objective
 from snugtune.spec.errors import TrainingStopped
 from snugtune.spec.plan import Plan
@@ -40,15 +40,23 @@ class Learner:
     def gradient(self, examples: Sequence[Example]) -> dict[str, float]:
         """Leave the gradient in `gradients`, and return the step's metrics. The weights do not change."""
 
-        def attempt() -> dict[str, float]:
-            self.gradients.clear()
-            key = (self.job.seed, self.optimizer.steps)
-            totals = self.runner.backward(self.objective, examples, self.loss_scale, key)
-            norm = self.gradients.finish()
-            return totals.means() | {"grad_norm": norm.item() / self.loss_scale}
+        gradients, group = self.gradients, self.network.device.group
 
+        def attempt() -> dict[str, float]:
+            gradients.clear()
+            key = (self.job.seed, self.optimizer.steps, group.rank)
+            means = self.runner.backward(self.objective, examples, self.loss_scale, key, dealt=True).means()
+            gradients.finish()
+            return means
+
+        def squares() -> float:
+            return gradients.squares(sharded=False) / group.size + gradients.squares(sharded=True) / copies
+
+        copies = group.size // self.network.plan.shards
         while True:
-            metrics = self.runner.retrying(attempt)
+            metrics = added(self.runner.jointly(attempt))
+            gradients.combine()
+            metrics["grad_norm"] = sqrt(sum(self.runner.jointly(squares))) / self.loss_scale
             if isfinite(metrics["loss"] + metrics["grad_norm"]):
                 return metrics
             if not (self.scaled and isfinite(metrics["loss"]) and self.loss_scale > LEAST_SCALE):
@@ -92,5 +100,6 @@ class Learner:
         """A sample of each weight's gradient, without dropout."""
         self.gradients.clear()
         self.runner.backward(self.objective, examples, 1.0, ())
-        self.gradients.finish().item()
+        self.gradients.finish()
+        self.network.device.release()  # which also waits for copies to the host
         return torch.cat([total.view(-1)[:: max(1, total.numel() // 509)].cpu() for total in self.gradients.sums])

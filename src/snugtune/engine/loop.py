@@ -10,9 +10,10 @@ from typing import Any, Protocol, TypeVar
 from snugtune.data.dataset import Data
 from snugtune.data.example import Example
 from snugtune.engine.checkpoints import Checkpoints, Progress
-from snugtune.engine.interrupts import Interrupts
+from snugtune.engine.interrupts import Interrupted, Interrupts
 from snugtune.engine.learner import Learner
-from snugtune.spec.errors import TrainingStopped
+from snugtune.engine.runner import Restart
+from snugtune.spec.errors import InputError, TrainingStopped
 from snugtune.spec.schedule import Schedule
 
 SAVE_SECONDS = 600
@@ -33,7 +34,8 @@ class Loop:
         self.job, self.runner, self.objective = learner.job, learner.runner, learner.objective
         self.schedule = Schedule(self.job, data.train.rows)
         self.progress = Progress()
-        self.interrupts = Interrupts()
+        self.group = learner.network.device.group
+        self.interrupts = Interrupts(deferred=self.group.size > 1)
         self._whole = True  # false while the weights are part-way through an update
         self._saved_at = time.monotonic()
 
@@ -68,13 +70,14 @@ class Loop:
                 if self.progress.step < self.schedule.updates:
                     self.listener.say(f"The stream ended after {self.progress.step:,} updates.")
                 self._evaluate_and_save(last=True)
-            except BaseException:
-                self._save_on_the_way_out()
+            except BaseException as error:
+                self._save_on_the_way_out(error)
                 raise
             with self.interrupts.held():
                 best = self.progress.best_step if self.job.keep_best else None
                 kept = best is not None and self.checkpoints.path(best).exists()
                 self.checkpoints.finish_with(best if best is not None and kept else self.progress.step)
+                self.group.gather(None)  # so that the others may read it
 
     def _update(self, rows: Sequence[Example], started: float) -> None:
         step = self.progress.step + 1
@@ -116,13 +119,15 @@ class Loop:
                 if progress.best_score is None or score > progress.best_score:
                     progress.best_step, progress.best_score = step, score
                 self._log({"step": step} | {f"eval_{name}": value for name, value in metrics.items()})
+        overdue = time.monotonic() - self._saved_at > SAVE_SECONDS
+        signals, late, retries = zip(
+            *self.group.gather((self.interrupts.pending or 0, overdue, self.runner.retries)), strict=True
+        )
+        self.runner.retries = max(retries)
+        if any(signals):
+            raise Interrupted(max(signals))
         due = step and self.schedule.due(job.save_every, step)
-        if (
-            last
-            or due
-            or (job.keep_best and progress.best_step == step)
-            or time.monotonic() - self._saved_at > SAVE_SECONDS
-        ):
+        if last or due or (job.keep_best and progress.best_step == step) or any(late):
             self._save()
 
     def _save(self) -> None:
@@ -137,8 +142,10 @@ class Loop:
                 ) from error
         self._saved_at = time.monotonic()
 
-    def _save_on_the_way_out(self) -> None:
-        if self.progress.step and self._whole:
+    def _save_on_the_way_out(self, error: BaseException) -> None:
+        # Shards can only be saved by all processes at once, and so only after what stops them all at the same point.
+        alone = isinstance(error, Restart) or not isinstance(error, Interrupted | TrainingStopped | InputError)
+        if self.progress.step and self._whole and not (alone and self.learner.network.sharding):
             try:
                 self._save()
             except TrainingStopped as failure:

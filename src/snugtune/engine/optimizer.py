@@ -16,6 +16,7 @@ from torch.optim.adamw import adamw
 from snugtune.engine.gradients import PIECE, Gradients, pieces
 from snugtune.ops.device import Device
 from snugtune.ops.rounding import round_stochastically
+from snugtune.ops.shards import local, offset
 from snugtune.spec.job import Job
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
@@ -25,12 +26,18 @@ SMALLEST_8BIT = 4096
 
 def moment_layout(weight: Tensor, job: Job) -> dict[str, tuple[int, torch.dtype]]:
     """The size and dtype of each tensor of state. They change results, so they follow from the Job alone."""
-    size = weight.numel()
-    if job.optimizer == "adamw_8bit" and size >= SMALLEST_8BIT:
+    size, large = local(weight).numel(), weight.numel() >= SMALLEST_8BIT
+    if job.optimizer == "adamw_8bit" and large:
         scales = (-(-size // BYTE_BLOCK), torch.float32)
         return {"first": (size, torch.uint8), "second": (size, torch.uint8), "scale1": scales, "scale2": scales}
-    dtype = torch.float32 if weight.dtype == torch.float32 or size < SMALLEST_8BIT else torch.bfloat16
+    dtype = torch.float32 if weight.dtype == torch.float32 or not large else torch.bfloat16
     return {"first": (size, dtype), "second": (size, dtype)}
+
+
+def can_shard(weight: Tensor, job: Job, shards: int) -> bool:
+    """8-bit moments share a scale by the block, so no block may straddle two processes."""
+    whole_blocks = -(-len(weight) // shards) * weight[0].numel() % BYTE_BLOCK == 0
+    return whole_blocks or "scale1" not in moment_layout(weight, job)
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,14 @@ class Optimizer:
     def state(self) -> dict[str, Tensor]:
         return {f"{name}.{part}": tensor for name, parts in self.moments.items() for part, tensor in parts.items()}
 
+    def offsets(self) -> dict[str, int]:
+        """Where this process's part of each tensor of `state` starts in the whole."""
+        return {
+            f"{name}.{part}": offset(self.weights[name]) // (BYTE_BLOCK if "scale" in part else 1)
+            for name, parts in self.moments.items()
+            for part in parts
+        }
+
     def place(self, on_host: bool) -> None:
         if on_host != self.on_host:
             for tensor in self.state().values():
@@ -70,10 +85,10 @@ class Optimizer:
         plain: dict[bool, list[int]] = {True: [], False: []}
         for index, (name, weight) in enumerate(self.weights.items()):
             in_place = weight.dtype == self.moments[name]["first"].dtype == torch.float32
-            if in_place and not (self.on_host or gradients.on_host) and weight.device == self.device.torch:
+            if in_place and not (self.on_host or gradients.on_host) and local(weight).device == self.device.torch:
                 plain[weight.ndim > 1].append(index)
             else:
-                for number in range(-(-weight.numel() // PIECE)):
+                for number in range(-(-local(weight).numel() // PIECE)):
                     yield partial(self._piece, gradients, step, index, number)
         for indices in filter(None, plain.values()):
             yield partial(self._together, gradients, step, indices)
@@ -88,7 +103,7 @@ class Optimizer:
     def _together(self, gradients: Gradients, step: Step, indices: list[int]) -> None:
         """Float32 tensors that are all on the device take one fused call."""
         names = [self._names[index] for index in indices]
-        weights = [self.weights[name].detach().view(-1) for name in names]
+        weights = [local(self.weights[name]).view(-1) for name in names]
         if self.on_host or gradients.on_host or any(weight.device != self.device.torch for weight in weights):
             for index, weight in zip(indices, weights, strict=True):  # a smaller Plan has moved them since `begin`
                 for number in range(len(pieces(weight))):
@@ -102,7 +117,7 @@ class Optimizer:
         name = self._names[index]
 
         def part(tensor: Tensor, size: int = PIECE) -> Tensor:
-            return tensor.detach().view(-1)[number * size : (number + 1) * size]
+            return local(tensor).view(-1)[number * size : (number + 1) * size]
 
         def copy(home: Tensor, dtype: torch.dtype) -> Tensor:
             return home.to(self.device.torch, non_blocking=True).to(dtype, copy=True)

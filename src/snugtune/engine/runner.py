@@ -1,9 +1,10 @@
 """Passes through the model under a Plan, and the safety net that redoes them under a smaller one."""
 
 import gc
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -12,7 +13,7 @@ from snugtune.data.example import Example
 from snugtune.data.pack import Pack, split
 from snugtune.model.network import Network
 from snugtune.objectives.objective import Objective, Term
-from snugtune.spec.errors import DoesNotFit
+from snugtune.spec.errors import DoesNotFit, TrainingStopped
 from snugtune.spec.plan import Plan
 from snugtune.spec.sizes import show_size
 
@@ -38,9 +39,25 @@ class Totals:
         return sum(term.weight / max(1, self.counts[term.per]) * term.total for term in terms.values() if term.weight)
 
     def means(self) -> dict[str, float]:
+        """This process's share of each mean."""
+        if not self.terms:
+            return {}
         means = {name: term.total / max(1, self.counts[term.per]) for name, term in self.terms.items()}
         means["loss"] = self.loss(self.terms)
         return dict(zip(means, torch.stack(list(means.values())).tolist(), strict=True))
+
+
+def added(shares: Sequence[dict[str, float]]) -> dict[str, float]:
+    return {name: sum(share.get(name, 0.0) for share in shares) for name in max(shares, key=len)}
+
+
+class Restart(TrainingStopped):
+    """A sharded pass cannot be abandoned, since the other processes wait in it. The run must start again on `plan`."""
+
+    def __init__(self, message: str, plan: Plan | None = None) -> None:
+        super().__init__(message)
+        self.plan = plan
+        self.began = False  # whether the run had taken over its folder
 
 
 class Runner:
@@ -76,12 +93,16 @@ class Runner:
             self.network.stack.settle()
             gc.collect()
             self.network.device.release()
+            if compiler and self.network.sharding:
+                raise Restart(f"Compiling failed ({cause}).", replace(plan, compiled=False))
             if compiler:
                 self.uncompile(f"Compiling failed ({cause})")
                 continue
             self.retries += 1
             smaller = self.smaller(plan)
-            if smaller is None and last_chance:
+            if smaller and self.network.sharding:
+                raise Restart("Memory ran out.", smaller)
+            if smaller is None and (last_chance or self.network.sharding):
                 raise DoesNotFit(
                     f"Memory ran out on the smallest plan there is ({cause}). This process held at most "
                     f"{show_size(self.network.device.peak())}. Free some memory, or see `snugtune plan` for a "
@@ -95,48 +116,84 @@ class Runner:
         self.tell(f"{reason}, so the layers run uncompiled.")
         self.follow(replace(self.network.plan, compiled=False))
 
-    def packs(self, examples: Sequence[Example]) -> Iterator[tuple[list[int], Pack]]:
-        for indices in split([self.network.size(example) for example in examples], self.network.plan.tokens):
-            yield indices, self.network.pack([examples[index] for index in indices])
+    def jointly(self, work: Callable[[], T]) -> list[T]:
+        """Do work that runs the model, under the safety net, in every process; and give each one's result."""
+        group = self.network.device.group
+        return (
+            group.gather(self.retrying(work)) if self.network.sharding else group.together(lambda: self.retrying(work))
+        )
+
+    def share(self, examples: Sequence[Example]) -> list[int]:
+        return self.network.device.group.share([self.network.size(example) for example in examples])
+
+    def over(self, examples: Sequence[Example], each: Callable[[Pack], T]) -> Iterator[tuple[list[int], T]]:
+        """`each` of this process's passes over `examples`, with the indices of the examples in it."""
+        network = self.network
+        passes = split([network.size(example) for example in examples], network.plan.tokens)
+        packs = [[examples[index] for index in indices] for indices in passes]
+        if network.sharding:  # a process that has run out of rows goes on with a borrowed one, to no effect
+            others = network.device.group.gather((len(passes), min(examples, key=len, default=None)))
+            for _ in range(max(count for count, _ in others) - len(passes)):
+                passes.append([])
+                packs.append([min((example for _, example in others if example), key=len)])
+        for indices, rows in zip(passes, packs, strict=True):
+            yield indices, network.in_step(partial(each, network.pack(rows)))
 
     @torch.no_grad()
     def map(self, examples: Sequence[Example], each: Callable[[Pack], Iterable[T]]) -> list[T]:
+        own = self.share(examples)
         results: dict[int, T] = {}
 
-        def remaining() -> None:
-            left = [index for index in range(len(examples)) if index not in results]
-            for indices, pack in self.packs([examples[index] for index in left]):
-                results.update(list(zip((left[index] for index in indices), each(pack), strict=True)))
+        def remaining() -> dict[int, T]:
+            left = [index for index in own if index not in results]
+            for indices, found in self.over([examples[index] for index in left], lambda pack: list(each(pack))):
+                results.update(zip((left[index] for index in indices), found, strict=False))
+            return results
 
-        self.retrying(remaining)
-        return [results[index] for index in range(len(examples))]
+        everyone = dict(ChainMap(*self.jointly(remaining)))
+        return [everyone[index] for index in range(len(examples))]
 
-    def backward(self, objective: Objective, examples: Sequence[Example], scale: float, key: Sequence[int]) -> Totals:
-        """Add the gradient of the examples' loss, times `scale`. `key` decides dropout's draws; () turns it off."""
+    def backward(
+        self,
+        objective: Objective,
+        examples: Sequence[Example],
+        scale: float,
+        key: Sequence[int],
+        *,
+        dealt: bool = False,
+    ) -> Totals:
+        """Add the gradient of the examples' loss, times `scale`; if `dealt`, only of this process's share of them.
+
+        `key` decides dropout's draws, and () turns it off.
+        """
         network, totals = self.network, Totals(objective.counts(examples))
+        own = [examples[index] for index in self.share(examples)] if dealt else examples
         network.set_dropout(bool(key), own=objective.model_dropout)
         try:
             with torch.enable_grad(), network.device.randomness(network.device.generator(*key).get_state()):
-                for _, pack in self.packs(objective.pieces(examples)):
-                    terms = objective.terms(pack)
-                    (totals.loss(terms) * scale).backward()
-                    totals.add(terms)
+                for indices, terms in self.over(objective.pieces(own) if own else (), objective.terms):
+                    (totals.loss(terms) * (scale if indices else 0.0)).backward()
+                    totals.add(terms if indices else {})
         finally:
             network.set_dropout(False)
         return totals
 
+    @torch.no_grad()
     def evaluate(self, objective: Objective, batches: Iterable[Sequence[Example]]) -> dict[str, Any]:
         totals = Totals()
 
-        def measure(pack: Pack) -> Sequence[Example]:
-            totals.add(objective.evaluation_terms(pack))
-            return pack.examples
+        def remaining(left: dict[int, Example]) -> None:
+            keys = list(left)
+            for indices, terms in self.over(list(left.values()), objective.evaluation_terms):
+                totals.add(terms if indices else {})
+                for index in indices:
+                    del left[keys[index]]
 
         for rows in batches:
             examples = objective.prepare(rows, self, None)
             totals.counts += objective.counts(examples)
-            self.map(examples, measure)
-        return objective.summarise(self.retrying(totals.means))
+            self.jointly(partial(remaining, {index: examples[index] for index in self.share(examples)}))
+        return objective.summarise(added(self.jointly(totals.means)))
 
 
 # Libraries that allocate for themselves raise a plain RuntimeError.

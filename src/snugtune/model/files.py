@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from snugtune.ops.shards import local, offset
 from snugtune.spec.errors import InputError
 
 SLICE = 2**21  # elements
@@ -26,6 +27,7 @@ class TensorFiles:
                 with safe_open(path, "pt") as file:
                     for key in file.keys():  # noqa: SIM118
                         self.shapes[key], self._paths[key] = tuple(file.get_slice(key).get_shape()), path
+                    self.metadata: dict[str, str] = file.metadata() or {}  # the last file's
             except (OSError, SafetensorError) as error:
                 raise InputError(f"{path} is missing or damaged ({error}). Download or copy it again.") from None
 
@@ -52,21 +54,22 @@ def row_slices(shape: Sequence[int]) -> list[slice]:
     return [slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
 
 
-def fill(target: Tensor, slices: Iterable[Tensor]) -> int:
-    """Copy consecutive slices to the start of `target`, and say how many elements they were."""
-    flat, done = target.detach().view(-1), 0
+def fill(target: Tensor, slices: Iterable[Tensor], start: int = 0) -> None:
+    """Copy consecutive slices into `target` from element `start`, dropping what falls outside this process's rows."""
+    flat, start = local(target).view(-1), start - offset(target)
     for part in slices:
-        flat[done : done + part.numel()].copy_(part.reshape(-1))
-        done += part.numel()
-    return done
+        low, high = max(0, start), min(len(flat), start + part.numel())
+        if low < high:
+            flat[low:high].copy_(part.reshape(-1)[low - start : high - start])
+        start += part.numel()
 
 
-def write_tensors(path: Path, layout: dict[str, Tensor], values: Iterable[Tensor]) -> None:
+def write_tensors(path: Path, layout: dict[str, Tensor], values: Iterable[Tensor], **metadata: str) -> None:
     """Write `values`, which may come in slices, as the tensors whose names, shapes and dtypes `layout` gives.
 
     safetensors' own writer wants every tensor in host memory at once.
     """
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt"} | metadata}
     size = 0
     for name, like in layout.items():
         header[name] = {"dtype": _CODES[like.dtype], "shape": like.shape, "data_offsets": [size, size + like.nbytes]}

@@ -75,8 +75,8 @@ class Origin:
         done = 0
         for part in [torch.cat(list(slices)).T] if target.transposed else slices:
             codes, scales = nf4.quantize(part.to(self.device.torch, self.blueprint.dtype), target.kind)
-            fill(target.codes[done // 2 :], [codes])
-            fill(target.scales[done // nf4.BLOCK :], [scales])
+            fill(target.codes, [codes], done // 2)
+            fill(target.scales, [scales], done // nf4.BLOCK)
             done += part.numel()
 
     def merged(self, name: str, dtype: torch.dtype, quantized: Quantized | None = None) -> Iterator[Tensor]:
@@ -122,13 +122,18 @@ def load(network: Network, plan: Plan) -> None:
     blueprint, skeleton, device = network.blueprint, network.skeleton, network.device
     origin = Origin(blueprint, device)
     _start_afresh(network)
-    network.allocate(plan)
     # A run that trains every weight starts from the earlier adapter merged in; any other keeps it beside them.
     as_adapted = blueprint.as_used().skeleton().quantized if blueprint.full and blueprint.earlier else {}
-    for name, tensor in chain(network.model.named_parameters(), network.model.named_buffers()):
-        if name in origin.weights.expected and name not in skeleton.quantized:
+    names: dict[Tensor, str] = {
+        t: name for name, t in chain(network.model.named_parameters(), network.model.named_buffers())
+    }
+    names |= {target.codes: name for name, target in skeleton.quantized.items()}
+    for tensors in network.allocating(plan):
+        for name, tensor in sorted((names[t], t) for t in tensors if names.get(t) in origin.weights.expected):
             optional = name.startswith(tuple(f"{head}." for head in skeleton.heads))
-            if optional or not isinstance(tensor, nn.Parameter):
+            if name in skeleton.quantized:
+                origin.fill_quantized(name, skeleton.quantized[name])
+            elif optional or not isinstance(tensor, nn.Parameter):
                 if origin.has(name) and not (optional and _other_classes(blueprint, name)):
                     fill(tensor, origin.slices(name))
             elif blueprint.full:
@@ -136,9 +141,6 @@ def load(network: Network, plan: Plan) -> None:
             else:
                 fill(tensor, origin.slices(name))
             device.breathe()
-    for name, target in skeleton.quantized.items():
-        origin.fill_quantized(name, target)
-        device.breathe()
     for name, projection in skeleton.projections.items():
         if projection.earlier_a is not None and blueprint.earlier:
             a, b, scale = blueprint.earlier.factors(name)

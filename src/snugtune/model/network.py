@@ -1,10 +1,10 @@
 """A transformers model as objectives see it: packs in, log-probabilities or scores out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,13 +15,16 @@ from snugtune.data.example import Example
 from snugtune.data.pack import Pack, pack
 from snugtune.model import families
 from snugtune.model.blueprint import Blueprint
+from snugtune.model.sharding import Sharding
 from snugtune.model.stages import Attentions, Stack, tile
 from snugtune.ops.attention import FLEX_BLOCK, Attention, Blocks, Flex, Forest
 from snugtune.ops.device import Device
 from snugtune.ops.logprobs import Head, token_logprobs
+from snugtune.ops.shards import local
 from snugtune.spec.plan import Plan
 
 VALUE_HEAD = "value_head.safetensors"
+T = TypeVar("T")
 
 
 class Network:
@@ -44,6 +47,7 @@ class Network:
             self.value_head = nn.Linear(self.model.get_output_embeddings().in_features, 1, device="meta")
         self.tokenizer: Any = None  # for objectives that turn answers into text
         self.end_tokens: tuple[int, ...] = ()
+        self.sharding: Sharding | None = None
         self._host_embeddings = False
         self._starting: list[Tensor] | None = None
 
@@ -84,14 +88,35 @@ class Network:
         else:
             tensor.data = value
 
-    def allocate(self, plan: Plan) -> None:
-        """Make room for every tensor where `plan` wants it, keeping the values of those that have any."""
-        hosted = self.hosted(plan)
-        for tensor in self.tensors():
-            room = self.device.empty(tensor.shape, tensor.dtype, host=tensor in hosted)
-            self.materialize(tensor, room if tensor.is_meta else room.copy_(tensor.detach()))
-        for stage in self.stack.stages:
-            stage.streamed = stage.index < plan.streamed
+    def unshardable(self) -> set[nn.Parameter]:
+        """The small weights that every process keeps whole."""
+        adapters = (w for name, w in self.model.named_parameters() if ".lora_" in name or ".earlier_" in name)
+        heads = (head.parameters() for head in (*self.skeleton.heads.values(), self.value_head) if head is not None)
+        return {*adapters, *chain(*heads)}
+
+    def allocating(self, plan: Plan) -> Iterator[set[Tensor]]:
+        """Make room for the tensors where `plan` wants them, keeping the values of those that have any.
+
+        It yields them a layer at a time, to be filled before they are sharded, so that no process holds them all.
+        """
+        if plan.shards > 1:
+            self.sharding = Sharding(self.model, self.unshardable(), self.device, plan.shards)
+        hosted = set() if self.sharding else self.hosted(plan)
+        layers = [{*stage.layer.parameters(), *stage.layer.buffers()} for stage in self.stack.stages]
+        for stage, tensors in zip(
+            [*self.stack.stages, None], [*layers, set(self.tensors()).difference(*layers)], strict=True
+        ):
+            for tensor in tensors:
+                room = self.device.empty(tensor.shape, tensor.dtype, host=tensor in hosted)
+                self.materialize(tensor, room if tensor.is_meta else room.copy_(tensor.detach()))
+            yield tensors
+            if stage:
+                stage.streamed = stage.index < plan.streamed
+            if self.sharding and stage:
+                stage.weights = []  # FSDP2 brings them, from the host too
+                self.sharding.shard(stage.layer, stage.streamed)
+            elif self.sharding:
+                self.sharding.shard(self.sharding.root)
         self._host_embeddings = plan.host_embeddings
         self.place(plan)
 
@@ -122,7 +147,7 @@ class Network:
 
     def remember_start(self) -> None:
         """Keep a copy of the trained weights in host memory, for `reference`."""
-        self._starting = [self.device.moved(weight.detach(), host=True) for weight in self.replaced_weights()]
+        self._starting = [self.device.moved(local(weight), host=True) for weight in self.replaced_weights()]
 
     def replaced_weights(self) -> list[nn.Parameter]:
         """The trained weights that switching the adapter off does not undo."""
@@ -139,17 +164,21 @@ class Network:
             for projection in adapted:
                 projection.enabled = False
             for weight, waiting in zip(self.replaced_weights(), self._starting or (), strict=False):
-                _exchange(weight, waiting)
+                _exchange(local(weight), waiting)
                 swapped.append((weight, waiting))
             yield
         finally:
             self.stack.settle()
             for weight, waiting in swapped:
-                _exchange(weight, waiting)
+                _exchange(local(weight), waiting)
             for projection in adapted:
                 projection.enabled = True
 
     # Passes
+
+    def in_step(self, work: Callable[[], T]) -> T:
+        """Do work that runs the model. Where it is sharded, all processes must run it equally often."""
+        return self.sharding.root(work) if self.sharding else work()
 
     def size(self, example: Example) -> int:
         """The tokens that it takes up in a pack."""

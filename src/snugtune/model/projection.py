@@ -89,8 +89,9 @@ def quantize_experts(module: nn.Module, name: str, kind: str) -> Quantized:
     module.register_parameter(f"{name}_codes", stored.codes)  # type: ignore[arg-type]
     module.register_parameter(f"{name}_scales", stored.scales)  # type: ignore[arg-type]
 
-    def unpack(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        setattr(module, name, nf4.dequantize(stored.codes, stored.scales, stored.shape, kind, inputs[0].detach()))
+    def unpack(module: Any, inputs: tuple[Tensor, ...]) -> None:
+        codes, scales = getattr(module, f"{name}_codes"), getattr(module, f"{name}_scales")
+        setattr(module, name, nf4.dequantize(codes, scales, stored.shape, kind, inputs[0].detach()))
 
     module.register_forward_pre_hook(unpack)
     module.register_forward_hook(lambda module, *_: setattr(module, name, None), always_call=True)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from snugtune.model.adapter import PREFIX, A, B
 from snugtune.model.files import write_tensors
 from snugtune.model.network import VALUE_HEAD, Network
 from snugtune.model.projection import Projection
+from snugtune.model.sharding import gathering
 from snugtune.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, FORMAT_VERSION, RECORD, WEIGHTS, WEIGHTS_INDEX
 from snugtune.spec.sizes import GiB
 
@@ -24,16 +25,18 @@ SHARD = 4 * GiB
 def save_model(network: Network, tokenizer: Any, record: dict[str, Any], folder: Path) -> None:
     """`record` says how rows became tokens, and whatever else using the model needs."""
     blueprint = network.blueprint
-    folder.mkdir(parents=True, exist_ok=True)
     network.device.release()
-    if blueprint.full:
-        tensors = network.model.state_dict()
-        write_model(network.model, lambda name: [tensors[name]], folder)
+    tensors = network.model.state_dict(keep_vars=True)
+    with gathering(list(tensors.values()), network.device) as whole:
+        if whole is None:
+            return
+        folder.mkdir(parents=True, exist_ok=True)
+        if blueprint.full:
+            write_model(network.model, lambda name: [whole(tensors[name]).detach()], folder)
+        else:
+            _write_adapter(network, whole, folder)
+    if blueprint.full or blueprint.classifier:  # PEFT's format has no place for the labels
         write_config(network.model, tokenizer, record["end_tokens"], folder)
-    else:
-        _write_adapter(network, folder)
-        if blueprint.classifier:  # PEFT's format has no place for the labels
-            write_config(network.model, tokenizer, [], folder)
     if network.value_head is not None:
         values = network.value_head.state_dict()
         write_tensors(folder / VALUE_HEAD, values, values.values())
@@ -70,7 +73,7 @@ def write_model(model: Any, slices: Callable[[str], Iterable[Tensor]], folder: P
     """Write the weights of a stock `model` (which may be on `meta`), asking `slices` for one at a time."""
     unique: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
-        unique.setdefault(id(tensor), (name, torch.empty_like(tensor, device="meta")))
+        unique.setdefault(id(tensor), (name, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")))
     # Experts go back to the one-by-one form that other programs read; that takes a module's tensors at once.
     converts = any(isinstance(rule, WeightConverter) for rule in get_model_conversion_mapping(model))
     groups = [dict(group) for _, group in groupby(unique.values(), lambda item: item[0].rsplit(".", 2)[0])]
@@ -105,7 +108,7 @@ def write_model(model: Any, slices: Callable[[str], Iterable[Tensor]], folder: P
         write_json(folder / WEIGHTS_INDEX, {"metadata": {"total_size": total}, "weight_map": index})
 
 
-def _write_adapter(network: Network, folder: Path) -> None:
+def _write_adapter(network: Network, gathered: Callable[[Tensor], Tensor], folder: Path) -> None:
     blueprint, skeleton = network.blueprint, network.skeleton
     job, earlier = blueprint.job, blueprint.earlier
     adapted = {name: p for name, p in skeleton.projections.items() if p.lora_a is not None or p.earlier_a is not None}
@@ -122,7 +125,7 @@ def _write_adapter(network: Network, folder: Path) -> None:
         f"{PREFIX}{name}.{part}": weight for name, module in whole.items() for part, weight in module.named_parameters()
     }
     factors = (factor for p in adapted.values() for factor in _joined(p, job.lora_rank, rank, scale))
-    write_tensors(folder / ADAPTER_WEIGHTS, layout | weights, (*factors, *weights.values()))
+    write_tensors(folder / ADAPTER_WEIGHTS, layout | weights, chain(factors, map(gathered, weights.values())))
 
     # Short names, as people write them, unless they would also match modules that have no adapter.
     short = {name.rpartition(".")[2] for name in adapted}

@@ -1,6 +1,6 @@
 """Classification: cross-entropy over the rows' labels."""
 
-from collections import Counter
+from collections import ChainMap, Counter
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,8 @@ class Classify(Objective):
         return self._terms(pack, logits)
 
     def summarise(self, means: dict[str, Any]) -> dict[str, Any]:
-        pairs, self._answers = Counter(self._answers.values()), {}
+        everyone = ChainMap(*self.network.device.group.gather(self._answers))
+        pairs, self._answers = Counter(everyone.values()), {}
         names = self.network.blueprint.labels
         confusion: dict[str, dict[str, int]] = {}
         mentions: Counter[int] = Counter()

@@ -1,7 +1,7 @@
 """What the training loop needs of a task."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -32,6 +32,13 @@ class Passes(Protocol):
         ...
 
     def retrying(self, work: Callable[[], T]) -> T: ...
+
+    # The parts of `map`, for work that it does not fit; see `engine.runner.Runner`.
+    def share(self, examples: Sequence[Example]) -> list[int]: ...
+
+    def over(self, examples: Sequence[Example], each: Callable[[Pack], T]) -> Iterator[tuple[list[int], T]]: ...
+
+    def jointly(self, work: Callable[[], T]) -> list[T]: ...
 
     @property
     def tell(self) -> Callable[[str], None]:

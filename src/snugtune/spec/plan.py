@@ -16,6 +16,7 @@ class Plan:
     host_gradients: bool = False
     host_optimizer: bool = False
     host_reward: bool = False  # a reward run's layers wait in host memory, and are streamed when it scores
+    shards: int = 1  # processes that one copy of the weights and their state is spread over
     compiled: bool = False
     sequences: int = 64  # sampled at once, each with its keys and values in the cache
 

@@ -1,0 +1,122 @@
+"""Functions and streams that only the calling program has, lent to the processes that it starts.
+
+They run where they were defined, so a notebook's function keeps its globals and its one copy of any model.
+Messages are pickled, and pass only between this run's own processes, over a socket that has no address.
+"""
+
+import inspect
+import pickle
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count, islice
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, ClassVar
+
+from snugtune.data.records import Reading
+from snugtune.data.sources import open_source
+from snugtune.spec.job import Job
+
+CHUNK = 64  # rows of a stream in one message
+
+
+class Lender:
+    def __init__(self, job: Job, scratch: Path) -> None:
+        self.fields = dict(job)
+        self._job, self._scratch = job, scratch
+        self._streams: dict[tuple[str, int], Iterator[Any]] = {}
+        self._lock = threading.Lock()
+        for name in ("data", "eval_data"):
+            given = getattr(job, name)
+            if not isinstance(given, str | None):
+                self.fields[name] = self._lent(name, given)
+        if callable(job.reward):
+            self.fields["reward"] = _Function(job.reward)
+
+    def _rows(self, name: str) -> Iterator[Any]:
+        source = open_source(getattr(self._job, name), Reading(frozenset(), for_eval=name == "eval_data"))
+        return (cells for _, _, cells in source.read())
+
+    def _lent(self, name: str, given: Any) -> Any:
+        source = open_source(given, Reading(frozenset(), for_eval=name == "eval_data"))
+        if not source.stream:
+            packed = type(given).__module__.startswith(("datasets.", "pandas", "pyarrow"))  # smaller than as rows
+            return given if packed else list(self._rows(name))
+        return _Once(name) if source.once else _Stream(name)
+
+    def answer(self, name: str, *request: Any) -> tuple[Any, Exception | None]:
+        with self._lock:
+            try:
+                if name == "reward":
+                    return self._job.reward(*request[0], **request[1]), None
+                return self._chunk(name, *request), None
+            except Exception as error:  # it is the borrower's to report; its class may exist only here
+                return None, RuntimeError(f"{type(error).__name__}: {error}")
+
+    def _chunk(self, name: str, reading: int, number: int) -> bytes:
+        """Every process, and every restart, must get the same rows, so what has been read waits on disk."""
+        path = self._scratch / f"{name}-{reading}-{number}"
+        if not path.exists():
+            if not number:
+                self._streams[name, reading] = self._rows(name)
+            path.write_bytes(pickle.dumps(list(islice(self._streams[name, reading], CHUNK))))
+        return path.read_bytes()
+
+
+class Borrower:
+    """A worker's line to the Lender."""
+
+    connection: ClassVar[Connection]
+    lock: ClassVar[threading.Lock] = threading.Lock()
+
+    def _borrow(self, *request: Any) -> Any:
+        with self.lock:
+            self.connection.send(("borrow", *request))
+            value, error = self.connection.recv()
+        if error:
+            raise error
+        return value
+
+
+class _Function(Borrower):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.__name__ = getattr(function, "__name__", type(function).__name__)
+        # Without its annotations and defaults, which the worker may be unable to import.
+        self.__signature__ = inspect.Signature(
+            [
+                inspect.Parameter(each.name, each.kind, default=each.empty if each.default is each.empty else None)
+                for each in inspect.signature(getattr(function, "forward", function)).parameters.values()
+            ]
+        )
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._borrow("reward", arguments, keywords)
+
+
+@dataclass
+class _Stream(Borrower):
+    name: str
+    readings: int = 0
+
+    def _read(self, reading: int) -> Iterator[Any]:
+        for number in count():
+            rows = pickle.loads(self._borrow(self.name, reading, number))
+            yield from rows
+            if len(rows) < CHUNK:
+                return
+
+    def __iter__(self) -> Iterator[Any]:
+        self.readings += 1
+        return self._read(self.readings)
+
+
+class _Once(_Stream):
+    _rows: Iterator[Any] | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        self._rows = self._rows or self._read(0)
+        return next(self._rows)

@@ -1,0 +1,51 @@
+"""One of the processes that `launch` starts."""
+
+import gc
+import os
+import signal
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any
+
+from snugtune.api.launch import RESTART
+from snugtune.api.remote import Borrower
+from snugtune.spec.errors import SnugtuneError, TrainingStopped
+from snugtune.spec.job import Job
+
+
+def _end_with_parent() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
+def _outcome(job: Job, store: str) -> tuple[str, Any]:
+    from snugtune.api.training import train_here
+    from snugtune.engine.processes import joined
+    from snugtune.engine.runner import Restart
+
+    try:
+        return "done", train_here(job, joined(f"file://{store}")).path
+    except Restart as restart:
+        return RESTART, restart.began
+    except (SnugtuneError, KeyboardInterrupt) as error:
+        return "refused", error
+    except Exception:
+        return "crashed", TrainingStopped(f"Process {os.environ['RANK']} failed:\n{traceback.format_exc()}")
+
+
+def main(descriptor: str, store: str) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    gc.set_threshold(200_000)
+    connection = Borrower.connection = Connection(int(descriptor))
+    outcome = _outcome(Job.read(**connection.recv()), store)
+    with Borrower.lock:
+        connection.send(outcome)
+    sys.stderr.flush()
+    os._exit(outcome[0] != "done")  # a process group's own shutdown would wait for the others
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,20 @@
+"""Tensors whose rows FSDP2 has spread over processes. Any other tensor is its own only shard."""
+
+from torch import Tensor
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")  # importing DTensor itself would slow every start
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This process's rows."""
+    return tensor._local_tensor.detach() if is_sharded(tensor) else tensor.detach()  # type: ignore[attr-defined]
+
+
+def offset(tensor: Tensor) -> int:
+    """How many elements come before this process's rows."""
+    if not is_sharded(tensor):
+        return 0
+    mesh, rows = tensor.device_mesh, len(tensor)  # type: ignore[attr-defined]
+    return min(rows, mesh.get_local_rank(mesh.ndim - 1) * -(-rows // mesh.shape[-1])) * (tensor.numel() // rows)
