@@ -198,12 +198,17 @@ class Job(BaseModel):
         return {name: plain[name] for name in Job.model_fields}
 
 
+def _path_in(source: str) -> str:
+    """Without the ending of file.py:function or run:label."""
+    return source if os.path.lexists(source) else re.sub(r":[^:/\\]+$", "", source)
+
+
 def _recorded(source: Any) -> str | None:
     if source is None:
         return None
     if not isinstance(source, str):
         return PYTHON_OBJECT + getattr(source, "__name__", type(source).__name__)
-    file = source if os.path.lexists(source) else re.sub(r":[^:/\\]+$", "", source)  # file.py:function, run:label
+    file = _path_in(source)
     return str(Path(file).absolute()) + source[len(file) :] if os.path.lexists(file) else source
 
 
@@ -251,6 +256,6 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     for name in ("model", "data", "eval_data", "reward"):
         if isinstance(fields.get(name), str):
             beside = str(path.parent / fields[name])
-            if _recorded(beside) != beside or os.path.lexists(beside):
+            if os.path.lexists(_path_in(beside)):
                 fields[name] = beside
     return fields
