@@ -1,11 +1,13 @@
 """`snugtune plan`, and the same planning for `train`."""
 
+from snugtune.api.launch import processes_for
 from snugtune.api.setup import Inputs, open_inputs
 from snugtune.engine import hardware
 from snugtune.model import families
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.check import checked
 from snugtune.model.source import Source, open_source
+from snugtune.ops.group import ALONE, Group
 from snugtune.planner.planning import Planning
 from snugtune.planner.search import Budget
 from snugtune.planner.workload import Workload
@@ -15,9 +17,13 @@ from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 from snugtune.spec.plan import Plan
 
+CARDS_A_MACHINE = 8  # assumed when planning for more
+
 
 def plan(job: Job) -> PlanReport:
     card = card_named(job.gpu) if job.gpu else None
+    count = job.gpus or (1 if card else processes_for(job))
+    group = Group(0, count, min(count, CARDS_A_MACHINE))
     source = open_source(job.model)
     notes = []
     if job.data is not None:
@@ -28,7 +34,7 @@ def plan(job: Job) -> PlanReport:
                 raise
             notes.append("The model has no tokenizer here, so the stated lengths stand in for the data.")
         else:
-            return plan_inputs(open_inputs(job, source, tokenizer), card)
+            return plan_inputs(open_inputs(job, source, tokenizer), card, group=group)
     job = job.filled(job.task or ("classify" if job.labels or families.is_encoder(source.config) else "sft"))
     if job.task == "classify" and not job.labels:
         if job.data is None:
@@ -40,10 +46,12 @@ def plan(job: Job) -> PlanReport:
         workload = workload.cut_to(context)
     labels = tuple(map(str, range(job.labels or 2))) if job.task == "classify" else ()
     vocabulary = source.config.get_text_config().vocab_size + len(job.add_tokens)
-    return plan_workload(job, source, workload, card, labels=labels, vocabulary=vocabulary, notes=notes)
+    return plan_workload(job, source, workload, card, labels=labels, vocabulary=vocabulary, notes=notes, group=group)
 
 
-def plan_inputs(inputs: Inputs, card: Card | None = None, earlier: Plan | None = None) -> PlanReport:
+def plan_inputs(
+    inputs: Inputs, card: Card | None = None, earlier: Plan | None = None, group: Group = ALONE
+) -> PlanReport:
     data = inputs.data
     return plan_workload(
         data.job,
@@ -54,6 +62,7 @@ def plan_inputs(inputs: Inputs, card: Card | None = None, earlier: Plan | None =
         vocabulary=len(inputs.tokenizer),
         notes=data.notes,
         earlier=earlier,
+        group=group,
     )
 
 
@@ -68,10 +77,9 @@ def plan_workload(
     notes: list[str],
     earlier: Plan | None = None,
     trainable: bool = True,
+    group: Group = ALONE,
 ) -> PlanReport:
     """With no `card`, for this machine and what is free on it now."""
-    if (job.gpus or 1) > 1:
-        raise InputError("This version trains on one card. Leave out --gpus; `snugtune plan` shows what fits one.")
     here = card is None
     dtype = hardware.dtype_for(job, card or hardware.this_card())
     blueprint, note = checked(Blueprint(job, source, dtype, labels, vocabulary, trainable), workload.longest)
@@ -84,6 +92,9 @@ def plan_workload(
         host = min(job.host_memory or 2**62, hardware.host_memory())
     else:
         memory, host = job.memory or card.usable, job.host_memory or hardware.host_memory()
-    budget = Budget(min(memory, host), host) if card.is_cpu else Budget(int(memory), int(host))
+    budget = Budget(min(memory, host // group.per_machine) if card.is_cpu else int(memory), int(host))
+    if group.joined:  # all follow one Plan, so it must fit the one that has least
+        budget = Budget(min(group.gather(budget.card)), min(group.gather(budget.host)))
     planning = Planning(blueprint, workload, card, budget, here)
-    return PlanReport(planning, planning.verdict(earlier), notes)
+    estimate = planning.verdict(earlier)
+    return PlanReport(planning, group.gather(estimate)[0] if group.joined else estimate, notes)

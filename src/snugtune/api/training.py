@@ -3,10 +3,12 @@
 import copy
 import json
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
+from snugtune.api.launch import launch, launched, processes_for
 from snugtune.api.loading import loaded, within_budget
 from snugtune.api.planning import plan_inputs
 from snugtune.api.reporting import Reporter
@@ -15,13 +17,16 @@ from snugtune.api.setup import Inputs, open_inputs
 from snugtune.data.format import end_tokens, export_template
 from snugtune.engine import hardware
 from snugtune.engine.checkpoints import Checkpoints
-from snugtune.engine.folder import RunFolder
+from snugtune.engine.folder import RESTART, FollowedFolder, RunFolder
 from snugtune.engine.learner import Learner
 from snugtune.engine.loop import Loop
+from snugtune.engine.processes import joined
+from snugtune.engine.runner import Restart, Runner
 from snugtune.model.network import Network
 from snugtune.model.saving import save_model
 from snugtune.objectives import check_job, objective_for
 from snugtune.ops.device import Device
+from snugtune.ops.group import ALONE, Group
 from snugtune.planner.planning import Planning
 from snugtune.report.plan import PlanReport
 from snugtune.report.progress import Display
@@ -35,39 +40,55 @@ from snugtune.spec.sizes import show_size
 
 def train(job: Job, plan: Plan | None = None) -> Run:
     """`plan`, for benchmarks and tests, is used in place of the planner's if it fits."""
-    if job.gpu:
-        job = job.but(gpu=None)  # it names a card to plan for; training uses the one that is here
+    job = job.but(gpu=None)  # it names a card to plan for; training uses those that are here
     check_installed(job)
-    inputs, display = open_inputs(job), Display()
+    if launched():
+        return train_here(job, joined(), plan)
+    count = processes_for(job)
+    return Run(launch(job, count)) if count > 1 else train_here(job, ALONE, plan)
+
+
+def train_here(job: Job, group: Group, plan: Plan | None = None) -> Run:
+    """This process's part of the run. Every process of `group` calls it."""
+    inputs, display = open_inputs(job), Display(quiet=not group.leads)
     data, job = inputs.data, inputs.data.job
     check_job(job)
-    folder, updates = RunFolder(job.out or "."), Schedule(job, data.train.rows).updates
-    with folder.claimed():
-        state = folder.resume_from(job, data.fingerprint)
+    folder = (RunFolder if group.leads else FollowedFolder)(job.out or ".")
+    updates = Schedule(job, data.train.rows).updates
+    with ExitStack() as held:
+        group.together(lambda: held.enter_context(folder.claimed()))
+        state, restart = group.together(lambda: (folder.resume_from(job, data.fingerprint), folder.restart(job)))[0]
         done = state["progress"]["step"] if state else 0
         if done > updates:
             raise InputError(
                 f"{folder.path} has already made {done:,} updates, and this job has {updates:,}. "
                 "Raise epochs or max_steps to extend it, or give another --out."
             )
-        if done == updates and folder.summary.exists():
+        if done == updates and group.gather(folder.summary.exists())[0]:
             display.say(f"The run in {folder.path} is finished. Raise epochs or max_steps to extend it.")
             return Run(folder.path)
-        if state and all(state["job"][name] == getattr(job, name) for name in ("epochs", "max_steps")):
-            plan = plan or Plan(**state["plan"])  # a run that is extended may repay another
-        report = plan_inputs(inputs, earlier=plan)
+        report = plan_inputs(inputs, earlier=plan or _earlier_plan(restart or state, job, group), group=group)
         for note in report.notes:
             display.say(note)
-        if not report.fits:
+        if not group.gather(report.fits)[0]:
             raise DoesNotFit(report.short())
         display.say(report.short())
-        folder.check_room(_disk_needed(report.planning))
+        group.together(lambda: folder.check_room(_disk_needed(report.planning)))
         if done:
             display.say(f"Resuming from update {done:,}.")
         device = hardware.device_for(report.planning.card)
+        device.group = group
         with within_budget(report, device):
-            _Training(inputs, report, folder, display, device).run(state)
+            _Training(inputs, report, folder, display, device).run(state, restart["retries"] if restart else 0)
     return Run(folder.path)
+
+
+def _earlier_plan(saved: dict[str, Any] | None, job: Job, group: Group) -> Plan | None:
+    """A run that is extended, or goes on in another number of processes, is planned afresh."""
+    if saved and saved["processes"] == group.size:
+        same = all(saved["job"][name] == getattr(job, name) for name in ("epochs", "max_steps"))
+        return Plan(**saved["plan"]) if same else None
+    return None
 
 
 def _disk_needed(planning: Planning) -> int:
@@ -87,6 +108,7 @@ class _Training:
     device: Device
     track: Callable[[dict[str, Any]], None] = lambda line: None
     reporter: Reporter = field(init=False)
+    began: bool = False
 
     def say(self, message: str) -> None:
         self.display.say(message)
@@ -96,9 +118,19 @@ class _Training:
         self.track(line)
         self.reporter.logged(line)
 
-    def run(self, state: dict[str, Any] | None) -> None:
-        data, folder, planning = self.inputs.data, self.folder, self.report.planning
+    def run(self, state: dict[str, Any] | None, retries: int) -> None:
         runner = loaded(self.report, self.device, self.say)
+        runner.retries = retries
+        try:
+            self._run(runner, state)
+        except Restart as restart:
+            self.folder.note_restart(self.inputs.data.job, restart.plan, self.device.group.size, runner.retries)
+            Display().say(f"{restart} The processes start again from the last checkpoint, on a smaller plan.")
+            restart.began = self.began
+            raise
+
+    def _run(self, runner: Runner, state: dict[str, Any] | None) -> None:
+        data, folder, planning = self.inputs.data, self.folder, self.report.planning
         runner.network.tokenizer = self.inputs.tokenizer
         runner.network.end_tokens = end_tokens(self.inputs.tokenizer, data.format)
         learner = Learner(runner, objective_for(runner.network))
@@ -107,18 +139,22 @@ class _Training:
             learner.rehearse([learner.objective.stand_in(shape) for shape in shapes])
         checkpoints = Checkpoints(folder, learner, self._saver(runner.network), data.fingerprint)
         loop = Loop(learner, data, checkpoints, self)
-        self.reporter = Reporter(data, runner.network, self.report, folder, resuming=state is not None)
+        self.reporter = Reporter(data, runner.network, self.report, folder, self.say, resuming=state is not None)
         loop.start(state)
-        folder.start(data.job, state)
+        self.device.group.together(lambda: folder.start(data.job, state))
+        self.began = True
         done = loop.progress.step
         with (
-            self.reporter.watching(loop, self.say),
-            tracking(data.job, done, loop.progress.run) as self.track,
+            self.reporter.watching(loop),
+            tracking(
+                data.job if self.device.group.leads else data.job.but(report_to=()), done, loop.progress.run
+            ) as self.track,
             self.display.training(done, loop.schedule.updates, self.device.peak),
         ):
             loop.run()
         summary = self._summary(loop)
         folder.write("summary.json", json.dumps(summary, indent=2) + "\n")
+        folder.discard(folder.path / RESTART)
         self.say(
             f"Done: {summary['steps']:,} updates at {summary['tokens_per_second']:,.0f} tokens/s, with a peak of "
             f"{show_size(summary['measured_peak_bytes'])} ({show_size(self.report.peak_bytes)} predicted). "
@@ -147,7 +183,8 @@ class _Training:
             "steps": progress.step,
             "tokens_per_second": round(progress.tokens / max(progress.seconds, 1e-9), 1),
             "predicted_peak_bytes": self.report.peak_bytes,
-            "measured_peak_bytes": self.device.peak(),
+            "measured_peak_bytes": max(self.device.group.gather(self.device.peak())),
+            "processes": self.device.group.size,
             "retries": loop.runner.retries,
             "rows": data.train.rows and data.train.rows + ((held_out or 0) if data.job.eval_data is None else 0),
             "rows_held_out": held_out,

@@ -52,7 +52,7 @@ def column_key(name: Any) -> str:
 
 def as_cells(value: Any) -> dict[Any, Any] | BadRow:
     """A row may also be a bare string, or a bare list of messages."""
-    if isinstance(value, dict):
+    if isinstance(value, dict | BadRow):
         return value
     if isinstance(value, str):
         return {"text": value}

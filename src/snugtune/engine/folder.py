@@ -5,8 +5,10 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import yaml
 from filelock import FileLock, Timeout
@@ -14,9 +16,10 @@ from filelock import FileLock, Timeout
 from snugtune.model.source import FORMAT_VERSION, read_json
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
+from snugtune.spec.plan import Plan
 from snugtune.spec.sizes import show_size
 
-STATE = "state.json"
+STATE, RESTART = "state.json", "restart.json"
 # These may differ when a run is resumed: they leave the updates already made as they would have been.
 _FREE = {
     *("out", "overwrite", "epochs", "max_steps", "memory", "host_memory", "gpu", "gpus", "labels"),
@@ -103,6 +106,17 @@ class RunFolder:
     def owns(self, path: Path) -> bool:
         """Whether `path`, which lies in this folder, is among the files of a run."""
         return path.relative_to(self.path).parts[0] in _OURS and self._is_a_run()
+
+    def note_restart(self, job: Job, plan: Plan, processes: int, retries: int) -> None:
+        """Leave word of the Plan to start again on. Any process may, so each writes a file of its own first."""
+        note = {"job": job.record(), "plan": asdict(plan), "processes": processes, "retries": retries}
+        own = self.partial(self.path / f"{uuid4().hex}.json")
+        own.write_text(json.dumps(note))
+        own.replace(self.path / RESTART)
+
+    def restart(self, job: Job) -> dict[str, Any] | None:
+        note = read_json(self.path / RESTART) if (self.path / RESTART).is_file() else None
+        return note if note and note["job"] == job.record() else None
 
     def _is_a_run(self) -> bool:
         job = self.path / "job.yaml"

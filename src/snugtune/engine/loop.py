@@ -51,7 +51,7 @@ class Loop:
             self.objective.begin(chain(coming, in_batches(self.data.held_out or ())), self.runner)
         if state:
             self.progress = self.checkpoints.load(state)
-            self.runner.retries += self.progress.retries
+            self.runner.retries = max(self.runner.retries, self.progress.retries)
 
     def _batches(self, start: int) -> Iterator[list[Example]]:
         batches = self.data.train.batches(self.job.batch_size or 1, self.job.seed, start)

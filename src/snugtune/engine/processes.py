@@ -19,4 +19,4 @@ def joined(rendezvous: str | None = None) -> Group:
     if not dist.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, rendezvous, PATIENCE, size, rank)
-    return Group(rank, size, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
+    return Group(rank, size, int(os.environ.get("LOCAL_WORLD_SIZE", size)), joined=True)

@@ -54,7 +54,7 @@ def added(shares: Sequence[dict[str, float]]) -> dict[str, float]:
 class Restart(TrainingStopped):
     """A sharded pass cannot be abandoned, since the other processes wait in it. The run must start again on `plan`."""
 
-    def __init__(self, message: str, plan: Plan | None = None) -> None:
+    def __init__(self, message: str, plan: Plan) -> None:
         super().__init__(message)
         self.plan = plan
         self.began = False  # whether the run had taken over its folder

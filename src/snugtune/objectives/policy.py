@@ -1,5 +1,6 @@
 """What PPO and GRPO share: sampling answers, scoring them, the reference, and the clipped policy loss."""
 
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from snugtune.data.example import Example, Span
-from snugtune.data.pack import Pack, split
+from snugtune.data.pack import Pack
 from snugtune.model.network import Network
 from snugtune.objectives.objective import Objective, Passes, Term
 from snugtune.rollout.judge import Judge, RewardRun
@@ -78,26 +79,41 @@ class Policy(Objective):
     def _roll_out(
         self, rows: Sequence[Example], copies: int, passes: Passes, update: int
     ) -> tuple[list[Answer], list[str], list[float]]:
+        """Each process scores the answers to its share of the rows, and all get everyone's."""
         job, network, reward = self.job, self.network, self.reward
-        asked, responses = [row for row in rows for _ in range(copies)], [""] * (len(rows) * copies)
+        own = passes.share(rows)
+        sampled = list(range(len(rows))) if network.sharding else own  # a sharded model needs all to run it alike
+        asked = [rows[row] for row in own for _ in range(copies)]
+        responses, firsts = [""] * len(asked), {row: place * copies for place, row in enumerate(own)}
+        answers: dict[int, Answer] = {}
 
         def ended(index: int, answer: Answer) -> None:
-            tokens = answer.tokens[: len(answer.tokens) - answer.ended].tolist()
-            responses[index] = network.tokenizer.decode(tokens, skip_special_tokens=True)
-            if isinstance(reward, Grader):
-                reward.offer(index, asked[index], responses[index])
+            if (first := firsts.get(sampled[index // copies])) is not None:
+                index, tokens = first + index % copies, answer.tokens[: len(answer.tokens) - answer.ended].tolist()
+                answers[index], responses[index] = answer, network.tokenizer.decode(tokens, skip_special_tokens=True)
+                if isinstance(reward, Grader):
+                    reward.offer(index, asked[index], responses[index])
 
-        sampling = Sampling(
-            job.max_new_tokens or 1, network.end_tokens, job.temperature, job.top_p, job.top_k, job.seed
-        )
-        prompts = [row.trunk.tokens for row in rows]
-        try:
-            answers = sample(network, prompts, sampling, passes, copies=copies, key=(update,), on_answer=ended)
+        def write() -> None:
+            sampling = Sampling(
+                job.max_new_tokens or 1, network.end_tokens, job.temperature, job.top_p, job.top_k, job.seed
+            )
+            prompts = [rows[row].trunk.tokens for row in sampled]
+            sample(network, prompts, sampling, passes, copies=copies, key=(update,), places=sampled, on_answer=ended)
             network.device.release()  # the cache and its graph
-            return answers, responses, passes.retrying(lambda: reward.scores(asked, responses))
+
+        def scored() -> dict[tuple[int, int], tuple[Answer, str, float]]:
+            scores = passes.retrying(lambda: reward.scores(asked, responses)) if asked else []
+            return {(own[i // copies], i % copies): (answers[i], responses[i], score) for i, score in enumerate(scores)}
+
+        try:
+            write() if network.sharding else network.device.group.together(write)
+            everyone = ChainMap(*network.device.group.together(scored))
         finally:
             if isinstance(reward, Grader):
                 reward.close()
+        found = [everyone[key] for key in sorted(everyone)]
+        return [each[0] for each in found], [each[1] for each in found], [each[2] for each in found]
 
     def _watch(self, rewards: NDArray[np.float64], passes: Passes) -> None:
         """Say so, ever more rarely, for as long as the reward has given nothing to learn from."""
@@ -157,24 +173,26 @@ class Policy(Objective):
     ) -> list[Example]:
         """The groups, given what `measure` finds for each of their answers' tokens."""
 
-        def attempt() -> list[Example]:  # not `passes.map`: a smaller Plan must cut the groups afresh
-            network, trees = self.network, [(n, tree) for n, group in enumerate(groups) for tree in self._trees(group)]
+        own = passes.share(groups)
+
+        def attempt() -> dict[int, dict[str, Any]]:  # not `passes.map`: a smaller Plan must cut the groups afresh
+            trees = [(number, tree) for number in own for tree in self._trees(groups[number])]
             found: list[dict[str, NDArray[np.float32]]] = [{} for _ in trees]
-            for indices in split([network.size(tree) for _, tree in trees], network.plan.tokens):
-                pack = network.pack([trees[index][1] for index in indices])
-                for name, values in measure(pack).items():
-                    parts = values.cpu().split([tree.trained_tokens for tree in pack.examples])
+            for indices, measures in passes.over([tree for _, tree in trees], measure):
+                for name, values in measures.items() if indices else ():
+                    parts = values.cpu().split([trees[index][1].trained_tokens for index in indices])
                     for index, part in zip(indices, parts, strict=True):
                         found[index][name] = part.numpy()
-            by_group: list[list[dict[str, Any]]] = [[] for _ in groups]
+            by_group: dict[int, list[dict[str, Any]]] = {number: [] for number in own}
             for (number, _), values_of_tree in zip(trees, found, strict=True):
                 by_group[number].append(values_of_tree)
-            return [
-                with_given(group, **{name: np.concatenate([tree[name] for tree in own]) for name in own[0]})
-                for group, own in zip(groups, by_group, strict=True)
-            ]
+            return {
+                number: {name: np.concatenate([tree[name] for tree in parts]) for name in parts[0]}
+                for number, parts in by_group.items()
+            }
 
-        return passes.retrying(attempt)
+        everyone = ChainMap(*passes.jointly(attempt))
+        return [with_given(group, **everyone[number]) for number, group in enumerate(groups)]
 
     def pieces(self, examples: Sequence[Example]) -> Sequence[Example]:
         return [tree for group in examples for tree in self._trees(group)]

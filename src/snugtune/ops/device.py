@@ -14,7 +14,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from snugtune.ops.group import Group
+from snugtune.ops.group import ALONE
 from snugtune.spec.sizes import GiB, MiB
 
 
@@ -39,7 +39,7 @@ class Device:
     def __init__(self, name: str, capability: tuple[int, int] = (0, 0)) -> None:
         self.torch = torch.device(name)
         self.capability = capability  # (0, 0) for a CPU
-        self.group = Group()
+        self.group = ALONE
 
     @property
     def is_card(self) -> bool:

@@ -18,6 +18,7 @@ class Group:
     rank: int = 0
     size: int = 1
     per_machine: int = 1
+    joined: bool = False  # else the others are only being planned for
 
     @property
     def leads(self) -> bool:
@@ -63,3 +64,6 @@ class Group:
     def add(self, tensor: Tensor) -> None:
         """Replace it with its sum over all processes."""
         dist.all_reduce(tensor)
+
+
+ALONE = Group()

@@ -17,8 +17,8 @@ SHOWN = ("loss", "accuracy", "macro_f1", "margin", "reward", "kl")
 
 
 class Display:
-    def __init__(self) -> None:
-        self.console = Console(stderr=True, soft_wrap=True)
+    def __init__(self, quiet: bool = False) -> None:
+        self.console = Console(stderr=True, soft_wrap=True, quiet=quiet)
         self._on_update: Callable[[dict[str, Any]], None] = lambda line: None
 
     def say(self, message: str) -> None:

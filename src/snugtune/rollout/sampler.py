@@ -35,17 +35,22 @@ def sample(
     *,
     copies: int = 1,
     key: tuple[int, ...] = (),
+    places: Sequence[int] | None = None,
     on_token: Callable[[int, int], None] | None = None,
     on_answer: Callable[[int, Answer], None] | None = None,
 ) -> list[Answer]:
     """`copies` answers to each prompt, prompt after prompt. The callbacks get an index into that list.
 
-    An answer's randomness depends on the seed, `key`, its prompt's place and its copy alone. If memory runs out,
-    sampling goes on under a smaller Plan from the tokens written so far.
+    An answer's randomness depends on the seed, `key`, its prompt's place (in `places`, if given) and its copy alone.
+    If memory runs out, sampling goes on under a smaller Plan from the tokens written so far.
     """
     drafts = [
         # The length comes first because numpy's seeding ignores zeros at the end.
-        Draft(row * copies + copy, np.asarray(prompt, np.int32), (len(key), sampling.seed, *key, row, copy))
+        Draft(
+            row * copies + copy,
+            np.asarray(prompt, np.int32),
+            (len(key), sampling.seed, *key, places[row] if places else row, copy),
+        )
         for row, prompt in enumerate(prompts)
         for copy in range(copies)
     ]
@@ -63,7 +68,7 @@ def sample(
         elif alike:
             _Flight(drawer, list(alike.values()), passes.tell).run()
 
-    passes.retrying(finish)
+    passes.retrying(lambda: network.in_step(finish))
     return [draft.answer for draft in drafts if draft.answer]
 
 
