@@ -124,7 +124,7 @@ class _Joined(argparse.Action):
         setattr(namespace, self.dest, ",".join([getattr(namespace, self.dest, ""), *values]))
 
 
-def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     parser = _Parser(prog="snugtune", description="Fine-tune language models without running out of memory.")
     parser.add_argument("--version", action="version", version=version("snugtune"))
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")

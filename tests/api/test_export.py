@@ -74,6 +74,12 @@ def test_a_stacked_run_holds_both_adapters(run, tmp_path):
         Run(tmp_path / "out").evaluate(runs.ROWS["pairs"])
 
 
+def test_a_ppo_run_exports_its_policy(tiny_model, tmp_path):
+    run = runs.train(tiny_model(), tmp_path, "ppo", eval_fraction=0, max_steps=1)
+    run.export(tmp_path / "out")
+    assert runs.greedy(*stock(tmp_path / "out"), "red", 4) == run.predict("red")["text"]
+
+
 def test_qlora_merges_into_the_dequantised_weights(tiny_model, tmp_path):
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 

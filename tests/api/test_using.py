@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import snugtune
 from snugtune import InputError, Run, cli
-from snugtune.api import predicting
+from snugtune.api import answers, predicting
 from snugtune.engine.learner import Learner
 
 
@@ -203,6 +203,12 @@ def test_before_and_after_are_the_starting_and_the_saved_model(trained):
     assert row["before"] != row["after"]
     assert {"prompt": row["prompt"], "completion": row["expected"]} in runs.ROWS["sft"]
     assert not (trained(eval_fraction=0, max_steps=1).path / "comparison.json").exists()
+
+
+def test_a_model_that_cannot_generate_still_trains(tiny_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(answers, "sample", lambda *_, **__: 1 / 0)
+    assert runs.train(tiny_model(), tmp_path, max_steps=1).summary["steps"] == 1
+    assert "no answers to compare" in capsys.readouterr().err
 
 
 def test_after_is_of_the_best_weights_when_those_are_kept(trained):

@@ -1,6 +1,7 @@
 """What the model makes of a few rows before its first update and after its last."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -13,7 +14,6 @@ from snugtune.model import families
 from snugtune.model.network import Network
 from snugtune.report.plan import PlanReport
 from snugtune.rollout.sampler import Sampling
-from snugtune.spec.errors import DoesNotFit, TrainingStopped
 from snugtune.spec.sizes import MiB
 
 ROWS, AMONG = 4, 16  # the shortest of the first rows
@@ -32,15 +32,24 @@ class Comparison:
         """Each row's `prompt`, and what is `expected` of it where the data says."""
         return [self._described(example) for example in self.examples]
 
-    def outputs(self) -> list[str]:
+    def outputs(self, say: Callable[[str], None]) -> list[str]:
         """Of the weights as they stand. There are fewer than rows where memory is short."""
-        runner = Runner(self.network)  # with no smaller Plan to go to: the run's own must stay as it is
-        try:
-            if not self.network.blueprint.classifier:
-                return self._generated(runner)
-            logits = answers.scores(runner, self.examples)
-        except (DoesNotFit, TrainingStopped):  # whatever is wrong, training itself will deal with it
+        if not self.examples:
             return []
+        runner, plan = Runner(self.network), self.network.plan  # it has no smaller Plan: the run's must stay as it is
+        runner.follow(replace(plan, compiled=False))  # so little work would not repay compiling for its shapes
+        try:
+            return self._scored(runner) if self.network.blueprint.classifier else self._generated(runner)
+        except Exception as error:  # a model may train well and yet not generate, and a run is worth more than this
+            cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+            say(f"There are no answers to compare before and after: {cause}")
+            return []
+        finally:
+            runner.follow(plan)
+            self.network.device.release()
+
+    def _scored(self, runner: Runner) -> list[str]:
+        logits = answers.scores(runner, self.examples)
         if not self.data.labels:
             return ["chosen {:+.2f}, rejected {:+.2f}".format(*pair[:, 0].tolist()) for pair in logits]
         best = [each[0].softmax(0).max(0) for each in logits]
@@ -49,7 +58,7 @@ class Comparison:
     def _generated(self, runner: Runner) -> list[str]:
         network, report = self.network, self.report
         prompts = [self._parts(example)[0].tokens for example in self.examples]
-        longest = max(map(len, prompts), default=0)
+        longest = max(map(len, prompts))
         new = min(STREAMED_TOKENS if network.plan.streamed else NEW_TOKENS, self.data.job.max_new_tokens or NEW_TOKENS)
         new = min(new, families.context_of(network.config) - longest)
         room = max(report.peak_bytes - report.phases["evaluate"], _SPARE)

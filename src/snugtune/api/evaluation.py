@@ -27,12 +27,13 @@ _ENDLESS = 10**9  # updates: a stream must state a number, and no row is to be l
 
 def evaluate(trained: Trained, rows: Any, job: Job) -> dict[str, Any]:
     """With no `rows`, on those that the run held out."""
-    start = _start_of(trained) if job.task == "dpo" else None
+    start = _start_of(trained, job) if job.task == "dpo" else None
     _needs(job.reward, "reward function", "--reward file.py:function, or reward=")
     check_job(job)
     data, split = _open(trained, rows, job)
-    # Without a backward pass, three batches are about the work of one update.
-    workload = replace(Workload.of(data), batches=(), updates=ceil((split.rows or 1) / (job.batch_size or 1) / 3))
+    rows_in_all = split.rows or 1
+    updates = ceil(rows_in_all / (job.batch_size or 1) / 3)  # with no backward pass, three batches are an update's work
+    workload = replace(Workload.of(data), batches=(), updates=updates, copies=1, held_out=rows_in_all)
     # PPO is evaluated as GRPO is, by the reward of one answer a prompt, and so needs no value head.
     report = trained.plan(job.but(tune="lora", task="grpo" if job.task == "ppo" else job.task), workload)
     display = Display()
@@ -81,11 +82,12 @@ def _needs(recorded: Any, what: str, how: str) -> None:
         raise InputError(f"This run's {what} was a Python object, which it could not save. Give it with {how}.")
 
 
-def _start_of(trained: Trained) -> Source:
-    job = trained.job
+def _start_of(trained: Trained, job: Job) -> Source:
     why = "DPO's loss is measured against the model that the run started from"
     if trained.source.record.get("exported"):
         raise InputError(f"{why}, which an export does not keep. Evaluate the run itself.")
+    if job.tune != trained.job.tune:
+        raise InputError(f"{why}, whose weights cannot be retraced in 4 bits. Leave out --quantize.")
     try:
         start = open_source(job.model)
     except InputError as error:

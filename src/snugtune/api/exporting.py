@@ -130,7 +130,7 @@ def _examples(trained: Trained) -> list[Example]:
 
 def _loss_on_a_few_rows(trained: Trained) -> Callable[[Streamed], float]:
     examples, task = _examples(trained), trained.job.task
-    spans = [joined(e.trunk, *branch) for e in examples for branch in [(b,) for b in e.branches[-2:]] or [()]]
+    spans = [span for e in examples for span in [joined(e.trunk, branch) for branch in e.branches[-2:]] or [e.trunk]]
     sequences = [torch.from_numpy(span.tokens).long() for span in spans]
 
     def loss(model: Streamed) -> Tensor:

@@ -27,12 +27,21 @@ SHOWN = 300  # characters, in a terminal
 class Reporter:
     """Made while the network still has its starting weights."""
 
-    def __init__(self, data: Data, network: Network, report: PlanReport, folder: RunFolder, resuming: bool) -> None:
+    def __init__(
+        self,
+        data: Data,
+        network: Network,
+        report: PlanReport,
+        folder: RunFolder,
+        say: Callable[[str], None],
+        resuming: bool,
+    ) -> None:
+        self.say = say
         self.network, self.folder, self.comparison = network, folder, Comparison(data, network, report)
         if resuming and (folder.path / COMPARISON).is_file():
             rows = [row | {"after": None} for row in read_json(folder.path / COMPARISON)["rows"]]
         else:
-            outputs = zip(self.comparison.rows(), self.comparison.outputs(), strict=False)
+            outputs = zip(self.comparison.rows(), self.comparison.outputs(say), strict=False)
             rows = [row | {"before": before, "after": None} for row, before in outputs]
         limit = int(min(DESCRIBED_ROWS, 1 + DESCRIBED_TOKENS / data.sizes.mean_tokens))
         updates = Schedule(data.job, data.train.rows).updates
@@ -40,7 +49,7 @@ class Reporter:
         self._due = 0.0
 
     @contextmanager
-    def watching(self, loop: Loop, say: Callable[[str], None]) -> Iterator[None]:
+    def watching(self, loop: Loop) -> Iterator[None]:
         """Around the loop's run, once the folder has been put in order."""
         self._store()
         if self.folder.metrics.is_file():
@@ -50,7 +59,7 @@ class Reporter:
         self._write("training")
         try:
             yield
-            self._finish(loop, say)
+            self._finish(loop)
         except BaseException:
             self._write("stopped")
             raise
@@ -61,7 +70,7 @@ class Reporter:
         if time.monotonic() >= self._due:
             self._write("training")
 
-    def _finish(self, loop: Loop, say: Callable[[str], None]) -> None:
+    def _finish(self, loop: Loop) -> None:
         rows, progress = self.page.comparison, loop.progress
         if loop.job.keep_best and progress.best_step not in (None, progress.step):
             self.page.kept = progress.best_step
@@ -69,15 +78,12 @@ class Reporter:
             return
         if self.page.kept is not None:
             restore(self.network, self.folder.model)
-        for row, after in zip(rows, self.comparison.outputs(), strict=False):
+        for row, after in zip(rows, self.comparison.outputs(self.say), strict=False):
             row["after"] = after
         self._store()
         if rows[0]["after"] is not None:
-            say(
-                "\n".join(
-                    f"{name.capitalize() + ':':8}{_line(rows[0][name])}" for name in ("prompt", "before", "after")
-                )
-            )
+            for name in ("prompt", "before", "after"):
+                self.say(f"{name.capitalize() + ':':8}{_line(rows[0][name])}")
 
     def _store(self) -> None:
         if self.page.comparison:

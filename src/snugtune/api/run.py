@@ -51,7 +51,7 @@ class Run:
         return evaluation.evaluate(self._trained, data, job)
 
     @overload
-    def predict(self, inputs: str, **options: Any) -> Result: ...  # type: ignore[overload-overlap]
+    def predict(self, inputs: str, **options: Any) -> Result: ...
     @overload
     def predict(self, inputs: Any, **options: Any) -> list[Result]: ...
     def predict(self, inputs: Any, **options: Any) -> Result | list[Result]:
@@ -90,8 +90,8 @@ class Run:
     def close(self) -> None:
         """Free the model that `predict` keeps loaded."""
         if self._held:
-            self._held, (_, predictor) = None, self._held
-            predictor.unload()
+            self._held[1].unload()
+        self._held = None
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"

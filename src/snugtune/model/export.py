@@ -57,7 +57,7 @@ class Streamed:
         self._base = Origin(replace(blueprint, source=replace(blueprint.source, adapter=None)), cpu)
         with torch.device("meta"):
             self.model = model = replace(blueprint, dtype=torch.float32).stock().eval().requires_grad_(False)
-        names = {module: name for name, module in model.named_modules()}
+        names: dict[Any, str] = {module: name for name, module in model.named_modules()}
         for module in names:
             if buffers := list(module.buffers(recurse=False)):
                 for buffer in buffers:
@@ -68,10 +68,10 @@ class Streamed:
             if isinstance(module, families.LINEARS) or module is model.get_input_embeddings():
                 large.add(module.weight)
                 use = self._product if isinstance(module, families.LINEARS) else self._look_up
-                module.forward = partial(use, module, name)
+                vars(module)["forward"] = partial(use, module, name)
         for module, part in families.expert_stacks(model):
             large.add(module.get_parameter(part))
-            module.forward = partial(self._holding, module, part, f"{names[module]}.{part}", module.forward)
+            vars(module)["forward"] = partial(self._holding, module, part, f"{names[module]}.{part}", module.forward)
         for name, tensor in model.state_dict(keep_vars=True).items():
             if tensor not in large and (tensor.is_meta or self._origin.has(name)):
                 Network.materialize(tensor, self._whole(name, tensor))
