@@ -85,12 +85,11 @@ def score_cases(cases: Path, models: Path, infer_versions: bool) -> None:
         )
         print(
             f"{'ok  ' if second else 'MISS'} {folder.name}: {label['cause']}; found {codes}; missed {missed}; "
-            f"peak {(diagnosis.peak_bytes or 0) / GiB:.1f} GiB; fits {diagnosis.fits}; {time.perf_counter() - start:.1f} s"
+            f"{(diagnosis.peak_bytes or 0) / GiB:.1f} GiB; fits {diagnosis.fits}; {time.perf_counter() - start:.1f} s"
         )
     first, second, fits, found, also = map(sum, zip(*results, strict=True))
-    print(
-        f"Of {len(results)} cases: first {first}, first or second {second}, fit right {fits}; other labels {found} of {also}"
-    )
+    print(f"Of {len(results)} cases: first {first}, first or second {second}, fit as labelled {fits}")
+    print(f"Of their {also} further labels, {found} are found")
 
 
 def score_peaks(peaks: Path, models: Path) -> None:
@@ -100,9 +99,8 @@ def score_peaks(peaks: Path, models: Path) -> None:
         peak = (diagnosis.peak_bytes or 0) / MiB
         if "oom" in run:
             deaths.append(diagnosis.fits is False)
-            print(
-                f"{run['model']}: died; predicted {peak:,.0f} MiB; {diagnose_run(run, models, run['oom']).failed_tensor}"
-            )
+            tensor = diagnose_run(run, models, run["oom"]).failed_tensor
+            print(f"{run['model']}: died; predicted {peak:,.0f} MiB; {tensor}")
         else:
             errors.append(abs(peak / run["allocated_mib"] - 1))
             print(

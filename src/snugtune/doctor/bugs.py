@@ -1,48 +1,26 @@
 """Faults that are not about the card's memory, most of them silent. One rule a cause, the gravest first."""
 
+import ast
 import re
 from collections.abc import Callable
 from typing import Any
 
-from snugtune.doctor.case import Case
+from snugtune.doctor.case import Case, Finding
 from snugtune.doctor.changes import model_of
 from snugtune.doctor.models import COPIES, dtype_of, load_of
 from snugtune.doctor.rows import pads, tokenises
 from snugtune.doctor.script import Script
 from snugtune.doctor.settings import repeats_prompt
 from snugtune.doctor.values import SCALARS, Store, Term, is_call, is_named, lineage, sources, terms
+from snugtune.doctor.versions import show_version
 
 Bug = tuple[int, str, str]  # line, message, fix
 Rule = Callable[[Case], Bug | None]
 RULES: dict[str, Rule] = {}
 _IGNORED = -100
 _LABELS = ("labels", "label")
-_DETACHING = (
-    "item",
-    "detach",
-    "float_",
-    "tolist",
-    "numpy",
-    "data",
-    "argmax",
-    "size",
-    "shape",
-    "Eq",
-    "eq",
-    "len",
-    "numel",
-)
-_RECODING = (
-    "LabelEncoder",
-    "class_encode_column",
-    "factorize",
-    "cast_column",
-    "codes",
-    "replace",
-    "query",
-    "filter",
-    "isin",
-)
+_DETACHING = re.compile("item|detach|tolist|numpy|data|argmax|indices|size|shape|numel|len|eq|<(Eq|NotEq|Gt|Lt)>")
+_RECODING = re.compile("LabelEncoder|class_encode_column|factorize|cast_column|replace|query|filter|isin|drop")
 _SAVING = re.compile(r"save(?!fig|txt).*|push_to_hub.*|dump")
 
 
@@ -55,7 +33,7 @@ def _label_stores(script: Script) -> list[Store]:
     stores = [
         store
         for store in script.stored(*_LABELS)
-        if id(store.target) in script.fed or id(store.value) in script.fed and not isinstance(store.value, SCALARS)
+        if id(store.target) in script.fed or (id(store.value) in script.fed and not isinstance(store.value, SCALARS))
     ]
     if script.forward and "labels" in script.forward.kwargs:
         forward = script.forward
@@ -101,8 +79,8 @@ def fp16_weights_with_amp(case: Case) -> Bug | None:
         or not (trains_base or net.adapter_dtype == "float16")
     ):
         return None
-    message = 'Trained weights are fp16 under fp16 mixed precision, so the first step fails with "Attempting to unscale FP16 gradients".'
-    fix = "Cast the trained weights to fp32 (for p in model.parameters(): if p.requires_grad: p.data = p.data.float()), or use bf16."
+    message = "Trained weights are fp16 under fp16 mixed precision, so the gradient scaler fails at the first step."
+    fix = "Cast each weight that requires a gradient to fp32 (p.data = p.data.float()), or use bf16."
     return script.line("torch_dtype", "dtype", within=model_of(case).original), message, fix
 
 
@@ -112,21 +90,21 @@ def _classes(value: Any, case: Case, depth: int = 0) -> set[float] | None:
         return {value}
     if depth > 16:
         return None
-    if isinstance(value, dict | list) or is_named(value, "either", "many"):
+    if isinstance(value, dict | list) or is_named(value, "<either>", "<many>"):
         parts = [
             _classes(part, case, depth + 1) for part in (value.args if isinstance(value, Term) else sources(value))
         ]
         return set().union(*filter(None, parts)) if parts and all(parts) else None
     if not isinstance(value, Term):
         return None
-    if value.name in ("Add", "Sub") and isinstance(step := value.args[1], int):
+    if value.name in ("<Add>", "<Sub>") and isinstance(step := value.args[1], int):
         inner = _classes(value.args[0], case, depth + 1)
-        return inner and {label + (step if value.name == "Add" else -step) for label in inner}
+        return inner and {label + (step if value.name == "<Add>" else -step) for label in inner}
     if value.name in ("map", "replace", "apply") and value.args:
         return _classes(getattr(value.args[0], "results", value.args[0]), case, depth + 1)
-    if value.name in ("tensor", "int", "each", "LongTensor", "array") and value.args:
+    if value.name in ("tensor", "int", "<each>", "LongTensor", "array") and value.args:
         return _classes(value.args[0], case, depth + 1)
-    if value.name in ("item", "get", "astype", "tolist", "to_list", "values", "to", "long", "iloc"):
+    if value.name in ("<item>", "get", "astype", "tolist", "to_list", "values", "to", "long", "iloc"):
         return _classes(value.base, case, depth + 1)
     return _column(value.name, case) if value.kind == "member" else None
 
@@ -135,7 +113,7 @@ def _column(name: str, case: Case) -> set[float] | None:
     cells = case.data.values.get(name, ()) if case.data else ()
     if (
         not cells
-        or case.script.named(*_RECODING)
+        or any(_RECODING.fullmatch(call.name) for call in case.script.calls)
         or not all(re.fullmatch(r"-?[0-9]{1,9}", str(cell)) for cell in cells)
     ):
         return None
@@ -150,7 +128,7 @@ def _labels_of(case: Case) -> tuple[set[float] | None, int]:
     shifted = [
         store
         for store in stores
-        if store not in made and any(term.name in ("Add", "Sub") for term in terms(store.value))
+        if store not in made and any(term.name in ("<Add>", "<Sub>") for term in terms(store.value))
     ]
     if made:
         return None if shifted else _classes([store.value for store in made], case), made[0].node.lineno
@@ -171,15 +149,15 @@ def labels_out_of_range(case: Case) -> Bug | None:
     labels, line = _labels_of(case)
     labels = (labels or set()) - {_IGNORED}
     given = load.get("num_labels", "id2label", "config")
-    unsure = (
-        isinstance(given, Term)
-        and not isinstance(given.get("num_labels"), int)
-        or (given is None and case.config is None)
+    unsure = (isinstance(given, Term) and not isinstance(given.get("num_labels"), int)) or (
+        given is None and case.config is None
     )
     if not labels or (min(labels) >= 0 and (unsure or max(labels) < net.labels)):
         return None
     allowed = "must count from 0" if unsure else f"must run from 0 to {net.labels - 1}"
-    message = f"The labels run from {min(labels)} to {max(labels)}, but {allowed}. On a card this shows as a device-side assert."
+    message = (
+        f"The labels run from {min(labels)} to {max(labels)}, but {allowed}: a card stops on a device-side assert."
+    )
     return line, message, "Number the classes from 0, and set num_labels to their count."
 
 
@@ -188,7 +166,9 @@ def constant_labels(case: Case) -> Bug | None:
     stores, constants = _label_stores(case.script), set()
     for store in stores:
         value = store.value
-        while is_named(value, "Mult", "many", "tensor") and value.args or (isinstance(value, list) and len(value) == 1):
+        while (is_named(value, "<Mult>", "<many>", "tensor") and value.args) or (
+            isinstance(value, list) and len(value) == 1
+        ):
             value = (
                 value[0]
                 if isinstance(value, list)
@@ -240,7 +220,12 @@ def _keeps_graph(value: Any, script: Script) -> bool:
         plain = is_call(term) and term.path.startswith(
             ("builtins.float", "builtins.int", "builtins.round", "numpy.", "sklearn.")
         )
-        if id(term) in seen or plain or is_named(term, *_DETACHING) or (is_call(term) and term.context.no_grad):
+        if (
+            id(term) in seen
+            or plain
+            or _DETACHING.fullmatch(getattr(term, "name", ""))
+            or (is_call(term) and term.context.no_grad)
+        ):
             continue
         seen.add(id(term))
         if is_call(term) and term in script.forwards:
@@ -254,7 +239,7 @@ def loss_keeps_graph(case: Case) -> Bug | None:
     script = case.script
     for total in script.reading.sums:
         if total.context.loops and id(total.target) not in script.learned_from and _keeps_graph(total.value, script):
-            message = "A tensor that still has its autograd graph is kept from every step, so memory grows as the loop goes on."
+            message = "Every step keeps a tensor with its autograd graph, so memory grows as the loop goes on."
             return total.node.lineno, message, "Keep the number only: .item(), or .detach()."
     return None
 
@@ -314,18 +299,7 @@ def pad_masks_eos(case: Case) -> Bug | None:
 
 def _compared(mask: Any) -> list[Any]:
     tests = [mask, *sources(mask)]
-    return [side for test in tests if is_named(test, "Eq", "NotEq", "eq", "ne") for side in test.args]
-
-
-@rule
-def merge_into_quantized(case: Case) -> Bug | None:
-    for model in case.script.models:
-        if (call := model.did("merge_and_unload")) and model.quantisation and not model.did("dequantize"):
-            message = (
-                "The adapter is merged into quantised weights, and rounding them again loses most of what it learned."
-            )
-            return call.node.lineno, message, "Save the adapter, load the base in 16 bits on the CPU, and merge there."
-    return None
+    return [side for test in tests if is_named(test, "<Eq>", "<NotEq>", "eq", "ne") for side in test.args]
 
 
 @rule
@@ -337,7 +311,7 @@ def updates_lost_in_bf16(case: Case) -> Bug | None:
         or script.option("deepspeed", "fsdp")
         or script.launch.sharded
     )
-    unseen = not script.trainer and not script.optimizer
+    unseen = (not script.trainer and not script.optimizer) or (script.notes.unknown and case.config is not None)
     # Half a bf16 step of a typical weight of 0.02 is 6e-5.
     if (
         not net.full
@@ -349,14 +323,16 @@ def updates_lost_in_bf16(case: Case) -> Bug | None:
         or rate > 6e-5
     ):
         return None
-    message = f"Every weight is tuned in bf16, which keeps 8 bits of precision: at a rate of {rate:g}, most updates round to nothing."
-    fix = "Keep the weights in fp32 under bf16 mixed precision, use an optimizer that rounds stochastically, or train an adapter."
+    message = f"Every weight is tuned in plain bf16: at a rate of {rate:g}, most updates round to nothing."
+    fix = "Keep fp32 weights under bf16 mixed precision, round updates stochastically, or train an adapter."
     return script.line("dtype", "torch_dtype", within=model_of(case).original), message, fix
 
 
 @rule
 def unused_collator(case: Case) -> Bug | None:
     script = case.script
+    names = (node for node in ast.walk(script.source.tree) if isinstance(node, ast.Name))
+    read = {node.id for node in names if isinstance(node.ctx, ast.Load)}
     held = {id(value) for value in lineage(*(call for call in script.calls if call.used or call is script.trainer))}
     for call in script.calls:
         if call.used or id(call) in held or call.context.otherwise or not script.before_training(call):
@@ -369,7 +345,9 @@ def unused_collator(case: Case) -> Bug | None:
             and not script.tokenisations
             and not script.uses_trl
         )
-        if (built and not adapted) or mapped:
+        # A variable that is read anywhere, even in a branch that is not taken, is there on purpose.
+        variables = {getattr(target, "id", None) for target in getattr(call.context.statement, "targets", ())}
+        if (built and not adapted and not variables & read) or mapped:
             what = "tokenised data set" if mapped else call.name
             return (
                 call.node.lineno,
@@ -402,3 +380,18 @@ def nothing_saved(case: Case) -> Bug | None:
         return None
     message = "The run neither saves checkpoints nor its result: a crash loses it, and so does finishing."
     return script.line("save_strategy"), message, "Save the model after training, and checkpoints along the way."
+
+
+def without_training(script: Script) -> list[Finding]:
+    """The two faults that a script can have even if no training is found in it."""
+    findings = []
+    for model in script.models:
+        if (call := model.did("merge_and_unload")) and model.quantisation and not model.did("dequantize"):
+            message = "The adapter is merged into quantised weights, and rounding again loses most of what it learned."
+            fix = "Save the adapter, load the base in 16 bits on the CPU, and merge there."
+            findings.append(Finding("merge-into-quantized", call.node.lineno, message, fix))
+    for use in script.versions.missing:
+        library = use.spelling.library
+        message = f"{library} {show_version(getattr(script.versions, library))} has no {use.word} here."
+        findings.append(Finding("removed-api", use.line, message, f"Use {use.spelling.instead}."))
+    return findings

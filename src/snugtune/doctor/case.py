@@ -96,4 +96,5 @@ class Suspect:
     message: str
     change: Change
     parts: tuple[str, ...] = ()  # a failed tensor of one of these parts points at it
+    fix: str = ""  # where the change's own text is not the advice
     shown: bool = False  # the error or the arithmetic shows it outright

@@ -60,17 +60,22 @@ def full_adam_state(case: Case) -> Suspect | None:
 @rule
 def batch_x_length(case: Case) -> Suspect | None:
     script, setup = case.script, case.setup
-    rows, name = setup.batch, "per_device_train_batch_size"
-    if case.forecast and case.forecast.phase == "evaluate" and setup.eval_batch > rows:
-        rows, name = setup.eval_batch, "per_device_eval_batch_size"
+    rows, names = setup.batch, ("per_device_train_batch_size", "mini_batch_size")
+    if case.forecast and case.forecast.phase == "evaluate" and setup.eval_batch > rows and script.trainer:
+        message = f"Evaluation takes {setup.eval_batch} rows at once, where training takes {rows}."
+        line = script.line("per_device_eval_batch_size")
+        return Suspect(Kind.WASTE, line, message, changes.smaller_pass(case, rows))
     if rows == 1:
         if case.length.limit == inf or case.length.padding or setup.length < 2048 or setup.new_tokens:
             return None
         message = f"Even one row of {setup.length:,} tokens has large activations."
         return Suspect(Kind.DIAL, script.line("max_length", "max_seq_length"), message, changes.shorter_rows(case))
-    line = script.line("batch_size", within=script.loader) if script.loader else script.line(name, "mini_batch_size")
+    line = script.line("batch_size", within=script.loader) if script.loader else script.line(*names)
     message = f"{rows:,} rows x {setup.length:,} tokens go through the model at once, and memory grows with both."
-    return Suspect(Kind.HEAVY if rows >= _LARGE_BATCH else Kind.DIAL, line, message, changes.smaller_pass(case, 1))
+    fix = "Put fewer rows in each pass, and accumulate more passes for each update."
+    return Suspect(
+        Kind.HEAVY if rows >= _LARGE_BATCH else Kind.DIAL, line, message, changes.smaller_pass(case, 1), fix=fix
+    )
 
 
 @rule
@@ -145,6 +150,8 @@ def no_truncation(case: Case) -> Suspect | None:
 def max_length_without_truncation(case: Case) -> Suspect | None:
     for call in case.script.tokenisations if case.length.limit == inf else ():
         if isinstance(limit := call.get("max_length"), int) and limit > 1 and pads(call) and not truncates(call):
+            if case.data and case.data.whole and case.data.lengths[-1] <= limit:
+                return None
             message = f"With padding set, max_length={limit} does not truncate: longer rows pass uncut."
             change = Change(
                 "Add truncation=True.", changes.cut_to(case, limit), [set_option(call, "True", "truncation")]
@@ -209,7 +216,8 @@ def rollout_kv_cache(case: Case) -> Suspect | None:
     script, setup, forecast = case.script, case.setup, case.forecast
     if setup.samples < 2 or not forecast or forecast.phases["generate"] < min(forecast.peak, case.room or inf):
         return None
-    message = f"{setup.samples:,} samples of {setup.prompt + setup.new_tokens:,} tokens are generated at once, each with its cached keys and values."
+    tokens = setup.prompt + setup.new_tokens
+    message = f"{setup.samples:,} samples of {tokens:,} tokens are generated at once, each caching its keys and values."
     fewer = max(setup.samples // 8, 1)
     edits = []
     if setup.objective == "grpo":  # a generation batch must hold whole groups and whole passes
@@ -226,7 +234,7 @@ def eager_attention(case: Case) -> Suspect | None:
     if case.setup.net.attention != "eager":
         return None
     length, load = case.setup.length, model_of(case).original
-    message = f"Eager attention makes a {length:,} x {length:,} matrix of scores for every head of every row."
+    message = f"Eager attention makes {length:,} x {length:,} scores for every head of every row."
     change = Change('Upgrade transformers and load with attn_implementation="sdpa".', {"attention": "sdpa"})
     if getattr(case.config, "attn_logit_softcapping", None):
         change = Change(
@@ -245,14 +253,14 @@ def data_parallel_gather(case: Case) -> Suspect | None:
     script, cards = case.script, case.setup.gathered_cards
     if cards == 1:
         return None
-    message = f"One process sees {cards} cards, so DataParallel copies the model to each and gathers all their outputs on the first."
+    message = f"One process sees {cards} cards, so DataParallel copies the model and gathers all outputs on the first."
     change = Change(
         f"Start one process a card: torchrun --nproc_per_node {cards} {script.source.path.name}",
         {"gathered_cards": 1, "processes": cards},
         by_hand=True,
     )
     call = model_of(case).did("DataParallel") or script.trainer
-    return Suspect(Kind.WASTE, call and call.node.lineno, message, change, ("gathered outputs",))
+    return Suspect(Kind.WASTE, call.node.lineno if call else None, message, change, ("gathered outputs",))
 
 
 @rule
@@ -366,7 +374,9 @@ def card_smaller_than_believed(case: Case) -> Suspect | None:
     if not forecast or not room or case.setup.crowded or forecast.phases["optimizer step"] <= room:
         return None
     net, card = case.setup.net, show_size(case.machine.capacity or 0)
-    hopeless = forecast.weights > room and (bool(net.bits) or (net.dtype != "float32" and not net.upcast))
+    hopeless = forecast.weights > room + case.machine.others and (
+        bool(net.bits) or (net.dtype != "float32" and not net.upcast)
+    )
     if script.cards > 1 and not spreads_layers(script):
         message = (
             f"The {script.cards} cards are not one pool: each holds a whole copy of the model, and has only {card}."

@@ -43,7 +43,7 @@ def smaller_pass(case: Case, rows: int) -> Change:
         )
         if not script.steps_ppo and script.loader and len(script.loader.args) > 1:
             edit = None
-        text = f"Use {rows} a batch, and step the optimizer once in {setup.batch // rows} batches to keep the update's size."
+        text = f"Use {rows} a batch, and step the optimizer once in {setup.batch // rows} batches."
         return Change(text, {"batch": rows, "eval_batch": min(setup.eval_batch, rows)}, [edit], cost=1)
     steps = setup.accumulate * setup.batch // rows
     fields = {"batch": rows, "accumulate": steps, "eval_batch": min(setup.eval_batch, rows)}
@@ -68,7 +68,7 @@ def checkpointing(case: Case) -> Change:
         ]
     if (
         case.setup.net.rank
-        and not case.setup.net.upcast
+        and not (case.setup.net.bits and case.setup.net.upcast)
         and script.versions.transformers < (5,)
         and not script.uses_trl
     ):
@@ -82,12 +82,19 @@ def half_weights(case: Case) -> Change:
     script, half, load = case.script, case.machine.half, model_of(case).original
     name = "dtype" if script.versions.transformers >= (4, 56) else "torch_dtype"
     edit = set_option(load, f"torch.{half}", name, "dtype", "torch_dtype")
-    if load.kind == "by name" and not script.holder("model_init_kwargs"):
+    if load not in script.calls and not script.holder("model_init_kwargs"):
         edit = setting(case, f'{{"{name}": torch.{half}}}', "model_init_kwargs")
     text, full = f"Load the weights with {name}=torch.{half}.", case.setup.net.full
     if full:
         text += " Use an adapter with it: small updates to 16-bit weights are rounded away."
-    return Change(text, {"dtype": half}, [edit, importing(script.source, "import torch")], cost=6 if full else 2)
+    edits = [edit, importing(script.source, "import torch")]
+    if half == case.setup.amp == "float16" and not full:  # the gradient scaler takes only fp32
+        trainer = script.trainer
+        given = trainer and (trainer.node_of("model") or next(iter(trainer.node.args), None))
+        if trainer and isinstance(given, ast.Name) and not script.option("peft_config"):
+            cast = f"for p in {given.id}.parameters(): p.data = p.data.float() if p.requires_grad else p.data"
+            edits.append(line_before(script.source, trainer.context.statement, cast))
+    return Change(text, {"dtype": half}, edits, cost=6 if full else 2)
 
 
 def shorter_rows(case: Case) -> Change:

@@ -10,7 +10,7 @@ from snugtune.doctor import bugs, evidence, job
 from snugtune.doctor.case import Case, Finding, Machine
 from snugtune.doctor.interpreter import Interpreter
 from snugtune.doctor.oom import Failure, read_error
-from snugtune.doctor.ranking import Remedy, failed_tensor, rank, remedy
+from snugtune.doctor.ranking import Remedy, failed_at_another_length, failed_tensor, in_order, rank, remedy
 from snugtune.doctor.rows import data_name, read_data
 from snugtune.doctor.script import Script
 from snugtune.doctor.settings import LONG_ROW, context_of, find_length, find_setup, spreads_layers
@@ -21,6 +21,8 @@ from snugtune.spec.cards import CARDS, card_named
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 from snugtune.spec.sizes import show_size
+
+LOST = "The script gives a library something that the reader does not expect, so it could not be followed"
 
 
 @dataclass
@@ -104,6 +106,10 @@ def diagnose(
             )
     except RecursionError:
         raise InputError(f"{source.path} builds its values through too many steps to follow.") from None
+    except (TypeError, AttributeError, LookupError) as odd:  # a script may hand anything to any call
+        result.findings = shown
+        result.unknown.append(f"{LOST} ({type(odd).__name__}: {odd}).")
+        return result
     result.assumed, result.unknown = read.notes.assumed, result.unknown + read.notes.unknown
     return result
 
@@ -152,9 +158,8 @@ def _case(script: Script, failure: Failure, machine: Machine, model: str | None)
         notes.lack(f"No training could be followed: {found}.")
         return None
     trl = f", trl {show_version(versions.trl)}" if script.uses_trl else ""
-    notes.assume(
-        f"transformers {show_version(versions.transformers)} ({versions.because}){trl}, torch {show_version(versions.torch)}. --transformers sets another."
-    )
+    used = f"transformers {show_version(versions.transformers)} ({versions.because}){trl}"
+    notes.assume(f"{used}, torch {show_version(versions.torch)}. --transformers sets another.")
     config = _config(script, model)
     name = data_name(script.data)
     data = read_data(script.source.path.parent / name, [script.data, script.collator], model) if name else None
@@ -182,7 +187,7 @@ def _case(script: Script, failure: Failure, machine: Machine, model: str | None)
 
 
 def _try_longer_rows(case: Case, predict: Callable[[Setup], Forecast]) -> None:
-    """Where nothing limits rows, one that is too long is looked for: a tokenizer does not stop at the model's context."""
+    """Where nothing limits rows, look for one that is too long: a tokenizer does not stop at the model's context."""
     context, length = context_of(case.config), case.length
     most = max(context if case.failure.out_of_memory else 0, 2 * LONG_ROW) if context >= LONG_ROW else context
     setup = case.setup
@@ -194,14 +199,12 @@ def _try_longer_rows(case: Case, predict: Callable[[Setup], Forecast]) -> None:
     if length is not case.length:
         notes = case.script.notes
         notes.assumed = [note for note in notes.assumed if not note.startswith("The longest row has")]
-        notes.assume(
-            f"Nothing limits rows. One of {length.tokens // 2:,} tokens fits; the figures are for one of {length.tokens:,}."
-        )
+        notes.assume(f"Nothing limits rows. {length.tokens // 2:,} tokens fit; the figures are for {length.tokens:,}.")
         case.length, case.setup = replace(length, sought=True), setup
 
 
 def _conclude(result: Diagnosis, script: Script, case: Case | None, shown: list[Finding]) -> None:
-    silent = evidence.removed_api(script)
+    silent = bugs.without_training(script)
     memory: list[Finding] = []
     if case:
         found = ((code, rule(case)) for code, rule in bugs.RULES.items())
@@ -210,30 +213,7 @@ def _conclude(result: Diagnosis, script: Script, case: Case | None, shown: list[
             memory = _weigh(result, case)
         except Untraceable as error:
             script.notes.lack(f"A changed script could not be traced ({error}), so causes are not ranked.")
-    # The script's rule knows the line, so it stands in for the error's finding of the same cause.
-    of_script = {finding.code: finding for finding in (memory + silent)[::-1]}
-    forecast, room = case and case.forecast, case and case.machine.room()
-    unexplained = not forecast or not room or forecast.peak <= room + (case.machine.others if case else 0)
-    first, later = list[Finding](), list[Finding]()
-    for finding in shown:
-        decisive = (
-            finding.code == "all-ranks-on-gpu0"
-            or finding.saves_bytes is None
-            or (unexplained and (finding.code != "fragmentation" or not memory))
-        )
-        own = of_script.get(finding.code) if finding.code != "card-smaller-than-believed" else None
-        (first if decisive else later).append(own or finding)
-    growing = [finding for finding in silent if finding.code == "loss-keeps-graph" and unexplained]
-    ordered = (
-        first
-        + growing
-        + memory[:1]
-        + later[:1] * any(f.code != "fragmentation" for f in later[:1])
-        + memory[1:]
-        + later
-        + silent
-    )
-    result.findings = list({id(finding): finding for finding in ordered}.values())
+    result.findings = in_order(case, shown, memory, silent)
 
 
 def _weigh(result: Diagnosis, case: Case) -> list[Finding]:
@@ -250,9 +230,7 @@ def _weigh(result: Diagnosis, case: Case) -> list[Finding]:
             and not (case.length.limit or case.data)
             and forecast.phases["optimizer step"] <= case.room
         ):
-            notes.lack(
-                "Whether it fits depends on the rows' length, which the script does not show. Give the script that tokenises them."
-            )
+            notes.lack("Whether it fits depends on the rows' length. Add the lines that tokenise them to the script.")
         elif case.length.sought and not failure.out_of_memory:
             notes.lack(
                 "Whether it fits depends on the longest row. Put the data file beside the script to have it read."
@@ -260,12 +238,10 @@ def _weigh(result: Diagnosis, case: Case) -> list[Finding]:
         else:
             result.fits = forecast.peak <= case.room
     if failure.out_of_memory:
-        if result.fits and not case.machine.others:
-            result.notes.append(
-                "By the trace the script fits, yet it ran out: check what is assumed, and what ran earlier in the same process."
-            )
+        if result.fits and not case.machine.others and not failure.fragmented:
+            result.notes.append("By the trace it fits, yet it ran out: check what is assumed, and what ran before it.")
         result.fits = False
-    tensor = failed_tensor(case)
+    tensor = failed_tensor(case) or failed_at_another_length(case)
     if tensor:
         result.failed_tensor = f"{show_size(failure.request or 0)} = {tensor.text} ({tensor.part}, {tensor.phase})"
     short = result.fits is False or case.length.sought

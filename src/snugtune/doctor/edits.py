@@ -4,6 +4,8 @@ import ast
 import difflib
 import re
 from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
 
 from snugtune.doctor.source import Source
 from snugtune.doctor.values import Term
@@ -32,7 +34,9 @@ def set_option(call: Term | None, text: str, *names: str) -> Edit | None:
         return None
     if call.name != getattr(call.node.func, "attr", getattr(call.node.func, "id", "")) and call.name != "__call__":
         return None  # made by a parser or a subclass, whose arguments are not the class's own
-    last = max([*call.node.args, *call.node.keywords], key=lambda node: (node.lineno, node.col_offset), default=None)
+    last: Any = max(
+        [*call.node.args, *call.node.keywords], key=attrgetter("lineno", "col_offset"), default=None
+    )
     at = (
         (last.end_lineno or 0, last.end_col_offset or 0)
         if last

@@ -2,9 +2,7 @@
 
 from snugtune.doctor.case import Case, Finding, Machine
 from snugtune.doctor.oom import Failure
-from snugtune.doctor.script import Script
-from snugtune.doctor.versions import show_version
-from snugtune.spec.sizes import show_size
+from snugtune.spec.sizes import KiB, show_size
 
 _FAULT_FIXES = {
     "fp16-weights-with-amp": "Cast the trained weights to fp32, or use bf16.",
@@ -55,7 +53,7 @@ def from_error(failure: Failure, machine: Machine, one_process: bool) -> list[Fi
             Finding("card-smaller-than-believed", None, message, fix, (believed or failure.total or 0) - capacity)
         )
     if failure.fragmented:
-        message = f"{show_size(failure.unused or 0)} is reserved and unused, but in pieces too small for the {show_size(failure.request or 0)} asked for."
+        message = f"{show_size(failure.unused or 0)} is reserved and unused, but in pieces too small for the request."
         setting = "max_split_size_mb:512" if failure.torch and failure.torch < (2, 1) else "expandable_segments:True"
         findings.append(
             Finding("fragmentation", None, message, f"Set PYTORCH_CUDA_ALLOC_CONF={setting}.", failure.unused)
@@ -63,21 +61,14 @@ def from_error(failure: Failure, machine: Machine, one_process: bool) -> list[Fi
     return findings
 
 
-def removed_api(script: Script) -> list[Finding]:
-    findings = []
-    for use in script.versions.missing:
-        library = use.spelling.library
-        message = f"{library} {show_version(getattr(script.versions, library))} has no {use.word} here."
-        findings.append(Finding("removed-api", use.line, message, f"Use {use.spelling.instead}."))
-    return findings
-
-
 def error_notes(failure: Failure) -> list[str]:
     notes = [failure.note] if failure.note else []
-    if failure.request and failure.capacity:
-        held = f", with {show_size(failure.allocated)} allocated" if failure.allocated is not None else ""
-        notes.append(f"It asked for {show_size(failure.request)} on a card of {show_size(failure.capacity)}{held}.")
-        if failure.request > failure.capacity:
+    if failure.request and failure.total:
+        held = f", with {show_size(failure.allocated)} allocated" if failure.allocated else ""
+        notes.append(
+            f"It asked for {show_size(max(failure.request, KiB))} on a card of {show_size(failure.total)}{held}."
+        )
+        if failure.request > failure.total:
             notes.append("That one tensor is larger than the whole card, so freeing memory cannot help.")
     elif failure.out_of_memory:
         notes.append("The error says that memory ran out, but not how large the card is.")
@@ -87,9 +78,7 @@ def error_notes(failure: Failure) -> list[str]:
 def not_the_cause(failure: Failure, case: Case | None) -> list[str]:
     notes = []
     if failure.hint and not failure.fragmented and failure.unused is not None:
-        notes.append(
-            f"Fragmentation, which PyTorch's message always mentions: only {show_size(failure.unused)} is reserved and unused."
-        )
+        notes.append(f"Fragmentation, which PyTorch always hints at: only {show_size(failure.unused)} lies unused.")
     if not case or not (forecast := case.forecast):
         return notes
     if not case.setup.eval_rows:

@@ -3,6 +3,8 @@
 import ast
 import builtins
 import operator
+import posixpath
+from dataclasses import replace
 from typing import Any
 
 from snugtune.doctor.values import SCALARS, Class, Context, Function, Scope, Store, Table, Term
@@ -20,7 +22,13 @@ _ARITHMETIC = {
     "Mod": operator.mod,
     "Pow": operator.pow,
 }
-_COMPARISONS = {"Eq": operator.eq, "Is": operator.eq, "Lt": operator.lt, "LtE": operator.le, "Gt": operator.gt}
+_COMPARISONS: dict[str, Any] = {
+    "Eq": operator.eq,
+    "Is": operator.eq,
+    "Lt": operator.lt,
+    "LtE": operator.le,
+    "Gt": operator.gt,
+}
 _COMPARISONS["GtE"] = operator.ge
 _NEGATED = {"NotEq": "Eq", "IsNot": "Is", "NotIn": "In"}
 
@@ -39,6 +47,7 @@ class Expressions:
         self.scope = self.module = Scope()
         self.context = Context()
         self.stores: list[Store] = []
+        self.known: dict[str, Any] = {}  # values of imported names, by their paths
         self.steps = 0
 
     def call(self, callee: Any, args: list[Any], kwargs: Table, node: Any) -> Any:
@@ -56,7 +65,7 @@ class Expressions:
         for value in args:
             if isinstance(value, Term):
                 value.used = True
-        return Term("op", name, node, args=list(args), context=self.context)
+        return Term("op", f"<{name}>", node, args=list(args), context=self.context)
 
     def value(self, node: Any) -> Any:
         self.spend()
@@ -158,8 +167,7 @@ class Expressions:
         if (
             not undecided
             or (decided is False and isinstance(node.op, ast.And))
-            or value is True
-            and isinstance(node.op, ast.Or)
+            or (value is True and isinstance(node.op, ast.Or))
         ):
             return value
         return self.op("logic", node, *undecided, value)
@@ -186,7 +194,7 @@ class Expressions:
                 return result
         elif isinstance(left, str | list) and type(left) is type(right) and len(left) + len(right) <= MAX_ITEMS:
             if name == "Add":
-                return left + right
+                return operator.add(left, right)
             if name == "Div" and isinstance(left, str):  # a Path is read as its text
                 return f"{left}/{right}"
         elif name == "BitOr" and isinstance(left, dict) and isinstance(right, dict):
@@ -213,9 +221,13 @@ class Expressions:
             return None
         if isinstance(base, dict) and name in base:
             return base[name]
+        if isinstance(base, str) and name == "parent":  # a Path is read as its text
+            return posixpath.dirname(base) or "."
         if not isinstance(base, Term):
-            return Term("member", str(name), node, base)
-        if name in base.members or (name in base.kwargs and base.name[:1].isupper()):
+            return Term("member", str(name).lstrip("<"), node, base)
+        if f"{base.path}.{name}" in self.known:
+            return self.known[f"{base.path}.{name}"]
+        if name in base.members or (name in base.kwargs and (base.name[:1].isupper() or name == "model_max_length")):
             return base.get(name)
         if name == "__dict__":
             return Table().take(base.kwargs).take(base.members)
@@ -224,7 +236,7 @@ class Expressions:
         if name not in base.seen:
             imported = base.kind == "name"
             path = f"{base.path}.{name}"[-200:] if imported else ""
-            base.seen[name] = Term("name" if imported else "member", str(name), node, base, path=path)
+            base.seen[name] = Term("name" if imported else "member", str(name).lstrip("<"), node, base, path=path)
         base.used = True
         return base.seen[name]
 
@@ -258,8 +270,9 @@ class Expressions:
     def _ListComp(self, node: Any) -> Any:
         outer, self.scope = self.scope, Scope(self.scope)
         made: list[Any] = []
+        context, self.context = self.context, replace(self.context, loops=(*self.context.loops, id(node)))
         exact = self._generate(node, node.generators, made)
-        self.scope = outer
+        self.scope, self.context = outer, context
         if not isinstance(node, ast.DictComp):
             return made if exact else self.op("many", node, *made)
         table = Table()

@@ -176,7 +176,7 @@ def _describe(block: Allocation, setup: Setup, config: Any) -> str:
     mlp = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     units = {config.hidden_size: "hidden units", mlp: "MLP units", config.vocab_size: "words"}
     if block.part == "attention scores":
-        text = f"{rows} row{'s' * (rows != 1)} x {count // (rows * length * length)} heads x {length:,} x {length:,} tokens"
+        text = f"{_rows(rows, length)} x {length:,} tokens x {count // (rows * length * length)} heads"
     elif block.part == "logits":
         text = f"{_rows(rows, count // (rows * config.vocab_size))} x {config.vocab_size:,} words"
     elif block.part != "gradients" and block.shape[0] in (rows, rows * length) and count % (rows * length) == 0:

@@ -29,6 +29,7 @@ class Interpreter(Expressions):
         self.constants = Table()  # the last number that each name was given, in any scope
         self._stack: list[tuple[Any, Scope]] = []
         self._entered: set[int] = set()
+        self.known = {"sys.argv": [source.path.name, *launch.arguments]}
         self.module.names.update({"__name__": "__main__", "__file__": source.path.name})
 
     def read(self) -> "Interpreter":
@@ -78,9 +79,9 @@ class Interpreter(Expressions):
             return
         value = self.value(node.value)
         for target in getattr(node, "targets", None) or [node.target]:
-            if is_named(value, "Add") and isinstance(node.value, ast.BinOp):
-                if getattr(node.value.left, "id", None) == getattr(target, "id", ""):
-                    self.sums.append(Store(value, None, value.args[1], node.value.right, self.context))
+            left = getattr(node.value, "left", None)
+            if is_named(value, "<Add>") and getattr(left, "id", None) == getattr(target, "id", ""):
+                self.sums.append(Store(value, None, value.args[1], node.value.right, self.context))
             self.assign(target, value, node.value)
 
     _do_AnnAssign = _do_Assign
@@ -114,11 +115,11 @@ class Interpreter(Expressions):
             exact = isinstance(value, list) and len(value) == len(target.elts)
             written = node.elts if len(getattr(node, "elts", ())) == len(target.elts) else None
             for index, part in enumerate(target.elts):
-                item = value[index] if exact else Term("op", "item", node, value, [index])
+                item = value[index] if exact else Term("op", "<item>", node, value, [index])
                 self.assign(part, item, written[index] if written else None if exact else node)
 
     def _do_Delete(self, node: ast.Delete) -> None:
-        for target in (part for target in node.targets for part in getattr(target, "elts", [target])):
+        for target in (part for listed in node.targets for part in getattr(listed, "elts", [listed])):
             if isinstance(target, ast.Name) and (holder := self.scope.holder(target.id)):
                 del holder.names[target.id]
 
@@ -181,7 +182,7 @@ class Interpreter(Expressions):
         return ends
 
     def _enter(self, manager: Any) -> None:
-        if is_named(manager, "either"):
+        if is_named(manager, "<either>"):
             self._enter(manager.args[0])
         elif is_named(manager, "no_grad", "inference_mode", "enable_grad"):
             self.context = replace(self.context, no_grad=manager.name != "enable_grad")
@@ -218,7 +219,7 @@ class Interpreter(Expressions):
         outer.names[node.name] = Class(node.name, bases, members, fields)
 
     def call(self, callee: Any, args: list[Any], kwargs: Table, node: Any) -> Any:
-        if is_named(callee, "either"):
+        if is_named(callee, "<either>"):
             callee = callee.args[0]
         if is_call(callee, "partial") and callee.args:
             return self.call(callee.args[0], callee.args[1:] + args, Table().take(callee.kwargs).take(kwargs), node)
@@ -247,7 +248,6 @@ class Interpreter(Expressions):
             scopes = (self.module, *(scope for _, scope in self._stack))
             term.alive = {name: value for scope in scopes for name, value in scope.names.items()}
             self.spend(len(term.alive) // 16)
-        self.calls.append(term)
         for value in (*term.args, *term.kwargs.values()):
             for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]:
                 if isinstance(item, Term) and term.name != "print":
@@ -255,6 +255,7 @@ class Interpreter(Expressions):
             function = value.args[0] if is_call(value, "partial") and value.args else value
             if isinstance(function, Function) and term.name != "partial":
                 function.results.append(self._call_back(value, function, term))
+        self.calls.append(term)
         return term
 
     def _call_back(self, callee: Any, function: Function, term: Term) -> Any:
@@ -266,7 +267,7 @@ class Interpreter(Expressions):
         if not isinstance(args, list):
             takes_row = len(function.node.args.args) > len(function.bound) + len(function.defaults)
             rows = term.get("train_dataset", "dataset", at=0) if term.path else term.base
-            args = [Term("op", "row", term.node, rows)] if takes_row else []
+            args = [Term("op", "<row>", term.node, rows)] if takes_row else []
         return self.call(callee, args, extra if isinstance(extra, Table) else Table(), term.node)
 
     def invoke(self, function: Function, args: list[Any], kwargs: Table) -> Any:
@@ -328,7 +329,7 @@ class Interpreter(Expressions):
                 self.call(self.bind(after, term, node), [], Table(), node)
         for name in _ROW_METHODS:
             if method := cls.find(name):
-                row = [] if name == "__iter__" else [Term("op", "row", node)]
+                row = [] if name == "__iter__" else [Term("op", "<row>", node)]
                 term.results.append(self.call(self.bind(method, term, node), row, Table(), node))
         return self._record(term)
 

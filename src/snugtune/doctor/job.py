@@ -85,7 +85,7 @@ def _inputs(case: Case, task: str) -> tuple[dict[str, Any], list[str]]:
 
     def locate(field: str, name: str | None, ending: str = "") -> None:
         if name and os.path.lexists(folder / name):
-            fields[field] = str((folder / name).absolute()) + ending
+            fields[field] = str((folder / name).resolve()) + ending
         elif (
             name
             and field != "reward"
@@ -130,9 +130,8 @@ def write_job(case: Case, path: Path, model: str | None) -> list[str]:
     task = _TASKS.get(setup.net.head) if setup.objective == "plain" else setup.objective
     name = model or model_of(case).name
     if not task or not isinstance(name, str):
-        return [
-            f"No job was written: {'name the model with --model' if task else 'snugtune has no task for this kind of model'}."
-        ]
+        why = "name the model with --model" if task else "snugtune has no task for this kind of model"
+        return [f"No job was written: {why}."]
     inputs, todo = _inputs(case, task)
     limited = 0 < case.length.limit < float("inf") or not case.data
     wanted = {"task": task, **inputs, **_tuning(case), **_training(case)}
@@ -146,7 +145,7 @@ def write_job(case: Case, path: Path, model: str | None) -> list[str]:
         "gpus": script.cards if script.cards > 1 else None,
     }
     wanted |= {"gpu": machine.card and machine.card.name, "memory": None if machine.card else machine.capacity}
-    fields: dict[str, Any] = {"model": str(Path(name).absolute()) if model and Path(model).is_dir() else name}
+    fields: dict[str, Any] = {"model": str(Path(name).resolve()) if model and Path(model).is_dir() else name}
     for field, value in wanted.items():
         if value is not None and not is_call(value) and isinstance(value, int | float | str | list):
             try:  # a value that snugtune has no like of, such as max_steps=-1, is left to its default
@@ -163,7 +162,7 @@ def write_job(case: Case, path: Path, model: str | None) -> list[str]:
         [
             f"{_HEADER}. Run: snugtune train FILE",
             *todo,
-            yaml.safe_dump(fields, sort_keys=False, default_flow_style=None, allow_unicode=True),
+            yaml.safe_dump(fields, sort_keys=False, allow_unicode=True),
         ]
     )
     try:

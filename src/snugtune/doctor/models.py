@@ -1,7 +1,7 @@
 """The models that a script loads, and how it holds each."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from snugtune.doctor.interpreter import Interpreter
@@ -10,9 +10,11 @@ from snugtune.doctor.values import Table, Term, is_call, is_named, terms
 from snugtune.doctor.versions import Versions, show_version
 
 PREPARE = ("prepare_model_for_kbit_training", "prepare_model_for_int8_training")
+_BY_NAME = "<model>"  # where a trainer keeps the model that it loads itself
 COPIES = ("deepcopy", "create_reference_model")
-_WRAPPERS = (*PREPARE, "get_peft_model", "compile", "DataParallel", "DistributedDataParallel", "unwrap_model")
-_WRAPPERS += ("FullyShardedDataParallel", "setup_chat_format", "clone_chat_template", "PeftModel", "either")  # type: ignore[assignment]
+_PARALLEL = ("DataParallel", "DistributedDataParallel", "FullyShardedDataParallel", "unwrap_model", "compile")
+_ADAPTING = (*PREPARE, "get_peft_model", "PeftModel", "setup_chat_format", "clone_chat_template")
+_WRAPPERS = (*_PARALLEL, *_ADAPTING, "<either>", "<held>")
 _CASTS = {"half": "float16", "bfloat16": "bfloat16", "float": "float32"}
 _DTYPES = _CASTS | {
     "fp16": "float16",
@@ -52,7 +54,7 @@ class Notes:
 
     def settle(self, value: Any, what: str) -> Any:
         """The first of several values that the script chooses among as it runs."""
-        while is_named(value, "either"):
+        while is_named(value, "<either>"):
             self.assume(
                 f"The script chooses {what} as it runs ({self.place(value.node.lineno)}); its first choice is taken."
             )
@@ -109,8 +111,8 @@ def load_of(value: Any, depth: int = 0) -> Term | None:
     if value.name in _WRAPPERS or value.owner.startswith("PeftModel"):
         return load_of(value.get("model", "module", at=0), depth + 1)
     if value.kind == "member" and value.name in _INNER and is_trainer(value.base):
-        return load_of(trained_by(value.base), depth + 1)
-    first = value.name == "item" and value.args == [0]
+        return value.base.seen.get(_BY_NAME) or load_of(trained_by(value.base), depth + 1)
+    first = value.name == "<item>" and value.args == [0]
     return load_of(value.base, depth + 1) if first or value.name in _SAME_MODEL + _INNER else None
 
 
@@ -169,7 +171,7 @@ class Model:
     @property
     def quantisation(self) -> Term | None:
         given = self.original.get("quantization_config")
-        while is_named(given, "either"):
+        while is_named(given, "<either>"):
             given = given.args[0]
         in_place = any(self.original.get(name) is True for name in ("load_in_4bit", "load_in_8bit"))
         return given if isinstance(given, Term) else self.original if in_place else None
@@ -186,9 +188,8 @@ class Model:
         if not dtype:
             stored = dtype_of(str(getattr(config, "dtype", "")).removeprefix("torch.")) or "float32"
             dtype = stored if asked == "auto" or version >= (5,) else "float16" if net.bits else "float32"
-            notes.assume(
-                f"The weights load in {dtype}: transformers {show_version(version)} does so when no dtype is named."
-            )
+            if config is not None:
+                notes.assume(f"The weights load in {dtype}, as transformers {show_version(version)} does unless told.")
         for call in self.calls:
             cast = _CASTS.get(call.name) or (
                 call.name == "to" and next(filter(None, map(dtype_of, (*call.args, call.get("dtype")))), None)
@@ -203,8 +204,9 @@ class Model:
                 f"Attention is {attention}, the default for this model in transformers {show_version(version)}."
             )
         attention = attention if attention in ("eager", "sdpa") else "flash"
-        fields = {"dtype": dtype, "attention": attention, "upcast": bool(self.did(*PREPARE)) and dtype != "float32"}
-        return Net(**vars(net) | fields | self._adapter(dtype, net, versions, notes))
+        upcast = bool(self.did(*PREPARE)) and dtype != "float32"
+        adapter = self._adapter(dtype, net, versions, notes)
+        return replace(net, dtype=dtype, attention=attention, upcast=upcast, **adapter)
 
     def _labels(self, config: Any, notes: Notes) -> int:
         load = self.original
@@ -274,8 +276,9 @@ def find_models(reading: Interpreter) -> list[Model]:
             continue
         subject = trained_by(call) if is_trainer(call) else call.get("model", at=0) if call.path else call.base
         if is_trainer(call) and isinstance(subject, str):
-            models[id(call)] = Model(_load_by_name(call, subject), [])
-        model = models.get(id(call)) or models.get(id(load_of(subject)))
+            subject = call.seen[_BY_NAME] = _load_by_name(call, subject)
+            models[id(subject)] = Model(subject, [])
+        model = models.get(id(load_of(subject)))
         if not model:
             continue
         model.calls.append(call)
@@ -306,7 +309,7 @@ def _load_by_name(trainer: Term, name: str) -> Term:
         kwargs["quantization_config"] = trainer.kwargs["quantization_config"]
     head = "SequenceClassification" if trainer.name == "RewardTrainer" else "CausalLM"
     return Term(
-        "by name",
+        "call",
         "from_pretrained",
         trainer.node,
         None,

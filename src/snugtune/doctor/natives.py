@@ -124,6 +124,8 @@ class Natives:
             except ValueError:
                 return UNKNOWN
             return UNKNOWN if isinstance(result, int | float) and not abs(result) < 2**63 else result
+        if name == "min" and (numbers := [arg for arg in args if type(arg) is int]):
+            return min(numbers)  # the most that it can be
         if name == "len" and counted[0]:
             return len(args[0])
         if name == "dict":
@@ -169,6 +171,9 @@ class Natives:
         """Accelerate hands back what it was given."""
         reader.calls.append(call)
         return call.args[0] if len(call.args) == 1 else call.args
+
+    def _call_train_test_split(self, call: Term, reader: Any) -> Any:
+        return [part for whole in call.args for part in (whole, whole)] if "sklearn" in call.path else UNKNOWN
 
     def _call_join(self, call: Term, reader: Any) -> Any:
         return posixpath.join(*call.args)[:MAX_ITEMS] if call.path == "os.path.join" else UNKNOWN
@@ -217,11 +222,13 @@ class Natives:
         made = []
         for cls in classes if isinstance(classes, list) else [classes]:
             flags = self._flags()
-            family = cls.family() if isinstance(cls, Class) else [cls]
+            family: list[Any] = cls.family() if isinstance(cls, Class) else [cls]
             if all(isinstance(ancestor, Class) for ancestor in family):
                 fields = {name for ancestor in family for name in ancestor.fields}
                 flags = Table().take({name: value for name, value in flags.items() if name in fields})
-            elif not flags:  # a library's settings come only from the command line
+            elif flags:
+                flags = Table().take({"do_eval": False, "do_predict": False}).take(flags)
+            else:  # a library's settings come only from the command line
                 flags.put("**", Term("option", "its training arguments", call.node), None)
             made.append(reader.call(cls, [], flags, call.node))
         return made
@@ -250,7 +257,7 @@ class Natives:
 
 
 def _is_exact(items: Any) -> bool:
-    return "**" not in items if isinstance(items, dict) else not any(is_named(item, "many") for item in items)
+    return "**" not in items if isinstance(items, dict) else not any(is_named(item, "<many>") for item in items)
 
 
 def _as_values(value: Any, reader: Any) -> Any:

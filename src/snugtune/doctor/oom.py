@@ -15,7 +15,7 @@ _OUT_OF_MEMORY = re.compile(
 )
 _BARE = {
     "ALLOC_FAILED": "cuBLAS found no room for its own workspace: the card was already full.",
-    "No executable batch size": "auto_find_batch_size went down to one row and still ran out, so the batch is not the cause.",
+    "No executable batch size": "auto_find_batch_size ran out even at one row, so the batch is not the cause.",
     "bitsandbytes": "bitsandbytes ran out in its own allocation, as its paged optimizers do when the card is full.",
 }
 _OTHER_FAULTS = {
@@ -52,7 +52,7 @@ class Failure:
     @property
     def fragmented(self) -> bool:
         """Some unused memory is in every such message. It is a cause only when it is large and would have done."""
-        return bool(self.request and self.unused and self.unused >= max(self.request, (self.capacity or 0) // 20))
+        return bool(self.request and self.unused and self.unused >= max(self.request, (self.total or 0) // 20))
 
 
 def _bytes(text: str) -> int:
@@ -101,7 +101,8 @@ def read_error(text: str) -> Failure:
     old = (2, 0) if "already allocated" in message else (2, 1) if "capacty" in message else None
     note = next((note for words, note in _BARE.items() if words in text and not figures), "")
     if "MPS" in message:
-        note = f"Apple's MPS shares memory with the system, and {show_size(size('other allocations: #') or 0)} of it is held outside PyTorch's tensors."
+        outside = show_size(size("other allocations: #") or 0)
+        note = f"Apple's MPS shares memory with the system, and {outside} of it is held outside PyTorch's tensors."
     elif allocated and total and allocated > total:
         note = "More is allocated than the card has: the driver was spilling into host memory, as it does on Windows."
     return Failure(

@@ -23,7 +23,8 @@ _MAX_CLASSES = 1000
 def is_tokenizer(value: Any) -> bool:
     made = is_call(value, "from_pretrained") and ("Tokenizer" in value.owner or "Processor" in value.owner)
     return made or (
-        isinstance(value, Term) and (value.name.lower() == "tokenizer" or (value.name == "item" and value.args == [1]))
+        isinstance(value, Term)
+        and (value.name.lower() == "tokenizer" or (value.name == "<item>" and value.args == [1]))
     )
 
 
@@ -33,8 +34,7 @@ def tokenises(call: Any) -> bool:
     return (
         (call.name in _ENCODERS and is_tokenizer(call.base))
         or "truncation" in call.kwargs
-        or is_tokenizer(call)
-        and call.name == "tokenizer"
+        or (is_tokenizer(call) and call.name == "tokenizer")
     )
 
 
@@ -85,9 +85,9 @@ class Bounds:
                 self.notes.plain(value.kwargs["**"], (), "the tokenizer's arguments", None)
             return (self.limit(value) or (self.context if self.context <= 2048 else inf)) if truncates(value) else inf
         inner = self.of(*sources(value))
-        if value.name == "Add":
+        if value.name == "<Add>":
             return sum(self.of(part) for part in value.args)
-        if value.name == "item" and is_named(value.args[0], "slice"):
+        if value.name == "<item>" and is_named(value.args[0], "<slice>"):
             return self._sliced(self.of(value.base), *value.args[0].args)
         if value.name in ("randint", "ones", "zeros") and isinstance(
             size := value.get("size") or (value.args or [0])[-1], list
@@ -98,14 +98,17 @@ class Bounds:
             return self.notes.count(value.get("seq_length"), "the rows' length", 1024)
         functions = [given for given in (*value.args, *value.kwargs.values()) if isinstance(given, Function)]
         if value.name == "filter" and inner:
-            tests = (test for test in terms(*functions) if test.name in ("Lt", "LtE") and is_call(test.args[0], "len"))
+            tests = (
+                test for test in terms(*functions) if test.name in ("<Lt>", "<LtE>") and is_call(test.args[0], "len")
+            )
             limits = [test.args[1] for test in tests if type(test.args[1]) is int and self.of(test.args[0])]
             return min([inner, *limits])
         # What a mapped function, a collator or a data set's __getitem__ returns replaces what it was given.
         return self.of(*functions, *value.results) or inner
 
     def _sliced(self, inner: float, lower: Any, upper: Any) -> float:
-        if is_named(upper, "Add") and lower is not None:
+        width: Any
+        if is_named(upper, "<Add>") and lower is not None:
             width = next((part for part in upper.args if type(part) is int), 0)
             if width >= (_SHORTEST_CUT if inner in (0, inf) else 4 * _SHORTEST_CUT):
                 self.blocks = True
@@ -139,7 +142,7 @@ def row_count(data: Any, total: int | None) -> int | None:
     """How many rows `data` has, where the script says or `total`, the rows of its file, tells."""
     tested = False
     for term in terms(data):
-        tested |= term.name == "test" or (term.name == "item" and term.args == [1])
+        tested |= term.name == "test" or (term.name == "<item>" and term.args == [1])
         if term.name in ("select", "take", "head", "sample"):
             count = term.get("n", at=0)
             count = count.args[-1] if is_call(count, "range") and len(count.args) == 1 else count

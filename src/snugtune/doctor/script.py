@@ -52,7 +52,7 @@ class Script:
     def model_of(self, value: Any) -> Model | None:
         load = load_of(trained_by(value) if is_trainer(value) else value)
         return next(
-            (model for model in self.models if model.load is load or value in model.calls[:64] and is_trainer(value)),
+            (model for model in self.models if model.load is load or (value in model.calls[:64] and is_trainer(value))),
             None,
         )
 
@@ -201,23 +201,19 @@ class Script:
         if not trained or (trained.moves and not trained.on_card):
             return None
         for model in self.models:
-            if model is not trained and model.on_card and not self.before_training(model.load):
-                if any(
-                    value is self.trainer is not None or load_of(value) is trained.load
-                    for value in model.load.alive.values()
-                ):
-                    return model
+            alive = model.load.alive.values()
+            held = any((self.trainer and value is self.trainer) or load_of(value) is trained.load for value in alive)
+            if held and model is not trained and model.on_card and not self.before_training(model.load):
+                return model
         return None
 
     @cached_property
     def resume(self) -> Term | None:
         """A torch.load onto the card whose result a variable still holds when training begins."""
         alive = list(self.start.alive.values()) if self.start else []
-        for call in self.calls:
-            if call.path == "torch.load" and call in alive and not is_host(call.get("map_location", at=1)):
-                if any(call in terms(*use.args) for use in self.named("load_state_dict")):
-                    return call
-        return None
+        restored = terms(*(use.args for use in self.named("load_state_dict")))
+        loads = (call for call in restored if is_call(call) and call.path == "torch.load" and call in alive)
+        return next((call for call in loads if not is_host(call.get("map_location", at=1))), None)
 
     @cached_property
     def graph_evaluation(self) -> Term | None:
@@ -225,9 +221,9 @@ class Script:
         training = {call.context.loops[-1:] for call in self.backwards}
         for call in self.forwards:
             idle = id(call) not in self.learned_from and not call.context.no_grad
-            if idle and call.context.loops and call.context.loops[-1:] not in training and self.model:
-                if load_of(call.base) is self.model.load:
-                    return call
+            ours = self.model and load_of(call.base) is self.model.load
+            if idle and ours and call.context.loops and call.context.loops[-1:] not in training:
+                return call
         return None
 
     @cached_property

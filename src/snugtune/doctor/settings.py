@@ -1,7 +1,7 @@
 """From a Script to the Setup that decides its memory, with the libraries' hidden defaults filled in."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from typing import Any
 
@@ -44,12 +44,13 @@ def _trl_limit(script: Script) -> float:
         return script.count("max_prompt_length", default=512 if script.objective == "grpo" and trl < (0, 29) else inf)
     if script.settings and script.settings.kwargs.get("max_length", 0) is None and trl >= (0, 16):
         return inf
-    limit = script.count(*names)
-    if not limit:
-        limit = 512 if script.objective != "plain" and trl < (0, 14) else 1024
-        script.notes.assume(f"Rows are cut at {limit:,} tokens, TRL's default.")
+    limit = script.count(*names, default=512 if script.objective != "plain" and trl < (0, 14) else 1024)
     # Old DPO cut answers at max_length - max_prompt_length: when that is negative, it only drops their ends.
-    return inf if trl < (0, 12) and script.count("max_prompt_length", default=0) >= limit else limit
+    if trl < (0, 12) and script.count("max_prompt_length", default=0) >= limit:
+        return inf
+    if not script.holder(*names):
+        script.notes.assume(f"Rows are cut at {limit:,} tokens, TRL's default.")
+    return limit
 
 
 def find_length(script: Script, config: Any, data: DataFile | None) -> Length:
@@ -96,18 +97,11 @@ def find_setup(script: Script, config: Any, length: Length, data: DataFile | Non
     enabled = script.model.did("gradient_checkpointing_enable", "activation_checkpointing_enable")
     if enabled or (net.bits and prepare and prepare.get("use_gradient_checkpointing", at=1) is not False):
         setup = setup.but(checkpointing=True)
-    frozen = [store for store in script.stored("requires_grad") if store.value is not True]
-    if net.full and (
-        frozen
-        or any(
-            call.get(at=0) is False
-            for call in script.named("requires_grad_")
-            if script.model_of(call.base) in (None, script.model)
-        )
-    ):
-        if not script.companions:
-            notes.assume("The script freezes weights; only the head is taken to train, so the peak is a lower bound.")
-            setup = setup.but(frozen=True)
+    frozen = any(store.value is not True for store in script.stored("requires_grad"))
+    frozen |= any(call.get(at=0) is False for call in script.named("requires_grad_"))
+    if net.full and frozen and not script.companions:  # with a second model, it is that one that is frozen
+        notes.assume("The script freezes weights; only the head is taken to train, so the peak is a lower bound.")
+        setup = setup.but(frozen=True)
     cache = [script.model.original.get("use_cache"), *(store.value for store in script.stored("use_cache"))]
     cache += [script.forward.get("use_cache")] if script.forward else []
     cached = (
@@ -123,9 +117,7 @@ def find_setup(script: Script, config: Any, length: Length, data: DataFile | Non
         and not spreads_layers(script)
         and (script.model.did("DataParallel") or (script.trainer and not net.bits))
     ):
-        notes.assume(
-            f"One process sees {script.cards} cards, so DataParallel is used. If a launcher starts one a card, give --launch."
-        )
+        notes.assume(f"One process drives {script.cards} cards through DataParallel. --launch tells otherwise.")
         share = setup.batch if script.trainer else -(-setup.batch // script.cards)
         setup = setup.but(gathered_cards=script.cards, batch=share)
     _note_untraced(script)
@@ -152,7 +144,7 @@ def _note_untraced(script: Script) -> None:
 
 
 def _bare(net: Net) -> Net:
-    return Net(**vars(net) | {"rank": None, "saved": ()})
+    return replace(net, rank=None, saved=())
 
 
 def _references(script: Script, config: Any, setup: Setup) -> tuple[Net, ...]:
@@ -309,7 +301,8 @@ def _sampling(script: Script, setup: Setup) -> Setup:
                 notes.count(call.get("batch_size"), "the generation batch", 4), script.count("batch_size", default=128)
             )
         group = notes.count(given.get("num_return_sequences", "num_beams"), "the samples a prompt", 1)
-        rows = setup.batch if script.steps_ppo else setup.batch * group
+        singly = any(term.name == "<each>" and call in terms(term.args) for term in terms(script.data))
+        rows = setup.batch if script.steps_ppo else 1 if singly else setup.batch * group
         length = prompt + new + (prompt if script.steps_ppo and repeats_prompt(script) else 0)
         return setup.but(samples=prompts * group, prompt=prompt, new_tokens=new, length=length, batch=rows)
     if setup.objective not in ("ppo", "grpo"):
@@ -323,6 +316,9 @@ def _sampling(script: Script, setup: Setup) -> Setup:
     samples = script.count("generation_batch_size", "local_rollout_forward_batch_size") or setup.batch * (
         setup.accumulate if trl >= (0, 18) else 1
     )
+    if setup.objective == "grpo" and trl < (0, 15):  # the batch then counted prompts, not samples
+        samples = setup.batch * script.count("num_generations", default=8)
+        setup = setup.but(batch=samples)
     if script.flag("use_vllm"):
         notes.assume("vLLM generates on a card of its own; if it shares this one, its share comes on top.")
         samples = 0
@@ -336,6 +332,6 @@ def repeats_prompt(script: Script) -> bool:
         return False
     answers = script.start.get("responses", at=1)
     return not any(
-        term.name == "item" and call in terms(term.base) and "slice" in [part.name for part in terms(term.args)]
+        term.name == "<item>" and call in terms(term.base) and "<slice>" in [part.name for part in terms(term.args)]
         for term in terms(answers)
     )

@@ -123,6 +123,7 @@ class Launch:
     environment: dict[str, str] = field(default_factory=dict)
     sharded: bool = False
     amp: str | None = None
+    arguments: tuple[str, ...] = ()  # all that follows the script's name
 
 
 def read_launch(command: str | None, gpus: int | None) -> Launch:
@@ -143,7 +144,7 @@ def read_launch(command: str | None, gpus: int | None) -> Launch:
     processes = int(counts[0]) if counts and re.fullmatch(r"[1-9][0-9]{0,3}", counts[0]) else every_card
     sharded = bool(re.search(r"deepspeed|fsdp|zero", " ".join(before)))
     amp = next(iter(options.get("mixed_precision", ())), None)
-    return Launch(processes if several else 1, flags, positional, environment, sharded, amp)
+    return Launch(processes if several else 1, flags, positional, environment, sharded, amp, tuple(words[script + 1 :]))
 
 
 def _flags(words: list[str]) -> tuple[dict[str, list[str]], tuple[str, ...]]:

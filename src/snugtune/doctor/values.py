@@ -39,7 +39,7 @@ class Context:
 @dataclass(eq=False, repr=False)
 class Term:
     kind: str  # name (imported or undefined), call, member (attribute or key), op, option (with no value given)
-    name: str
+    name: str  # an op's is in angle brackets, so that no attribute or key has it
     node: Any = None
     base: Any = None  # the object whose member or method this is
     args: list[Any] = field(default_factory=list)

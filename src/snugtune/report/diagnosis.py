@@ -1,7 +1,6 @@
 """A diagnosis on a terminal."""
 
 from rich.console import Console
-from rich.padding import Padding
 from rich.text import Text
 
 from snugtune.doctor import Diagnosis
@@ -13,7 +12,9 @@ _DIFF_STYLES = {"+": "green", "-": "red", "@": "dim"}
 
 def show(diagnosis: Diagnosis, console: Console) -> None:
     def say(text: str, indent: int = 0, style: str = "") -> None:
-        console.print(Padding(plain(text), (0, 0, 0, indent), expand=False), style=style)
+        for line in plain(text).wrap(console, max(console.width - indent, 20)):
+            line.rstrip()
+            console.print(Text(" " * indent) + line, style=style)
 
     def section(title: str, lines: list[str]) -> None:
         if lines:

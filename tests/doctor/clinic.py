@@ -1,0 +1,58 @@
+"""The doctor's own cases, all model-written and model-labelled, and the models' shapes that they use."""
+
+import json
+from pathlib import Path
+
+import yaml
+
+from snugtune.doctor import diagnose
+
+
+def _decoder(kind, hidden, mlp, layers, heads, shared_heads, words, context, **more):
+    sizes = {"hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": layers, "vocab_size": words}
+    heads = {"num_attention_heads": heads, "num_key_value_heads": shared_heads}
+    return {"model_type": kind, "dtype": "bfloat16", "max_position_embeddings": context, **sizes, **heads, **more}
+
+
+SHAPES = {
+    "llama-7b": _decoder("llama", 4096, 11008, 32, 32, 32, 32000, 4096),
+    "llama-8b": _decoder("llama", 4096, 14336, 32, 32, 8, 128256, 8192),
+    "llama-1b": _decoder("llama", 2048, 8192, 16, 32, 8, 128256, 131072, tie_word_embeddings=True),
+    "llama-70b": _decoder("llama", 8192, 28672, 80, 64, 8, 128256, 131072),
+    "qwen-0.5b": _decoder("qwen2", 896, 4864, 24, 14, 2, 151936, 32768, tie_word_embeddings=True),
+    "qwen-moe": _decoder("qwen3_moe", 2048, 6144, 48, 32, 4, 151936, 40960, head_dim=128),
+    "gpt2": {"model_type": "gpt2"},
+    "bert": {"model_type": "bert"},
+    "t5": {
+        "model_type": "t5",
+        "d_model": 768,
+        "d_ff": 3072,
+        "num_layers": 12,
+        "num_heads": 12,
+        "decoder_start_token_id": 0,
+    },
+}
+OPTIONS = ("error", "gpu", "memory", "gpus", "launch", "transformers")
+CASES = {
+    name: case
+    for file in sorted(Path(__file__).parent.glob("cases/*.yaml"))
+    for name, case in yaml.safe_load(file.read_text()).items()
+}
+
+
+def model_folder(folder, shape):
+    (folder / shape).mkdir(exist_ok=True)
+    (folder / shape / "config.json").write_text(json.dumps(SHAPES[shape]))
+    return str(folder / shape)
+
+
+def examine(case, folder, **changes):
+    """Write a case's script and files into `folder`, and diagnose it."""
+    case = case | changes
+    script = folder / ("script.ipynb" if "cells" in case else "script.py")
+    cells = [{"cell_type": "code", "source": cell.splitlines(keepends=True)} for cell in case.get("cells", ())]
+    script.write_text(json.dumps({"cells": cells}) if cells else case["script"])
+    for name, text in case.get("files", {}).items():
+        (folder / name).write_text(text)
+    options = {name: case[name] for name in (*OPTIONS, "write_job") if name in case}
+    return diagnose(script, model=model_folder(folder, case["model"]), **options)

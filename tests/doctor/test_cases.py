@@ -1,0 +1,73 @@
+"""The doctor on its own cases, and on the shared ones where they are at hand."""
+
+import ast
+import importlib.util
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+from doctor.clinic import CASES, examine
+
+from snugtune.doctor import bugs, causes
+from snugtune.spec.sizes import MiB
+
+
+@pytest.fixture(scope="module")
+def benchmark():
+    spec = importlib.util.spec_from_file_location("benchmark", Path(__file__).parents[2] / "benchmarks" / "doctor.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_cause_comes_first_with_its_line_and_the_diff_gives_its_peak(name, tmp_path):
+    case = CASES[name]
+    diagnosis = examine(case, tmp_path)
+    assert diagnosis.cause == case.get("cause"), diagnosis.to_json()
+    assert diagnosis.faulty == ("cause" in case)
+    assert "cause" in case or diagnosis.fits
+    for number, line in enumerate(diagnosis.source.text.split("\n"), 1):
+        assert "# <-" not in line or diagnosis.findings[0].line == number
+    remedy = diagnosis.remedy
+    if remedy and remedy.diff and "script" in case:
+        subprocess.run(["patch", "-s", "script.py"], input=remedy.diff.encode(), cwd=tmp_path, check=True)
+        patched = (tmp_path / "script.py").read_text()
+        ast.parse(patched)
+        after = examine(case, tmp_path, script=patched)
+        assert after.peak_bytes == pytest.approx(remedy.peak_bytes, rel=0.01) or after.fits is None
+        assert remedy.peak_bytes <= diagnosis.room_bytes
+
+
+def test_every_rule_has_a_case():
+    assert {*causes.RULES, *bugs.RULES} <= {case.get("cause") for case in CASES.values()}
+
+
+def test_every_shared_code_has_a_case_and_a_line_in_the_manual(shared):
+    codes = set(json.loads((shared / "doctor" / "causes.json").read_text()))
+    manual = (Path(__file__).parents[2] / "docs" / "doctor.md").read_text()
+    assert codes == {case["cause"] for case in CASES.values() if "cause" in case}
+    assert codes <= set(re.findall(r"`([\w-]+)`", manual))
+
+
+@pytest.mark.parametrize("user", "abcde")
+def test_the_five_users_get_all_their_causes(user, shared, benchmark):
+    label, diagnosis = benchmark.diagnose_case(next(shared.glob(f"doctor/user-{user}-*")), shared / "models")
+    assert (diagnosis.cause, diagnosis.fits) == (label["cause"], False)
+    assert set(label["also"]) <= {finding.code for finding in diagnosis.findings}
+
+
+def test_peaks_match_the_measured_runs(shared, benchmark):
+    runs = [json.loads(line) for line in (shared / "doctor" / "measured-peaks.jsonl").read_text().splitlines()]
+    errors = [
+        abs(benchmark.diagnose_run(run, shared / "models").peak_bytes / MiB / run["allocated_mib"] - 1)
+        for run in runs
+        if "oom" not in run
+    ]
+    assert sum(errors) / len(errors) < 0.02
+    assert max(errors) < 0.05
+    died = [benchmark.diagnose_run(run, shared / "models", run["oom"]) for run in runs if "oom" in run]
+    assert all(diagnosis.peak_bytes > diagnosis.card_bytes for diagnosis in died)
+    assert died[1].failed_tensor.startswith("4.00 GiB = 128 rows x 512 tokens x 16,384 MLP units x 4 bytes")

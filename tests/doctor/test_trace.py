@@ -1,0 +1,28 @@
+import pytest
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+
+from snugtune.doctor.forecast import Forecaster
+from snugtune.doctor.setup import Net, Setup
+from snugtune.planner.tracer import Tracer
+
+
+@pytest.mark.parametrize(("checkpointing", "rank"), [(False, None), (True, None), (False, 8), (True, 8)])
+def test_three_layers_on_meta_predict_a_real_run_of_seven(checkpointing, rank):
+    sizes = {"hidden_size": 128, "intermediate_size": 384, "vocab_size": 1000, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(num_hidden_layers=7, use_cache=False, **sizes)
+    net = Net((5, 17), attention="eager", rank=rank, targets=("all-linear",))
+    forecast = Forecaster(config).forecast(Setup(net, batch=4, length=96, checkpointing=checkpointing, optimizer="sgd"))
+
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").train()
+    if checkpointing:
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+    if rank:
+        model = get_peft_model(model, LoraConfig(r=rank, target_modules="all-linear"))
+    ids = torch.randint(1000, (4, 96))
+    with Tracer("cpu") as real:
+        real.charge(model.parameters(), "weights")
+        model(input_ids=ids, labels=ids).loss.backward()
+    assert forecast.peak - forecast.parts["workspaces"] == pytest.approx(real.peak, rel=0.02)
+    assert forecast.weights == sum(weight.nbytes for weight in model.parameters())
