@@ -1,3 +1,5 @@
+import gc
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -7,9 +9,12 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from snugtune.data.example import Example, Span
+from snugtune.engine import hardware
 from snugtune.engine.runner import Runner
+from snugtune.model import stages
 from snugtune.rollout import decoder
 from snugtune.rollout.sampler import Sampling, sample
 from snugtune.spec.errors import TrainingStopped
@@ -136,7 +141,7 @@ def test_graphs_of_fixed_shapes_give_the_same_answers(windowed, monkeypatch):
     network.place(Plan(sequences=7))
     shapes, replays = [], []
 
-    def capture(step):
+    def capture(step, first):
         shape = step.__self__._rows, step.__self__._reach
         shapes.append(shape)
         return lambda: replays.append(shape == (step.__self__._rows, step.__self__._reach)) or step()
@@ -148,15 +153,82 @@ def test_graphs_of_fixed_shapes_give_the_same_answers(windowed, monkeypatch):
     assert all(replays) and len(replays) > 2 * len(shapes) > 2
 
 
-def test_a_capture_that_fails_is_reported_and_sampling_goes_on(windowed, monkeypatch):
-    network, expected = windowed
-    network.place(Plan())
-    said = []
+def test_a_capture_that_fails_is_reported_and_sampling_goes_on(windowed, tiny_model, monkeypatch):
+    network, expected, said = tiny.learner(tiny_model("gemma3_text")).network, windowed[1], []
 
-    def capture(step):
+    def capture(step, first):
         raise decoder.CaptureFailed("it waits for the host")
 
     monkeypatch.setattr(decoder, "can_capture", lambda *_: True)
     monkeypatch.setattr(decoder, "capture", capture)
-    assert tokens(run(network, runner=Runner(network, tell=said.append), copies=3)) == expected
+    for _ in range(2):
+        assert tokens(run(network, runner=Runner(network, tell=said.append), copies=3)) == expected
     assert len(said) == 1 and "it waits for the host" in said[0]
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gemma3_text", "qwen3", "phi3", "falcon", "gpt2"])
+def test_a_step_reads_no_value_back_so_a_graph_can_hold_it(family, tiny_model):
+    stepper, seen = decoder.Decoder(tiny.network(tiny_model(family)), 3, 16, False, print), set()
+    stepper.step([5, 6, 7], [0, 0, 0])
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.update(operator.tags)
+            return operator(*args, **kwargs or {})
+
+    with torch.no_grad(), Recording():
+        stepper._forward()
+    assert seen and torch.Tag.data_dependent_output not in seen
+
+
+def test_the_cache_is_free_as_soon_as_sampling_ends(windowed, monkeypatch):
+    stores, step = [], decoder.Decoder.step
+
+    def watched(self, *arguments):
+        stores.extend(weakref.ref(store) for pair in self.cache.stores.values() for store in pair)
+        return step(self, *arguments)
+
+    monkeypatch.setattr(decoder.Decoder, "step", watched)
+    gc.disable()
+    try:
+        run(windowed[0])
+        assert stores and not any(store() is not None for store in stores)
+    finally:
+        gc.enable()
+
+
+def test_compiled_layers_give_the_same_answers_and_compile_once_for_all_layers(tiny_model, monkeypatch):
+    graphs = []
+
+    def count(layers):
+        network = tiny.learner(tiny_model(num_hidden_layers=layers)).network
+        expected = tokens(run(network, Sampling(3, (), 1.0), (3, 5)))
+        network.place(Plan(compiled=True))
+        assert tokens(run(network, Sampling(3, (), 1.0), (3, 5))) == expected
+        return len(graphs)
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(stages, "_compiled", lambda forward: torch.compile(forward, backend=backend, dynamic=False))
+    try:
+        assert count(1) == count(3) > 0
+    finally:
+        torch.compiler.reset()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("plan", [Plan(sequences=5), Plan(compiled=True), Plan(recomputed=2, streamed=2)])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3_text", "falcon", "qwen3_moe", "lfm2"])
+def test_the_card_samples_what_the_cpu_does(family, plan, tiny_model):
+    card, said = hardware.device_for(hardware.this_card()), []
+    if plan.compiled and (card.capability < (8, 0) or family == "lfm2"):
+        pytest.skip("this runs uncompiled")
+    on_cpu, network = (tiny.learner(tiny_model(family), "sft", *how).network for how in ((), (plan, card)))
+    long = Sampling(300, (4,), 0.8)  # past the reach of the first graph
+    answers = run(network, long, runner=Runner(network, tell=said.append), copies=3)
+    # Rounding may tip a close race, and all that follows it in that answer.
+    assert np.mean([a == b for a, b in zip(tokens(answers), tokens(run(on_cpu, long, copies=3)), strict=True)]) > 0.7
+    assert family == "qwen3_moe" or not said
+    torch.compiler.reset()

@@ -1,7 +1,8 @@
 """What a Plan would take on a card, in memory and in time, put together from traced layers."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from math import ceil
 
@@ -10,8 +11,11 @@ from torch import Tensor
 
 from snugtune.engine.optimizer import moment_layout
 from snugtune.model.files import SLICE
+from snugtune.planner.generation import Generation
 from snugtune.planner.profile import ATTENTION, ELEMENTWISE, Part, Profile, Profiler
 from snugtune.planner.workload import Workload
+from snugtune.rollout.decoder import can_capture
+from snugtune.rollout.judge import judge_plan
 from snugtune.spec.cards import Card
 from snugtune.spec.plan import Plan
 from snugtune.spec.sizes import GiB, MiB
@@ -26,6 +30,7 @@ HOST_PROCESS = 2 * GiB  # Python, torch and CUDA's libraries beside a card
 LAUNCH_SECONDS, LAUNCH_FLOPS = 12e-6, 3e6  # an operator's fixed cost: for a card, and on a CPU in its own arithmetic
 ATTENTION_RATE, BANDWIDTH_SHARE = 0.4, 0.8  # of the card's matrix rate, and of its listed bandwidth
 COMPILE_SECONDS = 45
+GRAPH_LAUNCHES = 0.2  # an operator's fixed cost within a CUDA graph, as a share of that outside one
 PIECE_LAUNCHES = 20
 
 
@@ -52,8 +57,10 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
 
 
 class Estimator:
-    def __init__(self, profiler: Profiler, workload: Workload, card: Card) -> None:
-        self.profiler, self.workload, self.card = profiler, workload, card
+    def __init__(self, profiler: Profiler, workload: Workload, card: Card, judge: "Estimator | None" = None) -> None:
+        """`judge` estimates the run that serves as the reward, if one does."""
+        self.profiler, self.workload, self.card, self.judge = profiler, workload, card, judge
+        self.generation = Generation(profiler, workload) if workload.new_tokens else None
         network, trained = profiler.network, profiler.trained.values()
         self.learning = network.blueprint.trainable
         self.depth = len(profiler.stages)
@@ -69,6 +76,8 @@ class Estimator:
         self._layers, self._worst_pass = cache(self._layer_table), cache(workload.worst_pass)
 
     def _profile(self, plan: Plan, recomputed: bool, learning: bool = True) -> Profile:
+        if self.generation and not self.learning:
+            return self.generation.prefill(plan.tokens, plan.tile)
         traced = Plan(0, plan.chunk, self.depth * recomputed, tile=plan.tile, compiled=plan.compiled)
         return self.profiler.profile(self._worst_pass(plan.tokens), traced, learning and self.learning)
 
@@ -79,7 +88,7 @@ class Estimator:
         share = COMPILED_KEEPS if plan.compiled and not recomputed else 1.0
         return np.array([(share * part.kept, part.peak, part.input, seconds[id(part)]) for part in layers]).T
 
-    def _seconds(self, part: Part, compiled: bool) -> float:
+    def _seconds(self, part: Part, compiled: bool, graph: bool = False) -> float:
         card, (kind, flops, touched) = self.card, part.work.T
         rate = card.flops / (1 if card.is_cpu or self.profiler.network.blueprint.dtype.itemsize == 2 else 8)
         touched = np.where((kind == ELEMENTWISE) & compiled, COMPILED_TOUCHES * touched, touched)
@@ -87,7 +96,8 @@ class Estimator:
         busy = float(np.maximum(arithmetic, touched / (BANDWIDTH_SHARE * card.bandwidth)).sum())
         if card.is_cpu:
             return busy + len(kind) * LAUNCH_FLOPS / rate
-        return max(busy, len(kind) * LAUNCH_SECONDS * (COMPILED_LAUNCHES if compiled else 1.0))
+        launches = len(kind) * LAUNCH_SECONDS * (COMPILED_LAUNCHES if compiled else 1.0)
+        return busy + GRAPH_LAUNCHES * launches if graph else max(busy, launches)
 
     def __call__(self, plan: Plan, *, every_phase: bool = False) -> Estimate:
         """Without `every_phase`, evaluation is not traced: it is the training pass with nothing kept."""
@@ -113,15 +123,25 @@ class Estimator:
             "gradients": self.gradients * (not plan.host_gradients),
             "optimizer": self.moments * (not plan.host_optimizer),
         }
+        judged = self.judge(judge_plan(plan, self.judge.profiler.network)) if self.judge else None
+        if judged:
+            held["reward model"] = judged.parts["weights"]
         resting = base + sum(held.values())
         overhead = base + int(slack * (activations + working))
         parts = held | {"activations": activations, "working space": working, "overhead": overhead}
         phases = {"load": base + held["weights"] + 16 * SLICE, "train" if self.learning else "run": sum(parts.values())}
         if self.learning:
             phases |= {"optimizer step": resting + self.profiler.optimizer_peak, "save": resting + 4 * SLICE}
+        in_flight = min(2, plan.streamed) * int(self.layer_weights.max())
+        if judged:
+            phases["score"] = resting + judged.peak - base - held["reward model"]
+        if self.generation:
+            cached, working = self._sampling_bytes(plan)
+            phases["generate"] = resting + cached + working + in_flight
+            if phases["generate"] >= max(phases.values()):
+                parts = held | {"activations": 0, "key/value cache": cached, "working space": 0, "overhead": base}
         if self.learning and every_phase:
             forward = self._profile(shape, False, learning=False)
-            in_flight = min(2, plan.streamed) * int(self.layer_weights.max())
             phases["evaluate"] = resting + max(forward.head.peak, in_flight + max(p.peak for p in forward.layers))
         parts["working space"] += max(phases.values()) - sum(parts.values())
 
@@ -130,12 +150,47 @@ class Estimator:
         state = self.gradients * plan.host_gradients + self.moments * plan.host_optimizer
         host = max(phases.values()) if card.is_cpu else HOST_PROCESS + hosted + parked + state + self.reference
         copies = (streamed * self.layer_weights + offloaded * inputs) * (1 + self.learning) / card.link
-        return Estimate(plan, phases, parts, host, self._update_seconds(plan, profile, seconds, copies))
+        total = self._update_seconds(plan, profile, seconds, copies) if self.learning or not self.generation else 0.0
+        if judged:
+            host, total = host + (not card.is_cpu) * (judged.host - HOST_PROCESS), total + judged.seconds
+        return Estimate(plan, phases, parts, host, total + self._sampling_seconds(plan))
+
+    def _sampling_bytes(self, plan: Plan) -> tuple[int, int]:
+        """The cache, and what the passes need beside it."""
+        assert self.generation
+        slack = CPU_SLACK if self.card.is_cpu else CARD_SLACK
+        return self.generation.cache_bytes(plan.sequences), int((1 + slack) * self.generation.working(plan))
+
+    def filled(self, plan: Plan, memory: int, most: int) -> Estimate:
+        """`plan` with as many sequences in flight as `memory` holds: at least one, and up to `most`."""
+        if not self.generation:
+            return self(plan)
+        one = replace(plan, sequences=1)
+        room = memory - self(one).phases["generate"] + sum(self._sampling_bytes(one))
+        more = range(2, min(most, self.generation.most) + 1)
+        fitting = bisect_left(more, True, key=lambda n: sum(self._sampling_bytes(replace(plan, sequences=n))) > room)
+        return self(replace(plan, sequences=1 + fitting))
+
+    def _sampling_seconds(self, plan: Plan) -> float:
+        generation, workload = self.generation, self.workload
+        if not generation:
+            return 0.0
+        flying = min(plan.sequences, generation.most, workload.answers)
+        graph = generation.packed and can_capture(self.profiler.network.device, plan)
+        step = self._seconds(generation.work(flying), plan.compiled, graph)
+        prefill = generation.prefill(plan.tokens, plan.tile)
+        seconds = {id(part): self._seconds(part, plan.compiled) for part in {id(p): p for p in prefill.layers}.values()}
+        prompts = (
+            sum(seconds[id(part)] for part in prefill.layers) * workload.rows * workload.mean_tokens / prefill.tokens
+        )
+        # Copies hide only behind the streamed layers' own arithmetic.
+        waiting = self.layer_weights[: plan.streamed].sum() / self.card.link - step * plan.streamed / self.depth
+        return prompts + workload.answers / flying * workload.new_tokens * (step + max(0.0, float(waiting)))
 
     def _update_seconds(self, plan: Plan, profile: Profile, layers: np.ndarray, copies: np.ndarray) -> float:
         card, workload = self.card, self.workload
-        tokens = workload.mean_tokens * workload.rows
-        passes = min(workload.rows, ceil(tokens / max(plan.tokens, 1) - 1e-9))
+        tokens = workload.tokens
+        passes = min(workload.answers, ceil(tokens / max(plan.tokens, 1) - 1e-9))
         fill = min(1.0, tokens / passes / profile.tokens)  # of the worst pass, in a typical one
         ends = self._seconds(profile.head, plan.compiled) + self._seconds(profile.ends, False)
         # A layer's copies hide behind its arithmetic, but never wholly.

@@ -10,6 +10,8 @@ from snugtune.planner.estimate import Estimate, Estimator
 from snugtune.planner.profile import Profiler
 from snugtune.planner.search import Budget, Search
 from snugtune.planner.workload import Workload
+from snugtune.rollout.judge import RewardRun
+from snugtune.rollout.rewards import names_a_run
 from snugtune.spec.cards import Card
 from snugtune.spec.errors import InputError
 from snugtune.spec.plan import Plan
@@ -42,9 +44,20 @@ class Planning:
         key = (kernels, self.blueprint.dtype)
         if key not in self._profilers:
             self._profilers[key] = Profiler(self.blueprint, kernels)
-        estimator = Estimator(self._profilers[key], self.workload, self.card)
+        estimator = Estimator(self._profilers[key], self.workload, self.card, self._judge(kernels))
         compiles = self.blueprint.packed and (can_compile(self.card) if self.here else self.card.ampere)
         return Search(estimator, compiles, rough=self.rough)
+
+    def _judge(self, kernels: tuple[int, int]) -> Estimator | None:
+        blueprint, workload = self.blueprint, self.workload
+        if not (blueprint.trainable and workload.new_tokens and names_a_run(blueprint.job.reward)):
+            return None
+        run = RewardRun.open(blueprint.job.reward, blueprint.dtype)
+        # Either kind scores single rows, as a classifier does.
+        job, length = run.blueprint.job.but(task="classify"), min(run.length, workload.longest)
+        scoring = replace(run.checked().blueprint, job=job, labels=run.blueprint.labels or ("score",))
+        answers = Workload(((length,),) * workload.answers, length, workload.answers, workload.updates)
+        return Estimator(Profiler(scoring, kernels), answers, self.card)
 
     @cached_property
     def best(self) -> Estimate | None:
@@ -101,7 +114,13 @@ class Planning:
             while length > SHORTEST and shortest.best:
                 shorter = replace(self, workload=self.workload.cut_to(length))
                 if self.budget.allows(shorter.search.smallest(self.budget.host)):
-                    yield f"--max-length {length}", shorter
+                    yield _lengths(shorter.workload, length), shorter
                     return
                 length //= 2
-            yield f"--max-length {SHORTEST}", shortest
+            yield _lengths(shortest.workload, SHORTEST), shortest
+
+
+def _lengths(workload: Workload, length: int) -> str:
+    if workload.new_tokens:
+        return f"--max-prompt-length {length - workload.new_tokens} --max-new-tokens {workload.new_tokens}"
+    return f"--max-length {length}"

@@ -1,7 +1,7 @@
 """The engine's real step, traced on `meta`: what each layer keeps, needs at its peak, and costs."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
@@ -104,6 +104,8 @@ class _StepTracer(Tracer):
             touched = sum(x.nbytes for x in (*args, *outputs) if isinstance(x, Tensor))
             if op is aten.embedding.default:
                 touched = 2 * result.nbytes
+            elif op is aten.index_put_.default:
+                touched = 2 * args[2].nbytes
             self.parts[self.part].operators.append((*self._arithmetic(op, args, kwargs), touched))
         return result
 
@@ -149,7 +151,7 @@ class Profiler:
         self.tensors = network.tensors()
         self.stages = list(network.stack.stages)
         firsts: dict[Any, Stage] = {}
-        self._alike = [firsts.setdefault(_signature(stage), stage) for stage in self.stages]
+        self.alike = [firsts.setdefault(_signature(stage), stage) for stage in self.stages]
         self._outputs: dict[Any, Any] = {}
         running = list(firsts.values())
         network.skeleton.layers._modules = {str(place): stage.layer for place, stage in enumerate(running)}
@@ -162,17 +164,25 @@ class Profiler:
     def _profile(self, shapes: tuple[Shape, ...], plan: Plan, learning: bool) -> Profile:
         """One pass over `shapes`. `plan` recomputes all layers or none."""
         network, examples = self.network, self.stand_ins(shapes)
+
+        def work() -> object:
+            if learning:
+                return Runner(network).backward(self.objective, examples, 1.0, (0,))
+            return self.objective.terms(network.pack(examples))
+
+        return self.traced(plan, work, sum(map(network.size, examples)))
+
+    def traced(self, plan: Plan, work: Callable[[], object], tokens: int) -> Profile:
+        """`work` makes one pass through the network."""
+        network = self.network
         network.place(replace(plan, tokens=2**40))
         network.tracer = tracer = _StepTracer(self._outputs)
         network.stack.watch = tracer.watch
         self._gradients.clear()
         with tracer, torch.no_grad():
-            if learning:
-                Runner(network).backward(self.objective, examples, 1.0, (0,))
-            else:
-                self.objective.terms(network.pack(examples))
-        layers = [tracer.parts[str(stage.index)] for stage in self._alike]
-        return Profile(sum(map(network.size, examples)), layers, tracer.parts[HEAD], tracer.parts[ENDS])
+            work()
+        layers = [tracer.parts[str(stage.index)] for stage in self.alike]
+        return Profile(tokens, layers, tracer.parts[HEAD], tracer.parts[ENDS])
 
     @cached_property
     def optimizer_peak(self) -> int:

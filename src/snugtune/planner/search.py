@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any
 
 from snugtune.planner.estimate import COMPILE_SECONDS, Estimate, Estimator
+from snugtune.planner.generation import MOST_SEQUENCES
 from snugtune.spec.plan import Plan
 from snugtune.spec.sizes import MiB
 
@@ -42,6 +43,7 @@ class Search:
     may_compile: bool
     floor: Plan | None = None  # what this Plan keeps in host memory stays there
     rough: bool = False  # trace less, for a figure that is only shown
+    sequences: int = MOST_SEQUENCES  # the most that may be in flight
 
     def fastest(self, budget: Budget) -> Estimate | None:
         estimator = self.estimator
@@ -78,7 +80,8 @@ class Search:
 
     def pass_sizes(self) -> list[int]:
         workload, network = self.estimator.workload, self.estimator.profiler.network
-        least, update = sum(workload.largest[0]), sum(map(sum, workload.worst_pass(MOST_TOKENS)))
+        workload = workload if self.estimator.learning else replace(workload, new_tokens=0)  # then only prompts pass
+        least, update = workload.least, sum(map(sum, workload.worst_pass(MOST_TOKENS)))
         if not network.blueprint.packed:  # rows go one at a time anyway
             return [least]
         most = max(least, min(update, MOST_CPU_TOKENS if self.estimator.card.is_cpu else MOST_TOKENS))
@@ -101,7 +104,8 @@ class Search:
             return
         states = [(False, False), (True, False), (True, True)] if estimator.learning else [(False, False)]
         tables = [False, True] if estimator.profiler.network.can_host_embeddings() else [False]
-        for (optimizer, gradients), table in product(states, tables):
+        rewards = [False, True][floor.host_reward :] if estimator.judge else [False]
+        for (optimizer, gradients), table, reward in product(states, tables, rewards):
             if (
                 optimizer >= floor.host_optimizer
                 and gradients >= floor.host_gradients
@@ -109,14 +113,19 @@ class Search:
             ):
                 layers: dict[str, Any] = {"recomputed": floor.streamed, "streamed": floor.streamed}
                 yield replace(
-                    shape, host_optimizer=optimizer, host_gradients=gradients, host_embeddings=table, **layers
+                    shape,
+                    host_optimizer=optimizer,
+                    host_gradients=gradients,
+                    host_embeddings=table,
+                    host_reward=reward,
+                    **layers,
                 )
 
     def _climbs(self, shape: Plan, budget: Budget) -> Iterator[Estimate]:
         """For each placement and ladder, the first rung that fits the card."""
         ladders = [(("recomputed",),)] if self.estimator.card.is_cpu else _LADDERS
         for start in self._placements(shape):
-            first = self.estimator(start)
+            first = self.estimator.filled(start, budget.card, self.sequences)
             if first.peak <= budget.card:
                 yield first
                 if start == shape:
@@ -126,7 +135,7 @@ class Search:
                 rungs = range(len(ladder) * self.estimator.depth + 1)
 
                 def estimate(rung: int, ladder: tuple[tuple[str, ...], ...] = ladder, start: Plan = start) -> Estimate:
-                    return self.estimator(self._rung(start, ladder, rung))
+                    return self.estimator.filled(self._rung(start, ladder, rung), budget.card, self.sequences)
 
                 if estimate(rungs[-1]).peak <= budget.card:
                     yield estimate(bisect_left(rungs[:-1], True, key=lambda rung: estimate(rung).peak <= budget.card))
@@ -145,7 +154,7 @@ class Search:
         depth, estimator = self.estimator.depth, self.estimator
         found = []
         for shape in list(self.shapes(self.pass_sizes()[0], self.may_compile))[-2:]:
-            for start in self._placements(shape):
+            for start in self._placements(replace(shape, sequences=1) if estimator.generation else shape):
                 counts = [0] if estimator.card.is_cpu else range(start.streamed, depth + 1)
                 for offloaded in {0, counts[-1]}:
                     plans = [replace(start, recomputed=depth, offloaded=offloaded, streamed=n) for n in counts]
@@ -155,9 +164,13 @@ class Search:
 
     def below(self, plan: Plan, budget: Budget) -> Estimate | None:
         """After `plan` has run out of memory: a Plan that is clearly smaller, or None at the foot of the ladder."""
-        search = replace(self, floor=plan, may_compile=plan.compiled)
+        # Which phase ran out is not known, so the sequences in flight fall too, whether or not theirs is the peak.
+        flying = min(plan.sequences, self.estimator.workload.answers)
+        search = replace(self, floor=plan, may_compile=plan.compiled, sequences=flying * 3 // 4)
         failed, smallest = self.estimator(plan), search.smallest(budget.host)
         room = failed.peak - smallest.peak
+        if room <= 0 and self.estimator.generation and plan.sequences > 1:
+            return self.estimator(replace(plan, sequences=max(1, flying // 2)))
         if room <= 0:  # another phase sets the peak, but the passes may still shrink
             return (
                 smallest if smallest.phases != failed.phases and smallest.plan.recomputed >= plan.recomputed else None

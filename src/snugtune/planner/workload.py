@@ -23,12 +23,29 @@ class Workload:
     updates: int | None
     streaming: bool = False
     batches: tuple[tuple[Shape, ...], ...] = ()  # every update of a short run
+    # Where answers are sampled, `largest` and `mean_tokens` are the prompts', and every answer is taken to be whole.
     new_tokens: int = 0  # sampled after each prompt
+    copies: int = 1  # answers to each prompt
+    held_out: int = 0  # prompts that an evaluation answers
+
+    @property
+    def answers(self) -> int:
+        return self.rows * self.copies
+
+    @property
+    def tokens(self) -> float:
+        """In a typical update."""
+        return self.rows * self.mean_tokens + self.answers * self.new_tokens
+
+    @property
+    def least(self) -> int:
+        """The tokens of the largest piece that cannot be split."""
+        return sum(self.largest[0]) + self.new_tokens
 
     @property
     def longest(self) -> int:
         """The longest sequence."""
-        return max(shape[0] + max(shape[1:], default=0) for shape in self.largest)
+        return max(shape[0] + max(shape[1:], default=0) for shape in self.largest) + self.new_tokens
 
     @classmethod
     def of(cls, data: Data) -> "Workload":
@@ -36,8 +53,9 @@ class Workload:
         batch, updates = job.batch_size or 1, Schedule(job, data.train.rows).updates
         rows = data.train.rows
         workload = cls(sizes.largest, sizes.mean_tokens, min(batch, rows or batch), updates, rows is None)
-        if rows is None or batch * updates + ((data.held_out and data.held_out.rows) or 0) > FEW_ROWS:
-            return workload
+        held_out = (data.held_out and data.held_out.rows) or 0
+        if rows is None or job.task in SAMPLING_TASKS or batch * updates + held_out > FEW_ROWS:
+            return workload._answering(job, held_out)
         batches = [[*map(_shape, rows)] for rows in islice(data.train.batches(batch, job.seed), updates)]
         batches += [[max(map(_shape, data.held_out), key=sum)]] if data.held_out else []
         largest = sorted(chain(*batches), key=sum, reverse=True)[:batch]
@@ -60,20 +78,31 @@ class Workload:
         else:
             raise InputError("To plan, give --data, or --max-length, or --max-prompt-length and --max-new-tokens.")
         rows = job.batch_size or 1
-        return cls((shape,) * rows, sum(shape), rows, job.max_steps)
+        return cls((shape,) * rows, sum(shape), rows, job.max_steps)._answering(job, 0)
+
+    def _answering(self, job: Job, held_out: int) -> "Workload":
+        if job.task not in SAMPLING_TASKS:
+            return self
+        copies = job.group_size if job.task == "grpo" else 1
+        return replace(self, new_tokens=job.max_new_tokens or 1, copies=copies, held_out=held_out)
 
     def cut_to(self, length: int) -> "Workload":
         """Roughly, the same rows under a max_length."""
 
         def cut(shape: Shape) -> Shape:
-            share = min(1.0, length / (shape[0] + max(shape[1:], default=0)))
+            share = min(1.0, length / (shape[0] + max(shape[1:], default=0) + self.new_tokens))
             return tuple(max(1, int(span * share)) for span in shape)
 
         largest = tuple(map(cut, self.largest))
-        return replace(self, batches=(), largest=largest, mean_tokens=min(self.mean_tokens, sum(largest[0])))
+        new, mean = min(self.new_tokens, max(1, length - sum(largest[0]))), min(self.mean_tokens, sum(largest[0]))
+        return replace(self, batches=(), largest=largest, mean_tokens=mean, new_tokens=new)
 
     def worst_pass(self, tokens: int) -> tuple[Shape, ...]:
-        tokens = max(tokens, sum(self.largest[0]))
+        tokens = max(tokens, self.least)
+        if self.new_tokens:  # a group that the pass cannot hold is cut into trees of whole answers
+            copies = min(self.copies, (tokens - sum(self.largest[0])) // self.new_tokens)
+            trees = ((sum(shape), *(self.new_tokens,) * copies) for shape in self.largest)
+            return _within([tree for tree in trees for _ in range(0, self.copies, copies)], tokens)
         passes = [[batch[i] for i in chosen] for batch in self.batches for chosen in split([*map(sum, batch)], tokens)]
         return tuple(max(passes, key=lambda shapes: sum(map(sum, shapes)))) if passes else _within(self.largest, tokens)
 

@@ -18,7 +18,8 @@ from snugtune.spec.sizes import show_duration, show_size
 
 OTHER_CARDS = ("t4", "rtx4090", "a100-40gb", "h100")
 BAR = 40
-COLOURS = ("blue", "magenta", "red", "green", "yellow", "white")
+_BY_LENGTH = ("activations", "key/value cache", "working space")
+COLOURS = ("blue", "magenta", "red", "green", "yellow", "white", "cyan", "bright_black")
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,7 +67,7 @@ class PlanReport:
         return self.planning.search.estimator.run_seconds(self.estimate) if self.planning.workload.updates else None
 
     def _speed(self, estimate: Estimate) -> float:
-        return round(self.planning.workload.mean_tokens * self.planning.workload.rows / estimate.seconds, 1)
+        return round(self.planning.workload.tokens / estimate.seconds, 1)
 
     @cached_property
     def changes(self) -> list[Change]:
@@ -105,6 +106,9 @@ class PlanReport:
             return "\n".join([f"Does not fit: at the very least it needs {use}.", self._obstacle(), *self._advice()])
         duration = f", {show_duration(self.seconds)} in all" if self.seconds else ""
         how = in_words(self.estimate.plan, self.planning.search.estimator.depth)
+        if self.planning.workload.new_tokens:
+            how += f" Answers are sampled up to {self.estimate.plan.sequences:,} at a time."
+            duration += " if answers run to their limit"
         return f"Fits: {use}.\n{how}\nAbout {self.tokens_per_second:,.0f} tokens/s{duration}."
 
     def _obstacle(self) -> str:
@@ -119,7 +123,7 @@ class PlanReport:
                     f"{show_size(roomy.host)} of it would be enough."
                 )
         name, size = max(self.parts.items(), key=lambda part: part[1])
-        length = f" for a row of {self.planning.workload.longest:,} tokens" * (name in ("activations", "working space"))
+        length = f" for a row of {self.planning.workload.longest:,} tokens" * (name in _BY_LENGTH)
         return f"The largest part is the {name}{length}: {show_size(size)}."
 
     def _advice(self) -> list[str]:
@@ -162,6 +166,7 @@ def in_words(plan: Plan, depth: int) -> str:
         f"the weights of {layers(plan.streamed)}": plan.streamed,
         f"the inputs of {layers(plan.offloaded)}": plan.offloaded,
         "the embeddings": plan.host_embeddings,
+        "the reward model": plan.host_reward,
         "the gradients": plan.host_gradients,
         "the optimizer's state": plan.host_optimizer,
     }

@@ -1,6 +1,8 @@
 """The model's two kinds of pass while sampling: whole prompts, and one more token for each sequence in flight."""
 
+import warnings
 from collections.abc import Callable, Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -16,14 +18,30 @@ from snugtune.spec.plan import Plan
 Replay = Callable[[], Tensor]
 REACH = 256  # a graph attends over a multiple of this many places
 SPARSEST = 4  # a graph serves until no more than one of this many of its rows is in use
+_CAPTURES: WeakKeyDictionary[Network, bool] = WeakKeyDictionary()  # how its latest capture went
 
 
 class CaptureFailed(Exception):
     pass
 
 
-def capture(step: Replay) -> Replay:
-    """Record `step`'s kernels as a CUDA graph, without running them."""
+def _waits_for_the_card(step: Replay) -> bool:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            step()
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    return any("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+def capture(step: Replay, first: bool) -> Replay:
+    """Record `step`'s kernels as a CUDA graph. `step` must be safe to repeat."""
+    # The usual obstacle is looked for beforehand, since a capture that breaks off can leave CUDA's allocator amiss.
+    if first and _waits_for_the_card(step):
+        raise CaptureFailed("a layer reads a value back from the card")
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
     try:
         # Other threads, such as a reward's, stay free to use the card.
@@ -45,13 +63,14 @@ def capture(step: Replay) -> Replay:
 
 def can_capture(device: Device, plan: Plan) -> bool:
     """A graph cannot wait for the host, which streamed layers and an embedding kept there both need."""
-    return device.is_card and not (plan.streamed or plan.host_embeddings)
+    return device.is_card and not (plan.streamed or plan.host_embeddings or plan.shards > 1)
 
 
 class Decoder:
     def __init__(self, network: Network, slots: int, length: int, spare: bool, tell: Callable[[str], None]) -> None:
         """With `spare`, the cache has one more slot, after those that are decoded."""
-        self.network, self.tell, self.graphs = network, tell, can_capture(network.device, network.plan)
+        self.network, self.tell = network, tell
+        self.graphs = can_capture(network.device, network.plan) and _CAPTURES.get(network, True)
         self.cache = Cache(network, slots + spare, length)
         self._inputs = torch.zeros(2, slots, dtype=torch.int64, device=network.device.torch)  # tokens, positions
         self._rows = self._reach = 0
@@ -72,17 +91,19 @@ class Decoder:
         inputs[:, :rows] = tokens, positions
         self._inputs.copy_(self.network.device.put(inputs))
         if not self.graphs:
-            self._rows, self._reach = rows, reach
+            # A card's attention kernels may be planned anew for each length, so there it changes seldom.
+            self._rows, self._reach = rows, reach + (-reach % REACH if self.network.device.is_card else 0)
         elif not (rows <= self._rows < SPARSEST * rows and reach <= self._reach):
             # This step runs plainly, which warms up the new shape; the next one is captured.
             self._replay, self._rows = None, min(self._inputs.shape[1], 1 << (rows - 1).bit_length())
             self._reach = -(-(reach + max(REACH // 4, reach // 4)) // REACH) * REACH
         elif self._replay is None:
             try:
-                self._replay = capture(self._forward)
+                self._replay = capture(self._forward, self.network not in _CAPTURES)
             except CaptureFailed as failure:
                 self.graphs = False
                 self.tell(f"This model cannot be captured as a CUDA graph ({failure}), so sampling is slower.")
+            _CAPTURES[self.network] = self.graphs
         return (self._replay or self._forward)()[:rows]
 
     def _forward(self) -> Tensor:
