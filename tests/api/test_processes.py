@@ -1,0 +1,179 @@
+"""Several processes give the losses and gradient norms of one. They are slow to start, so each does many jobs."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jobs
+import pandas as pd
+import psutil
+import pytest
+import tiny
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
+
+import snugtune
+from snugtune.engine.folder import RunFolder
+from snugtune.ops.group import Group
+
+SCRIPT = Path(__file__).with_name("in_processes.py")
+# 19 rows in updates of 6 leave a last update of one row, and so processes with none.
+SHORT = {"batch_size": 6, "max_steps": 4, "eval_every": 0, "save_every": 2, "learning_rate": 1e-3}
+JOBS = {
+    "sft": ("sft", "qwen2", {"tune": "full"}),
+    "qlora": ("sft", "qwen3_moe", {"quantize": "nf4"}),
+    "classify": ("classify", "bert", {"tune": "full"}),
+    "reward": ("reward", "llama", {}),
+    "dpo": ("dpo", "gemma2", {"tune": "full"}),
+    "ppo": ("ppo", "llama", {}),
+    "grpo": ("grpo", "llama", {"tune": "full", "beta": 0.1}),
+}
+RUNGS = {"recomputed": 2, "offloaded": 1, "streamed": 1, "tile": 16, "host_gradients": True, "host_optimizer": True}
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's loopback")
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(monkeypatch):
+    for name, value in {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}.items():
+        monkeypatch.setenv(name, value)
+
+
+def torchrun(listed, file, processes, machines=1):
+    file.write_text(json.dumps(listed))
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    flags = f"--nnodes {machines} --nproc-per-node {processes} --master-addr 127.0.0.1 --master-port {port} --node-rank"
+    command = [sys.executable, "-m", "torch.distributed.run", *flags.split()]
+    nodes = [subprocess.Popen([*command, str(node), SCRIPT, file]) for node in range(machines)]
+    try:
+        assert [node.wait(900) for node in nodes] == [0] * machines
+    finally:
+        for node in nodes:
+            node.terminate()
+
+
+def figures(out):
+    names = ("step", "loss", "grad_norm", "reward", "eval_loss", "eval_accuracy", "eval_macro_f1", "tokens")
+    return [line[name] for line in snugtune.Run(out).metrics for name in names if name in line]
+
+
+@pytest.fixture(scope="module")
+def alone(tiny_model, tmp_path_factory):
+    outs = {name: tmp_path_factory.mktemp(name) for name in JOBS}
+    for name, (task, family, fields) in JOBS.items():
+        snugtune.train(**jobs.job(task, tiny_model(family), outs[name], **SHORT, **fields))
+    return outs
+
+
+@pytest.mark.parametrize(
+    ("processes", "machines", "plans", "names"),
+    [
+        (2, 1, [{}, {"shards": 2} | RUNGS], list(JOBS)),
+        (3, 1, [{}, {"shards": 3}], list(JOBS)),
+        (2, 2, [{"shards": 2}], ["sft", "reward"]),
+    ],
+    ids=["two", "three", "sharded within each of two machines"],
+)
+def test_every_task_learns_as_in_one_process(processes, machines, plans, names, alone, tiny_model, tmp_path):
+    listed = [
+        (task, tiny_model(family), str(tmp_path / f"{name}-{number}"), SHORT | fields, {"tokens": 90} | plan)
+        for number, plan in enumerate(plans)
+        for name, (task, family, fields) in JOBS.items()
+        if name in names
+    ]
+    torchrun(listed, tmp_path / "jobs.json", processes, machines)
+    for *_, out, _, plan in listed:
+        one, summary = alone[Path(out).name[:-2]], snugtune.Run(out).summary
+        assert (summary["processes"], summary["settings"]["shards"]) == (processes * machines, plan.get("shards", 1))
+        assert figures(out) == pytest.approx(figures(one), rel=1e-4, abs=1e-5), out
+        ours, theirs = (
+            load_file(max(Path(run).glob("model/*.safetensors"), key=lambda p: p.stat().st_size)) for run in (out, one)
+        )
+        tiny.assert_same(ours, theirs, 2e-3)
+
+
+def test_a_checkpoint_resumes_on_another_number_of_processes(tiny_model, tmp_path):
+    def job(name, steps, optimizer):
+        fields = SHORT | {"tune": "full", "schedule": "constant", "warmup": 0, "eval_every": 2, "optimizer": optimizer}
+        return "sft", tiny_model(), str(tmp_path / f"{name}-{optimizer}"), fields | {"max_steps": steps}
+
+    def train(task, model, out, fields):
+        snugtune.train(**jobs.job(task, model, out, **fields))
+
+    optimizers = ("adamw", "adamw_8bit")
+    for optimizer in optimizers:
+        train(*job("whole", 6, optimizer)), train(*job("moved", 2, optimizer))
+    torchrun([(*job("moved", 4, optimizer), {"shards": 2}) for optimizer in optimizers], tmp_path / "jobs.json", 2)
+
+    # Each process holds half of the state, and torch's distributed checkpoint reads the halves as one.
+    sharded, whole = (tmp_path / f"{name}-adamw/checkpoints/step-00000004/optimizer" for name in ("moved", "whole"))
+    expected = load_file(whole / "shard-00000.safetensors")
+    halves = [sum(part.numel() for part in load_file(file).values()) for file in sharded.iterdir()]
+    assert halves == [sum(part.numel() for part in expected.values()) // 2] * 2
+    found = {name: torch.zeros_like(part) for name, part in expected.items()}
+    dcp.load(found, storage_reader=dcp.HuggingFaceStorageReader(str(sharded)))
+    tiny.assert_same(found, expected, 1e-3)
+
+    for optimizer in optimizers:
+        train(*job("moved", 6, optimizer))
+        assert figures(tmp_path / f"moved-{optimizer}") == pytest.approx(
+            figures(tmp_path / f"whole-{optimizer}"), rel=1e-3
+        )
+
+
+def test_a_notebooks_generator_frame_and_reward_reach_the_processes(tiny_model, tmp_path):
+    asked = []
+
+    def grade(query, response):
+        asked.append(query)
+        return jobs.vowels(query, response)
+
+    def job(name):
+        stream = {"data": (row for row in jobs.rows("grpo", 200)), "max_prompt_length": 80, "reward": grade}
+        held_out = {"eval_data": pd.DataFrame(jobs.rows("grpo", 3)), "eval_fraction": None}
+        return jobs.job("grpo", tiny_model(), tmp_path / name, **SHORT, **stream, **held_out)
+
+    snugtune.train(**job("one"))
+    once = len(asked)
+    assert snugtune.train(**job("two"), gpus=2).summary["processes"] == 2
+    assert figures(tmp_path / "two") == pytest.approx(figures(tmp_path / "one"), rel=1e-4, abs=1e-5)
+    assert sorted(asked[once:]) == sorted(asked[:once])
+
+
+def test_killing_one_process_ends_the_others_and_the_same_command_resumes(tiny_model, tmp_path):
+    data, out = jobs.write(tmp_path / "rows.jsonl", jobs.rows("sft")), tmp_path / "run"
+    flags = f"train --model {tiny_model()} --data {data} --max-steps 60 --save-every 3 --dtype float32 --out"
+    command = [sys.executable, "-m", "snugtune", *flags.split(), out, "--gpus", "2"]
+
+    def stopped(stop):
+        before = len(RunFolder(out).lines())
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as parent:
+            while len(RunFolder(out).lines()) < before + 8 and parent.poll() is None:
+                time.sleep(0.01)
+            workers = psutil.Process(parent.pid).children()
+            stop(parent, workers)
+            said = parent.communicate(timeout=120)[1]
+        assert len(workers) == 2 and not any(worker.is_running() for worker in workers)
+        return parent.returncode, said
+
+    status, said = stopped(lambda parent, workers: workers[1].kill())
+    assert status == 1 and "killed by SIGKILL" in said
+    status, said = stopped(lambda parent, workers: parent.send_signal(signal.SIGTERM))
+    assert status == 143 and "Resuming" in said and "Saved at update" in said
+    whole = snugtune.train(out / "job.yaml", out=tmp_path / "whole", gpus=1)
+    snugtune.train(out / "job.yaml", gpus=1)
+    assert figures(out) == pytest.approx(figures(whole.path), rel=1e-3)
+
+
+def test_rows_are_dealt_evenly_and_once():
+    sizes = [9, 1, 5, 5, 3, 3, 2, 8]
+    shares = [Group(rank, 3).share(sizes) for rank in range(3)]
+    assert sorted(index for share in shares for index in share) == list(range(8))
+    loads = [sum(sizes[index] for index in share) for share in shares]
+    assert max(loads) - min(loads) <= 2
