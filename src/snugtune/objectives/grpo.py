@@ -19,7 +19,6 @@ def group_advantages(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 class Grpo(Policy):
-    needs = ("old", "reference", "advantages")
     grouped = True
 
     def __init__(self, network: Network) -> None:
@@ -41,7 +40,7 @@ class Grpo(Policy):
 
     def terms(self, pack: Pack) -> dict[str, Term]:
         logprobs = self.logprobs(pack)
-        old = given(pack, "old", self.network) if self.steps > 1 else logprobs.detach()
+        old = self.old(pack, logprobs)
         losses, clipped = policy_loss(logprobs, old, given(pack, "advantages", self.network))
         if self.beta:
             # The ratio is 1 on the first step, but its gradient makes this term's the true gradient of the KL.

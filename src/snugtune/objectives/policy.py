@@ -14,7 +14,7 @@ from torch import Tensor
 from snugtune.data.example import Example, Span
 from snugtune.data.pack import Pack
 from snugtune.model.network import Network
-from snugtune.objectives.objective import Objective, Passes, Term
+from snugtune.objectives.objective import Objective, Passes, Term, given
 from snugtune.rollout.judge import Judge, RewardRun
 from snugtune.rollout.rewards import Grader, function_of
 from snugtune.rollout.sampler import Answer, Sampling, sample
@@ -42,7 +42,6 @@ class Policy(Objective):
     """A prepared example is a prompt with its answers as branches. All that is `given` has a value a token."""
 
     model_dropout = False
-    needs: ClassVar[tuple[str, ...]]  # the names in `given`
     grouped: ClassVar[bool]
 
     def __init__(self, network: Network) -> None:
@@ -167,6 +166,10 @@ class Policy(Objective):
     def logprobs(self, pack: Pack, hidden: Tensor | None = None) -> Tensor:
         return self.network.logprobs(pack, hidden, temperature=self.job.temperature)[0]
 
+    def old(self, pack: Pack, logprobs: Tensor) -> Tensor:
+        """Under the weights that sampled. A rollout that serves one step needs none measured: they are these."""
+        return given(pack, "old", self.network) if "old" in pack.examples[0].given else logprobs.detach()
+
     @torch.no_grad()
     def measured(
         self, groups: list[Example], passes: Passes, measure: Callable[[Pack], dict[str, Tensor]]
@@ -216,9 +219,8 @@ class Policy(Objective):
 
     def stand_in(self, shape: Sequence[int]) -> Example:
         example = super().stand_in(shape)
-        # An old log-probability of 0 and an advantage of 1 keep every token inside the clip, so each has a gradient.
-        values = {name: np.full(example.trained_tokens, float(name == "advantages")) for name in self.needs}
-        return with_given(example, **values)
+        levels = {"advantages": 1.0, "reference": -30.0, "values": 0.0, "returns": 0.0}  # no token's gradient dominates
+        return with_given(example, **{name: np.full(example.trained_tokens, level) for name, level in levels.items()})
 
 
 def with_given(example: Example, **values: NDArray[Any]) -> Example:
@@ -232,8 +234,8 @@ def _answered(row: Example, answers: Sequence[Answer]) -> Example:
 
 def _branches(group: Example, start: int, stop: int) -> Example:
     first, last = (sum(map(len, group.branches[:count])) for count in (start, stop))
-    given = {name: values[first:last] for name, values in group.given.items()}
-    return replace(group, branches=group.branches[start:stop], given=given)
+    own = {name: values[first:last] for name, values in group.given.items()}
+    return replace(group, branches=group.branches[start:stop], given=own)
 
 
 def _shown(scores: list[float], update: int | None) -> list[int]:

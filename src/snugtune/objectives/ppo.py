@@ -29,7 +29,6 @@ def value_loss(values: Tensor, old: Tensor, returns: Tensor) -> Tensor:
 
 
 class Ppo(Policy):
-    needs = ("old", "values", "advantages", "returns")
     grouped = False
 
     def __init__(self, network: Network) -> None:
@@ -60,8 +59,8 @@ class Ppo(Policy):
 
     def terms(self, pack: Pack) -> dict[str, Term]:
         logprobs, values = self._outputs(pack).values()
-        old, old_values, advantages, returns = (given(pack, name, self.network) for name in self.needs)
-        losses, clipped = policy_loss(logprobs, old, advantages)
+        old_values, advantages, returns = (given(pack, n, self.network) for n in ("values", "advantages", "returns"))
+        losses, clipped = policy_loss(logprobs, self.old(pack, logprobs), advantages)
         return {
             "policy_loss": Term(losses.sum(), "tokens", 1.0),
             "value_loss": Term(value_loss(values, old_values, returns).sum(), "tokens", VALUE_WEIGHT),
