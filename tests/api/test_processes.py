@@ -171,6 +171,42 @@ def test_killing_one_process_ends_the_others_and_the_same_command_resumes(tiny_m
     assert figures(out) == pytest.approx(figures(whole.path), rel=1e-3)
 
 
+# A reward's file is imported in every process, which lets it make the second one run out of memory, once.
+SHORT_OF_MEMORY = """
+import os, pathlib
+from snugtune.engine.runner import Runner
+from snugtune.planner import estimate
+
+estimate.shard_counts = lambda profiler, group: [SHARDS]
+over, flag = Runner.over, pathlib.Path(__file__).with_suffix(".failed")
+
+def failing(runner, examples, each):
+    def guarded(pack):
+        found = each(pack)
+        if os.environ["RANK"] == "1" and flag.with_name("run").joinpath("checkpoints").exists() and not flag.exists():
+            flag.touch()
+            raise MemoryError
+        return found
+    return over(runner, examples, each if runner.network.tokenizer is None else guarded)
+
+Runner.over = failing
+
+def grade(query, response):
+    return sum(letter in "aeiou" for letter in response) + len(response) / 100
+"""
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_one_process_running_out_of_memory_does_not_end_the_run(shards, alone, tiny_model, tmp_path):
+    (tmp_path / "faulty.py").write_text(SHORT_OF_MEMORY.replace("SHARDS", str(shards)))
+    task, family, fields = JOBS["grpo"]
+    job = jobs.job(task, tiny_model(family), tmp_path / "run", **SHORT, **fields)
+    summary = snugtune.train(**job | {"reward": f"{tmp_path}/faulty.py:grade", "gpus": 2, "overwrite": True}).summary
+    assert (summary["retries"], summary["settings"]["shards"]) == (1, shards)
+    assert figures(tmp_path / "run") == pytest.approx(figures(alone["grpo"]), rel=1e-4, abs=1e-5)
+    assert not (tmp_path / "run" / "restart.json").exists()
+
+
 def test_rows_are_dealt_evenly_and_once():
     sizes = [9, 1, 5, 5, 3, 3, 2, 8]
     shares = [Group(rank, 3).share(sizes) for rank in range(3)]

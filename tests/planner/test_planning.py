@@ -103,6 +103,28 @@ def test_a_job_that_does_not_fit_says_why_and_offers_changes_that_do(shared, cap
     assert cli.run(f"{flags} {option}".split()) == 0
 
 
+@pytest.mark.parametrize(
+    ("model", "gpu", "gpus", "shards"),
+    [
+        ("dicta-il/dictalm2.0", "a100-80gb", 2, (1, 2)),
+        ("dicta-il/dictalm2.0", "rtx4090", 8, (8,)),
+        ("meta-llama/Llama-3.1-70B", "h100", 16, (16,)),
+        ("Qwen/Qwen3-8B", "h100", 16, (1, 8)),
+    ],
+)
+def test_every_weight_plans_onto_several_cards_with_its_state_on_them(model, gpu, gpus, shards, shared):
+    report = plan(shared, model, tune="full", gpu=gpu, gpus=gpus, batch_size=32)
+    settings = report.settings
+    assert report.fits and settings["shards"] in shards
+    assert not (settings["host_optimizer"] or settings["host_gradients"] or settings["streamed"])
+
+
+def test_a_model_that_fits_is_replicated_and_traffic_counts(shared):
+    one, four = (plan(shared, "Qwen/Qwen3-0.6B", tune="full", gpu="rtx4090", gpus=gpus) for gpus in (1, 4))
+    assert four.fits and four.settings["shards"] == 1
+    assert one.tokens_per_second < four.tokens_per_second < 3.5 * one.tokens_per_second
+
+
 def test_a_containers_limit_counts(tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text(f"{3 * GiB}\n")
     (tmp_path / "memory.stat").write_text(f"anon {3 * GiB}\nfile 5\n")

@@ -95,6 +95,6 @@ def plan_workload(
     budget = Budget(min(memory, host // group.per_machine) if card.is_cpu else int(memory), int(host))
     if group.joined:  # all follow one Plan, so it must fit the one that has least
         budget = Budget(min(group.gather(budget.card)), min(group.gather(budget.host)))
-    planning = Planning(blueprint, workload, card, budget, here)
+    planning = Planning(blueprint, workload, card, budget, here, group)
     estimate = planning.verdict(earlier)
     return PlanReport(planning, group.gather(estimate)[0] if group.joined else estimate, notes)

@@ -96,7 +96,7 @@ def _disk_needed(planning: Planning) -> int:
     saves = Schedule(job, None).interval(job.save_every) if job.save_every != "epoch" else 1
     due = 1 + (planning.workload.updates or 0) // saves if saves else 2
     kept = due if job.keep_checkpoints == "all" else min(due, job.keep_checkpoints + 1)  # one more while it is written
-    return (kept + job.keep_best) * (estimator.trained + estimator.moments)
+    return (kept + job.keep_best) * (estimator.whole.trained + estimator.whole.moments)
 
 
 @dataclass

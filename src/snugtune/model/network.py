@@ -21,6 +21,7 @@ from snugtune.ops.attention import FLEX_BLOCK, Attention, Blocks, Flex, Forest
 from snugtune.ops.device import Device
 from snugtune.ops.logprobs import Head, token_logprobs
 from snugtune.ops.shards import local
+from snugtune.spec.errors import InputError
 from snugtune.spec.plan import Plan
 
 VALUE_HEAD = "value_head.safetensors"
@@ -186,6 +187,13 @@ class Network:
         return len(example) + repeats * len(example.trunk)
 
     def pack(self, examples: Sequence[Example]) -> Pack:
+        for example in examples:  # on a card, the lookup would end in an assert that names nothing
+            highest = max(int(span.tokens.max()) for span in (example.trunk, *example.branches))
+            if highest >= len(self.embedding.weight):
+                raise InputError(
+                    f"Row {example.row} has the token id {highest:,}, but this model has {len(self.embedding.weight):,}"
+                    " tokens. Tokenise with the model's own tokenizer."
+                )
         return pack(examples, share=self.shares_prompts, multiple=FLEX_BLOCK if self.flexible() else 1)
 
     def flexible(self) -> bool:

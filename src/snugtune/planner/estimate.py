@@ -1,17 +1,16 @@
 """What a Plan would take on a card, in memory and in time, put together from traced layers."""
 
 from bisect import bisect_left
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from math import ceil
 
 import numpy as np
-from torch import Tensor
 
-from snugtune.engine.optimizer import moment_layout
 from snugtune.model.files import SLICE
+from snugtune.ops.group import ALONE, Group
 from snugtune.planner.generation import Generation
+from snugtune.planner.holdings import holdings, shard_counts
 from snugtune.planner.profile import ATTENTION, ELEMENTWISE, Part, Profile, Profiler
 from snugtune.planner.workload import Workload
 from snugtune.rollout.decoder import can_capture
@@ -27,6 +26,7 @@ COMPILED_LAUNCHES = 0.35
 CARD_WORKSPACE, CARD_SLACK = 128 * MiB, 0.05  # cuBLAS and kernels; the allocator's gaps, as a share of activations
 CPU_WORKSPACE, CPU_SLACK = 40 * MiB, 0.05
 HOST_PROCESS = 2 * GiB  # Python, torch and CUDA's libraries beside a card
+HOST_SHARED = GiB  # of that, the libraries' code, which a machine's processes share
 LAUNCH_SECONDS, LAUNCH_FLOPS = 12e-6, 3e6  # an operator's fixed cost: for a card, and on a CPU in its own arithmetic
 ATTENTION_RATE, BANDWIDTH_SHARE = 0.4, 0.8  # of the card's matrix rate, and of its listed bandwidth
 COMPILE_SECONDS = 45
@@ -39,7 +39,7 @@ class Estimate:
     plan: Plan
     phases: dict[str, int]
     parts: dict[str, int]  # at the peak
-    host: int
+    host: int  # for all the processes of one machine
     seconds: float  # an update
 
     @property
@@ -52,27 +52,20 @@ class Estimate:
         return self.peak - 2 * self.parts["working space"] - int(CPU_SLACK * self.parts["activations"]) - CPU_WORKSPACE
 
 
-def _bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in tensors)
-
-
 class Estimator:
-    def __init__(self, profiler: Profiler, workload: Workload, card: Card, judge: "Estimator | None" = None) -> None:
-        """`judge` estimates the run that serves as the reward, if one does."""
-        self.profiler, self.workload, self.card, self.judge = profiler, workload, card, judge
+    def __init__(
+        self, profiler: Profiler, workload: Workload, card: Card, judge: "Estimator | None" = None, group: Group = ALONE
+    ) -> None:
+        """`workload` is one process's. `judge` estimates the run that serves as the reward, if one does."""
+        self.profiler, self.workload, self.card, self.judge, self.group = profiler, workload, card, judge, group
         self.generation = Generation(profiler, workload) if workload.new_tokens else None
-        network, trained = profiler.network, profiler.trained.values()
-        self.learning = network.blueprint.trainable
+        self.learning = profiler.network.blueprint.trainable
         self.depth = len(profiler.stages)
-        self.weights = _bytes(profiler.tensors)
-        self.layer_weights = np.array([_bytes(stage.weights) for stage in profiler.stages])
-        self.embedding = _bytes(network.embedding.parameters())
-        self.trained = _bytes(trained)
-        self.gradients = sum(4 * weight.numel() for weight in trained)
-        layouts = (moment_layout(weight, network.blueprint.job).values() for weight in trained)
-        self.moments = sum(size * dtype.itemsize for layout in layouts for size, dtype in layout)
-        remembers = self.learning and profiler.objective.remembers_start(workload.streaming)
-        self.reference = _bytes(w for name, w in profiler.trained.items() if "lora_" not in name) if remembers else 0
+        self.holdings = cache(partial(holdings, profiler, card, group))
+        self.whole = self.holdings(1)
+        self.shard_counts = shard_counts(profiler, group)
+        self.embedding = sum(weight.nbytes for weight in profiler.network.embedding.parameters())
+        self._remembers = self.learning and profiler.objective.remembers_start(workload.streaming)
         self._layers, self._worst_pass = cache(self._layer_table), cache(workload.worst_pass)
 
     def _profile(self, plan: Plan, recomputed: bool, learning: bool = True) -> Profile:
@@ -101,7 +94,8 @@ class Estimator:
 
     def __call__(self, plan: Plan, *, every_phase: bool = False) -> Estimate:
         """Without `every_phase`, evaluation is not traced: it is the training pass with nothing kept."""
-        card, index = self.card, np.arange(self.depth)
+        card, index, own = self.card, np.arange(self.depth), self.holdings(plan.shards)
+        reference = self._remembers * own.replaced
         shape = Plan(plan.tokens, plan.chunk, tile=plan.tile, compiled=plan.compiled)
         modes = {mode: self._layers(shape, mode) for mode in {plan.recomputed > 0, plan.recomputed == self.depth}}
         kept, peak, inputs, seconds = np.where(index < plan.recomputed, modes.get(True, 0), modes.get(False, 0))
@@ -109,19 +103,20 @@ class Estimator:
         offloaded, streamed = index < plan.offloaded, index < plan.streamed
         kept = np.where(offloaded, 0, kept)
         # A copy in flight holds the next layer's weights or input beside this one's.
-        peak = peak + offloaded * inputs + streamed * min(2, plan.streamed) * self.layer_weights
+        peak = peak + offloaded * inputs + streamed * min(2, plan.streamed) * own.layers + own.in_layer
         before = np.cumsum(kept) - kept
         deepest = int((before + peak).argmax())
-        candidates = (before[deepest], peak[deepest]), (kept.sum(), profile.head.peak), (0, profile.ends.peak)
+        head, ends = profile.head.peak + own.in_head, profile.ends.peak + own.in_ends
+        candidates = (before[deepest], peak[deepest]), (kept.sum(), head), (0, ends)
         activations, working = map(int, max(candidates, key=sum))
 
-        hosted = int(self.layer_weights[streamed].sum()) + plan.host_embeddings * self.embedding
+        hosted = int(own.layers[streamed].sum()) + plan.host_embeddings * self.embedding
         workspace, slack = (CPU_WORKSPACE, CPU_SLACK) if card.is_cpu else (CARD_WORKSPACE, CARD_SLACK)
         base = card.context + workspace
         held = {
-            "weights": self.weights - hosted + card.is_cpu * self.reference,
-            "gradients": self.gradients * (not plan.host_gradients),
-            "optimizer": self.moments * (not plan.host_optimizer),
+            "weights": own.weights - hosted + card.is_cpu * reference,
+            "gradients": own.gradients * (not plan.host_gradients),
+            "optimizer": own.moments * (not plan.host_optimizer),
         }
         judged = self.judge(judge_plan(plan, self.judge.profiler.network)) if self.judge else None
         if judged:
@@ -132,7 +127,7 @@ class Estimator:
         phases = {"load": base + held["weights"] + 16 * SLICE, "train" if self.learning else "run": sum(parts.values())}
         if self.learning:
             phases |= {"optimizer step": resting + self.profiler.optimizer_peak, "save": resting + 4 * SLICE}
-        in_flight = min(2, plan.streamed) * int(self.layer_weights.max())
+        in_flight = min(2, plan.streamed) * int(own.layers.max()) + max(own.in_head, own.in_layer)
         if judged:
             phases["score"] = resting + judged.peak - base - held["reward model"]
         if self.generation:
@@ -147,12 +142,13 @@ class Estimator:
 
         # torch's pinned allocator, which holds the layers' inputs, rounds each up to a power of two.
         parked = sum(1 << (int(size) - 1).bit_length() for size in inputs[offloaded])
-        state = self.gradients * plan.host_gradients + self.moments * plan.host_optimizer
-        host = max(phases.values()) if card.is_cpu else HOST_PROCESS + hosted + parked + state + self.reference
-        copies = (streamed * self.layer_weights + offloaded * inputs) * (1 + self.learning) / card.link
+        state = own.gradients * plan.host_gradients + own.moments * plan.host_optimizer
+        host = max(phases.values()) if card.is_cpu else HOST_PROCESS + hosted + parked + state + reference
+        copies = (streamed * own.layers + offloaded * inputs) * (1 + self.learning) / card.link
         total = self._update_seconds(plan, profile, seconds, copies) if self.learning or not self.generation else 0.0
         if judged:
             host, total = host + (not card.is_cpu) * (judged.host - HOST_PROCESS), total + judged.seconds
+        host += (self.group.per_machine - 1) * (host - HOST_SHARED * (not card.is_cpu))
         return Estimate(plan, phases, parts, host, total + self._sampling_seconds(plan))
 
     def _sampling_bytes(self, plan: Plan) -> tuple[int, int]:
@@ -184,24 +180,30 @@ class Estimator:
             sum(seconds[id(part)] for part in prefill.layers) * workload.rows * workload.mean_tokens / prefill.tokens
         )
         # Copies hide only behind the streamed layers' own arithmetic.
-        waiting = self.layer_weights[: plan.streamed].sum() / self.card.link - step * plan.streamed / self.depth
-        return prompts + workload.answers / flying * workload.new_tokens * (step + max(0.0, float(waiting)))
+        own = self.holdings(plan.shards)
+        waiting = own.layers[: plan.streamed].sum() / self.card.link - step * plan.streamed / self.depth
+        step += max(0.0, float(waiting)) + own.forward
+        everyones = self.group.size if plan.shards > 1 else 1  # a sharded model samples all prompts in every process
+        return everyones * (prompts + workload.answers / flying * workload.new_tokens * step)
 
     def _update_seconds(self, plan: Plan, profile: Profile, layers: np.ndarray, copies: np.ndarray) -> float:
-        card, workload = self.card, self.workload
+        card, workload, own = self.card, self.workload, self.holdings(plan.shards)
         tokens = workload.tokens
         passes = min(workload.answers, ceil(tokens / max(plan.tokens, 1) - 1e-9))
         fill = min(1.0, tokens / passes / profile.tokens)  # of the worst pass, in a typical one
         ends = self._seconds(profile.head, plan.compiled) + self._seconds(profile.ends, False)
         # A layer's copies hide behind its arithmetic, but never wholly.
         each = float(np.maximum(layers * fill, copies).sum() + 0.1 * copies.sum()) + ends * fill
-        each += 2 * self.gradients * plan.host_gradients / card.link
-        each += self.weights / card.bandwidth  # read however empty the pass is
-        step = (self.trained + self.moments) * (2 if self.trained == self.gradients else 16) / card.bandwidth
-        travelling = 2 * self.moments * plan.host_optimizer + self.gradients * plan.host_gradients
+        each = max(each, own.each_pass) + 0.1 * own.each_pass  # and so does the traffic between shards
+        each += 2 * own.gradients * plan.host_gradients / card.link
+        each += own.weights / card.bandwidth  # read however empty the pass is
+        step = (own.trained + own.moments) * (2 if self.profiler.exact else 16) / card.bandwidth
+        travelling = 2 * own.moments * plan.host_optimizer + own.gradients * plan.host_gradients
         if plan.host_optimizer or plan.host_gradients:  # a tensor at a time, where one call would do for all
             step += len(self.profiler.trained) * PIECE_LAUNCHES * LAUNCH_SECONDS * (1 + passes * plan.host_gradients)
-        return self.profiler.objective.passes_per_update * passes * each + step + travelling / card.link
+        return (
+            self.profiler.objective.passes_per_update * passes * each + step + travelling / card.link + own.each_update
+        )
 
     def run_seconds(self, estimate: Estimate) -> float:
         """A run of unknown length is taken to be long."""

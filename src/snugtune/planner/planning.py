@@ -6,6 +6,7 @@ from functools import cached_property
 
 from snugtune.engine.hardware import can_compile, dtype_for
 from snugtune.model.blueprint import Blueprint
+from snugtune.ops.group import ALONE, Group
 from snugtune.planner.estimate import Estimate, Estimator
 from snugtune.planner.profile import Profiler
 from snugtune.planner.search import Budget, Search
@@ -34,6 +35,7 @@ class Planning:
     card: Card
     budget: Budget
     here: bool = False  # whether `card` is this machine's
+    group: Group = ALONE
     rough: bool = False
     _profilers: dict[object, Profiler] = field(default_factory=dict, repr=False, compare=False)
 
@@ -44,7 +46,8 @@ class Planning:
         key = (kernels, self.blueprint.dtype)
         if key not in self._profilers:
             self._profilers[key] = Profiler(self.blueprint, kernels)
-        estimator = Estimator(self._profilers[key], self.workload, self.card, self._judge(kernels))
+        own = self.workload.dealt(self.group.size)
+        estimator = Estimator(self._profilers[key], own, self.card, self._judge(kernels), self.group)
         compiles = self.blueprint.packed and (can_compile(self.card) if self.here else self.card.ampere)
         return Search(estimator, compiles, rough=self.rough)
 

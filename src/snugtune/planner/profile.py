@@ -148,7 +148,9 @@ class Profiler:
         self.network = network = _TracedNetwork(blueprint, Device("meta", capability))
         self.objective = objective_for(network)
         self.trained = network.trained()
-        self.tensors = network.tensors()
+        self.tensors, self.unshardable = network.tensors(), network.unshardable()
+        self.exact = all(weight.dtype == torch.float32 for weight in self.trained.values())  # stepped with no rounding
+        self.parameters = set(network.model.parameters())
         self.stages = list(network.stack.stages)
         firsts: dict[Any, Stage] = {}
         self.alike = [firsts.setdefault(_signature(stage), stage) for stage in self.stages]

@@ -98,12 +98,16 @@ class Search:
             yield Plan(tokens, small, tile=max(tile, -(-tokens // 16)), compiled=compiled)
 
     def _placements(self, shape: Plan) -> Iterator[Plan]:
+        for shards in [self.floor.shards] if self.floor else self.estimator.shard_counts:
+            yield from self._on_the_host(replace(shape, shards=shards))
+
+    def _on_the_host(self, shape: Plan) -> Iterator[Plan]:
         estimator, floor = self.estimator, self.floor or Plan()
         if estimator.card.is_cpu:  # its host memory is the same memory
             yield shape
             return
         states = [(False, False), (True, False), (True, True)] if estimator.learning else [(False, False)]
-        tables = [False, True] if estimator.profiler.network.can_host_embeddings() else [False]
+        tables = [False, True] if estimator.profiler.network.can_host_embeddings() and shape.shards == 1 else [False]
         rewards = [False, True][floor.host_reward :] if estimator.judge else [False]
         for (optimizer, gradients), table, reward in product(states, tables, rewards):
             if (

@@ -6,7 +6,9 @@ from itertools import chain, islice
 
 from snugtune.data.dataset import Data
 from snugtune.data.example import Example
+from snugtune.data.openings import shared_opening
 from snugtune.data.pack import split
+from snugtune.ops.group import Group
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import PAIR_TASKS, SAMPLING_TASKS, Job
 from snugtune.spec.schedule import Schedule
@@ -23,6 +25,7 @@ class Workload:
     updates: int | None
     streaming: bool = False
     batches: tuple[tuple[Shape, ...], ...] = ()  # every update of a short run
+    opening: int = 0  # tokens that the rows of each such update share
     # Where answers are sampled, `largest` and `mean_tokens` are the prompts', and every answer is taken to be whole.
     new_tokens: int = 0  # sampled after each prompt
     copies: int = 1  # answers to each prompt
@@ -56,10 +59,12 @@ class Workload:
         held_out = (data.held_out and data.held_out.rows) or 0
         if rows is None or job.task in SAMPLING_TASKS or batch * updates + held_out > FEW_ROWS:
             return workload._answering(job, held_out)
-        batches = [[*map(_shape, rows)] for rows in islice(data.train.batches(batch, job.seed), updates)]
+        seen = list(islice(data.train.batches(batch, job.seed), updates))
+        opening = min((shared_opening(rows) for rows in seen if len(rows) > 1 and job.task == "sft"), default=0)
+        batches = [[*map(_shape, rows)] for rows in seen]
         batches += [[max(map(_shape, data.held_out), key=sum)]] if data.held_out else []
         largest = sorted(chain(*batches), key=sum, reverse=True)[:batch]
-        return replace(workload, largest=tuple(largest), batches=tuple(map(tuple, batches)))
+        return replace(workload, largest=tuple(largest), batches=tuple(map(tuple, batches)), opening=opening)
 
     @classmethod
     def stated(cls, job: Job) -> "Workload":
@@ -86,6 +91,16 @@ class Workload:
         copies = job.group_size if job.task == "grpo" else 1
         return replace(self, new_tokens=job.max_new_tokens or 1, copies=copies, held_out=held_out)
 
+    def dealt(self, processes: int) -> "Workload":
+        """What falls to the busiest of this many processes."""
+        if processes == 1:
+            return self
+        groups, rows = [Group(rank, processes) for rank in range(processes)], -(-self.rows // processes)
+        shares = (
+            tuple(batch[i] for i in group.share([*map(sum, batch)])) for batch in self.batches for group in groups
+        )
+        return replace(self, largest=self.largest[:rows], rows=rows, batches=tuple(filter(None, shares)))
+
     def cut_to(self, length: int) -> "Workload":
         """Roughly, the same rows under a max_length."""
 
@@ -103,7 +118,12 @@ class Workload:
             copies = min(self.copies, (tokens - sum(self.largest[0])) // self.new_tokens)
             trees = ((sum(shape), *(self.new_tokens,) * copies) for shape in self.largest)
             return _within([tree for tree in trees for _ in range(0, self.copies, copies)], tokens)
-        passes = [[batch[i] for i in chosen] for batch in self.batches for chosen in split([*map(sum, batch)], tokens)]
+        passes = []
+        for batch in self.batches:
+            shared = self.opening * (len(batch) > 1)
+            for chosen in split([sum(shape) - shared for shape in batch], tokens - shared):
+                rows = [batch[index] for index in chosen]
+                passes.append([(shared, *(row[0] - shared for row in rows))] if shared and len(rows) > 1 else rows)
         return tuple(max(passes, key=lambda shapes: sum(map(sum, shapes)))) if passes else _within(self.largest, tokens)
 
 

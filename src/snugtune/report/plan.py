@@ -82,6 +82,7 @@ class PlanReport:
         names = ("fits", "peak_bytes", "budget_bytes", "host_bytes", "phases", "parts", "settings", "tokens_per_second")
         return {name: getattr(self, name) for name in (*names, "seconds")} | {
             "card": self.planning.card.name,
+            "gpus": self.planning.group.size,
             "host_budget_bytes": self.planning.budget.host,
             "obstacle": None if self.fits else self._obstacle(),
             "changes": [
@@ -99,7 +100,10 @@ class PlanReport:
 
     def short(self) -> str:
         card, budget = self.planning.card, self.planning.budget
+        count = self.planning.group.size
         where = "in memory" if card.is_cpu else f"on the {card.name}"
+        if count > 1:
+            where = f"in each of {count} processes" if card.is_cpu else f"on each of {count} {card.name} cards"
         host = "" if card.is_cpu else f", and {show_size(self.host_bytes)} of {show_size(budget.host)} on the host"
         use = f"{show_size(self.peak_bytes)} of {show_size(budget.card)} {where}{host}"
         if not self.fits:
@@ -116,10 +120,11 @@ class PlanReport:
         if not self.planning.card.is_cpu:
             roomy = self.planning.search.smallest(2**62)
             if roomy.peak <= budget.card:
-                state = estimator.gradients + estimator.moments
+                weights, state = estimator.whole.weights, estimator.whole.gradients + estimator.whole.moments
                 return (
-                    f"Host memory is in the way: the weights take {show_size(estimator.weights)}, gradients and "
-                    f"optimizer state {show_size(state)}, and what the card cannot hold must wait there. "
+                    f"Host memory is in the way: the weights take {show_size(weights)}, gradients and "
+                    f"optimizer state {show_size(state)}. What the card cannot hold of them, and of the "
+                    "layers' inputs, must wait there. "
                     f"{show_size(roomy.host)} of it would be enough."
                 )
         name, size = max(self.parts.items(), key=lambda part: part[1])
@@ -176,6 +181,7 @@ def in_words(plan: Plan, depth: int) -> str:
         "all activations kept": not plan.recomputed,
         f"MLPs in tiles of {plan.tile:,} tokens": plan.tile,
         "layers compiled": plan.compiled,
+        f"weights and state sharded {plan.shards} ways": plan.shards > 1,
         "in host memory " + ", ".join(what for what, on in hosted.items() if on): any(hosted.values()),
     }
     return "; ".join(what for what, on in words.items() if on) + "."

@@ -27,6 +27,11 @@ class Card:
         return self.memory - 64 * MiB
 
     @property
+    def peers(self) -> float:
+        """Bytes a second from another such card in the machine: by NVLink, or else through the host."""
+        return _NVLINK.get(self.capability, self.link / 2)
+
+    @property
     def ampere(self) -> bool:
         """Ampere or newer: it has bfloat16, flash attention and Triton's compiler."""
         return self.capability >= (8, 0)
@@ -36,6 +41,7 @@ class Card:
 # scaled by the share of its peak that the H100 sustains.
 _SUSTAINED = 669 / 989
 _PCIE = {3: 12e9, 4: 25e9, 5: 55e9}
+_NVLINK = {(7, 0): 110e9, (8, 0): 220e9, (9, 0): 330e9}
 
 
 def _card(name: str, gib: float, capability: tuple[int, int], tflops: float, gbps: int, pcie: int, mib: int) -> Card:

@@ -1,0 +1,93 @@
+"""What each process holds of the weights and their state, and what it must exchange with the others."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from snugtune.engine.gradients import PIECE
+from snugtune.engine.optimizer import can_shard, moment_layout
+from snugtune.ops.group import Group
+from snugtune.planner.profile import Profiler
+from snugtune.spec.cards import Card
+
+BETWEEN_MACHINES = 25e9  # bytes a second
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """Bytes in one process."""
+
+    weights: int
+    layers: np.ndarray  # the part of `weights` that each layer could leave in host memory
+    trained: int
+    replaced: int  # the trained weights that are not adapters
+    gradients: int
+    moments: int
+    # What FSDP2 holds beside the traced step, while each of these runs:
+    in_layer: int
+    in_head: int
+    in_ends: int
+    # Seconds of traffic between processes:
+    forward: float
+    each_pass: float
+    each_update: float
+
+
+def shard_counts(profiler: Profiler, group: Group) -> list[int]:
+    """No sharding, within a machine, or over all processes."""
+    job = profiler.network.blueprint.job
+    weights = set(profiler.trained.values()) - profiler.unshardable
+    counts = sorted({group.per_machine, group.size} - {1})
+    return [1, *(n for n in counts if group.size % n == 0 and all(can_shard(weight, job, n) for weight in weights))]
+
+
+def holdings(profiler: Profiler, card: Card, group: Group, shards: int) -> Holdings:
+    job, trained = profiler.network.blueprint.job, list(profiler.trained.values())
+    spread = {t for t in profiler.tensors if shards > 1 and t in profiler.parameters and t not in profiler.unshardable}
+
+    def share(tensor: Tensor) -> float:
+        return -(-len(tensor) // shards) / len(tensor) if tensor in spread else 1
+
+    def held(tensors: Iterable[Tensor]) -> int:
+        return int(sum(share(tensor) * tensor.nbytes for tensor in tensors))
+
+    def whole(tensors: Iterable[Tensor]) -> tuple[int, int, int]:
+        """Of those that are sharded: their bytes, those of their gradients, and those gradients in float32."""
+        chosen = spread.intersection(tensors)
+        learning = [tensor for tensor in chosen if tensor.requires_grad]
+        return sum(t.nbytes for t in chosen), sum(t.nbytes for t in learning), sum(4 * t.numel() for t in learning)
+
+    def rate(processes: int) -> float:
+        return min(card.peers, BETWEEN_MACHINES) if processes > group.per_machine else card.peers
+
+    layer, layer_grads, layer_sums = max(whole(stage.weights) for stage in profiler.stages)
+    root, root_grads, root_sums = whole(spread.difference(*(stage.weights for stage in profiler.stages)))
+    everything, _, sums = whole(spread)
+    replicated = sum(4 * weight.numel() for weight in trained if weight not in spread)
+    copies = group.size // shards
+    # Each is a ring: a process receives all but its own share, and a sum goes round twice.
+    forward = everything * (1 - 1 / shards) / rate(shards)
+    backward = (everything + sums) * (1 - 1 / shards) / rate(shards) + 2 * sums / shards * (1 - 1 / copies) / rate(
+        group.size
+    )
+    # A sum is staged once; gloo stages it a second time.
+    staged = 2 if card.is_cpu else 1
+    return Holdings(
+        weights=held(profiler.tensors),
+        layers=np.array([held(stage.weights) for stage in profiler.stages]),
+        trained=held(trained),
+        replaced=held(weight for name, weight in profiler.trained.items() if "lora_" not in name),
+        gradients=int(sum(4 * share(weight) * weight.numel() for weight in trained)) + 4 * PIECE * (group.size > 1),
+        moments=int(
+            sum(share(w) * size * kind.itemsize for w in trained for size, kind in moment_layout(w, job).values())
+        ),
+        # Weights arrive in a buffer and are copied out of it, and the next layer's are on their way.
+        in_layer=root + root_grads + 3 * layer + layer_grads + (1 + staged) * layer_sums,
+        in_head=2 * root,
+        in_ends=max(2 * root, root_grads + staged * root_sums + root_sums // shards + layer_sums),
+        forward=forward,
+        each_pass=forward + backward,
+        each_update=2 * replicated * (1 - 1 / group.size) / rate(group.size),
+    )
