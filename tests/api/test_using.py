@@ -215,6 +215,7 @@ def test_after_is_of_the_best_weights_when_those_are_kept(trained):
     run = trained("classify", keep_best=True, eval_every=1, learning_rate=0.5)
     rows = comparison(run)
     assert run.summary["final_step"] < run.summary["steps"]
+    assert f"best weights, from update {run.summary['final_step']}<" in (run.path / "report.html").read_text()
     found = run.predict([row["prompt"] for row in rows])
     assert [row["after"] for row in rows] == [f"{each['label']} ({each['probability']:.0%})" for each in found]
 

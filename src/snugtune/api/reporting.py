@@ -73,7 +73,8 @@ class Reporter:
     def _finish(self, loop: Loop) -> None:
         rows, progress = self.page.comparison, loop.progress
         if loop.job.keep_best and progress.best_step not in (None, progress.step):
-            self.page.kept = progress.best_step
+            evaluations = (line for line in self.folder.lines() if "eval_loss" in line)
+            self.page.kept = next((line for line in evaluations if line["step"] == progress.best_step), None)
         if not rows:
             return
         if self.page.kept is not None:

@@ -34,9 +34,10 @@ class Page:
     report: PlanReport
     description: dict[str, Any]  # of the data
     comparison: list[dict[str, Any]]
-    kept: int | None = None  # the update whose weights the run finished with, if not the last
+    kept: dict[str, Any] | None = None  # the evaluation of the weights that the run finished with, if not the last
     _curves: dict[str, dict[str, Curve]] = field(default_factory=dict)
-    _evaluations: dict[str, dict[str, Any]] = field(default_factory=dict)  # the first, the best and the latest
+    _first: dict[str, Any] = field(default_factory=dict)  # evaluation
+    _latest: dict[str, Any] = field(default_factory=dict)
     _step: int = 0
     _tokens: int = 0
     _seconds: float = 0.0
@@ -47,9 +48,7 @@ class Page:
         self._tokens += line.get("tokens", 0)
         self._seconds += line.get("seconds", 0.0)
         if "eval_loss" in line:
-            best = self._evaluations.get("best", line)
-            best = line if self._merit(line) > self._merit(best) else best
-            self._evaluations = {"first": line} | self._evaluations | {"best": best, "latest": line}
+            self._first, self._latest = self._first or line, line
         # Where there is a reward, the held-out loss is only its negative.
         uncharted = ("step", "tokens", "seconds", "eval_loss" * ("eval_reward" in line))
         for key, value in line.items():
@@ -59,13 +58,10 @@ class Page:
                     self._curves[name] = {"train": Curve(self.updates), "held": Curve(self.updates)}
                 self._curves[name]["train" if name == key else "held"].add(self._step, value)
 
-    def _merit(self, line: dict[str, Any]) -> float:
-        return line.get("eval_reward", line["eval_accuracy"] if self.job.task == "classify" else -line["eval_loss"])
-
     def render(self, status: str, measured: int, samples: Path) -> str:
         """`status` is training, stopped or finished; `measured` is the peak of memory so far."""
         report, job = self.report, self.job
-        evaluation = self._evaluations.get("latest" if self.kept is None else "best", {})
+        evaluation = self.kept or self._latest
         names = sorted(self._curves, key=lambda name: (name in _LAST, name != "reward", name != "loss"))
         drawn = {_title(name): line_chart(self.updates, self._curves[name]) for name in names}
         settings = {name: value for name, value in job.record().items() if value not in (None, []) and name != "out"}
@@ -77,7 +73,7 @@ class Page:
             settings=settings,
             step=self._step,
             updates=self.updates,
-            kept=self.kept,
+            kept=self.kept["step"] if self.kept else None,
             figures=self._figures(evaluation, measured),
             charts={title: chart for title, chart in drawn.items() if chart},
             frame=charts,
@@ -93,7 +89,7 @@ class Page:
         )
 
     def _figures(self, evaluation: dict[str, Any], measured: int) -> list[tuple[str, str, str]]:
-        figures, first = [], self._evaluations.get("first", {})
+        figures, first = [], self._first
         for name in ("reward", "answer_length") if "eval_reward" in evaluation else ("loss", "accuracy", "macro_f1"):
             if (key := f"eval_{name}") in evaluation:
                 now, then = (
