@@ -48,7 +48,7 @@ class Totals:
 
 
 def added(shares: Sequence[dict[str, float]]) -> dict[str, float]:
-    return {name: sum(share.get(name, 0.0) for share in shares) for name in max(shares, key=len)}
+    return {name: sum(share.get(name, 0.0) for share in shares) for name in ChainMap(*shares)}
 
 
 class Restart(TrainingStopped):

@@ -1,6 +1,6 @@
 """Classification: cross-entropy over the rows' labels."""
 
-from collections import ChainMap, Counter
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -8,15 +8,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from snugtune.data.pack import Pack
-from snugtune.model.network import Network
 from snugtune.objectives.objective import Objective, Term
 
 
 class Classify(Objective):
-    def __init__(self, network: Network) -> None:
-        super().__init__(network)
-        self._answers: dict[int, tuple[int, int]] = {}  # by row, so that a pass which is redone counts once
-
     def terms(self, pack: Pack) -> dict[str, Term]:
         return self._terms(pack, self.network.scores(pack))
 
@@ -28,21 +23,26 @@ class Classify(Objective):
         }
 
     def evaluation_terms(self, pack: Pack) -> dict[str, Term]:
+        """Each cell of the confusion table that is not empty is a term too, named "label>answer"."""
         logits = self.network.scores(pack)
-        if not logits.is_meta:
-            for example, answer in zip(pack.examples, logits.argmax(-1).tolist(), strict=True):
-                self._answers[example.row] = (example.label or 0, answer)
-        return self._terms(pack, logits)
+        answers = zip(pack.examples, logits.argmax(-1).tolist(), strict=True)
+        cells = Counter(f"{example.label}>{answer}" for example, answer in answers)
+        counts = self.network.device.put(np.array(list(cells.values())))
+        return self._terms(pack, logits) | {cell: Term(count, "") for cell, count in zip(cells, counts, strict=True)}
 
     def summarise(self, means: dict[str, Any]) -> dict[str, Any]:
-        everyone = ChainMap(*self.network.device.group.gather(self._answers))
-        pairs, self._answers = Counter(everyone.values()), {}
+        cells = {tuple(map(int, name.split(">"))): round(count) for name, count in means.items() if ">" in name}
         names = self.network.blueprint.labels
         confusion: dict[str, dict[str, int]] = {}
         mentions: Counter[int] = Counter()
-        for (label, answer), count in sorted(pairs.items()):
+        for (label, answer), count in sorted(cells.items()):
             confusion.setdefault(names[label], {})[names[answer]] = count
             mentions[label] += count
             mentions[answer] += count
-        f1 = [2 * pairs[label, label] / count for label, count in mentions.items()]
-        return means | {"macro_f1": sum(f1) / len(f1), "confusion": confusion}
+        f1 = [2 * cells.get((label, label), 0) / count for label, count in mentions.items()]
+        return {
+            "loss": means["loss"],
+            "accuracy": means["accuracy"],
+            "macro_f1": sum(f1) / len(f1),
+            "confusion": confusion,
+        }

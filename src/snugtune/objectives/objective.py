@@ -20,7 +20,7 @@ class Term(NamedTuple):
     """A sum over one pass. It is divided once, by the whole update's count, which makes every split equal."""
 
     total: Tensor
-    per: str  # which of `Objective.counts` divides it
+    per: str  # which of `Objective.counts` divides it; "" for none
     weight: float = 0.0  # its share of the loss; 0 for a term that is only reported
 
 

@@ -53,7 +53,7 @@ class Planning:
 
     def _judge(self, kernels: tuple[int, int]) -> Estimator | None:
         blueprint, workload = self.blueprint, self.workload
-        if not (blueprint.trainable and workload.new_tokens and names_a_run(blueprint.job.reward)):
+        if not (workload.new_tokens and names_a_run(blueprint.job.reward)):
             return None
         run = RewardRun.open(blueprint.job.reward, blueprint.dtype)
         # Either kind scores single rows, as a classifier does.

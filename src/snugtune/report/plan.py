@@ -135,7 +135,7 @@ class PlanReport:
         if not self.changes:
             return ["No change of precision, tuning or length is enough. It needs more memory or a smaller model."]
         lines = [f"  {change.option}  ({show_size(change.estimate.peak)})" for change in self.changes]
-        return ["Each of these would fit, but changes what is learned:", *lines]
+        return ["Each of these would fit, but changes the results:", *lines]
 
     def __rich__(self) -> RenderableType:
         verdict, *rest = self.short().split("\n")
