@@ -35,6 +35,10 @@ def _label_stores(script: Script) -> list[Store]:
         for store in script.stored(*_LABELS)
         if id(store.target) in script.fed or (id(store.value) in script.fed and not isinstance(store.value, SCALARS))
     ]
+    added = (
+        call for call in script.named("add_column") if id(call) in script.fed and call.get("name", at=0) in _LABELS
+    )
+    stores += [Store(call, "labels", call.get("column", at=1), call.node, call.context) for call in added]
     if script.forward and "labels" in script.forward.kwargs:
         forward = script.forward
         stores.append(
@@ -244,6 +248,12 @@ def loss_keeps_graph(case: Case) -> Bug | None:
     return None
 
 
+def _adds_padding(term: Term) -> bool:
+    if term.name == "<Mult>":
+        return any(is_named(item, "pad_token_id") for part in term.args if isinstance(part, list) for item in part)
+    return (tokenises(term) and pads(term)) or is_call(term, "pad_sequence", "pad")
+
+
 @rule
 def pad_in_labels(case: Case) -> Bug | None:
     script, collator = case.script, case.script.collator
@@ -256,12 +266,7 @@ def pad_in_labels(case: Case) -> Bug | None:
         return None
     fix = "Set the labels to -100 wherever attention_mask is 0."
     for store in _label_stores(script):
-        padded = (
-            term
-            for term in terms(store.value)
-            if (tokenises(term) and pads(term)) or is_call(term, "pad_sequence", "pad")
-        )
-        if next(padded, None) and not _classes(store.value, case):
+        if any(map(_adds_padding, terms(store.value))) and not _classes(store.value, case):
             return store.node.lineno, message, fix
     targets = [
         call

@@ -374,9 +374,8 @@ def card_smaller_than_believed(case: Case) -> Suspect | None:
     if not forecast or not room or case.setup.crowded or forecast.phases["optimizer step"] <= room:
         return None
     net, card = case.setup.net, show_size(case.machine.capacity or 0)
-    hopeless = forecast.weights > room + case.machine.others and (
-        bool(net.bits) or (net.dtype != "float32" and not net.upcast)
-    )
+    stored = case.predict(case.setup.but(upcast=False)).weights if case.predict else 0
+    hopeless = stored > room + case.machine.others and (bool(net.bits) or net.dtype != "float32")
     if script.cards > 1 and not spreads_layers(script):
         message = (
             f"The {script.cards} cards are not one pool: each holds a whole copy of the model, and has only {card}."

@@ -222,16 +222,16 @@ def _weigh(result: Diagnosis, case: Case) -> list[Finding]:
     if forecast:
         result.peak_bytes, result.phases, result.parts = forecast.peak, forecast.phases, forecast.parts
         if not case.room:
-            notes.lack(
-                "The card is not known, so whether the script fits is not either. Give --gpu, --memory or --error."
-            )
+            notes.lack("The card is not known, so whether the script fits is not either. Give --gpu or --memory.")
+        elif failure.out_of_memory:
+            result.fits = forecast.peak <= case.room
         elif (
             forecast.peak > case.room
             and not (case.length.limit or case.data)
             and forecast.phases["optimizer step"] <= case.room
         ):
             notes.lack("Whether it fits depends on the rows' length. Add the lines that tokenise them to the script.")
-        elif case.length.sought and not failure.out_of_memory:
+        elif case.length.sought:
             notes.lack(
                 "Whether it fits depends on the longest row. Put the data file beside the script to have it read."
             )

@@ -34,9 +34,7 @@ def set_option(call: Term | None, text: str, *names: str) -> Edit | None:
         return None
     if call.name != getattr(call.node.func, "attr", getattr(call.node.func, "id", "")) and call.name != "__call__":
         return None  # made by a parser or a subclass, whose arguments are not the class's own
-    last: Any = max(
-        [*call.node.args, *call.node.keywords], key=attrgetter("lineno", "col_offset"), default=None
-    )
+    last: Any = max([*call.node.args, *call.node.keywords], key=attrgetter("lineno", "col_offset"), default=None)
     at = (
         (last.end_lineno or 0, last.end_col_offset or 0)
         if last

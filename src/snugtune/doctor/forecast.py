@@ -41,14 +41,14 @@ class Forecaster:
         try:
             return Subject(self.config, net, amp)
         except Exception as error:  # a model's own code may raise anything
-            raise Untraceable(str(error).partition("\n")[0][:200]) from error
+            raise Untraceable(error) from error
 
     def _run(self, kind: str, setup: Setup) -> Replay:
         subject = self._subject(setup.net, bool(setup.amp))
         try:
             return subject.trace(kind, setup)
         except Exception as error:
-            raise Untraceable(str(error).partition("\n")[0][:200]) from error
+            raise Untraceable(error) from error
 
     def _size(self, net: Net) -> int:
         return sum(weight.size * weight.copies for weight in self._subject(net, False).weights)

@@ -79,7 +79,8 @@ def rank(case: Case, short: bool, tensor: Request | None) -> list[tuple[Finding,
         pointed = suspect.shown or bool(tensor and tensor.part in suspect.parts and saved)
         if material or pointed or suspect.kind is Kind.MISTAKE or (case.forecast and not suspect.change.fields):
             leads = (suspect.kind is Kind.MISTAKE and material) or (enough and suspect.kind < Kind.DIAL)
-            order = (not suspect.shown, not pointed, suspect.kind if leads else Kind.DIAL, -(saved or 0))
+            certain = suspect.shown or (suspect.kind is Kind.MISTAKE and enough and bool(saved))
+            order = (not certain, not pointed, suspect.kind if leads else Kind.DIAL, -(saved or 0))
             ranked.append(
                 (
                     order,

@@ -77,7 +77,9 @@ class Bounds:
 
     def _work_out(self, value: Any) -> float:
         if not isinstance(value, Term):
-            return self.of(*sources(value))
+            return (isinstance(value, dict) and self.of(value.get("input_ids"))) or self.of(*sources(value))
+        if is_call(value, "len"):
+            return 0
         if "input_ids" in value.members and (replaced := self.of(value.members["input_ids"])) and not tokenises(value):
             return replaced
         if tokenises(value):
@@ -101,7 +103,7 @@ class Bounds:
             tests = (
                 test for test in terms(*functions) if test.name in ("<Lt>", "<LtE>") and is_call(test.args[0], "len")
             )
-            limits = [test.args[1] for test in tests if type(test.args[1]) is int and self.of(test.args[0])]
+            limits = [test.args[1] for test in tests if type(test.args[1]) is int and self.of(*test.args[0].args)]
             return min([inner, *limits])
         # What a mapped function, a collator or a data set's __getitem__ returns replaces what it was given.
         return self.of(*functions, *value.results) or inner

@@ -120,6 +120,8 @@ def find_setup(script: Script, config: Any, length: Length, data: DataFile | Non
         notes.assume(f"One process drives {script.cards} cards through DataParallel. --launch tells otherwise.")
         share = setup.batch if script.trainer else -(-setup.batch // script.cards)
         setup = setup.but(gathered_cards=script.cards, batch=share)
+    if net.bits and versions.transformers >= (5,) and getattr(config, "model_type", "") == "falcon":
+        notes.assume("transformers 5 leaves Falcon's projections unquantised, as it did on a measured run.")
     _note_untraced(script)
     reload = script.reload and _bare(script.reload.net(config, versions, notes))
     return setup.but(references=_references(script, config, setup), reload=reload, resume_copy=bool(script.resume))

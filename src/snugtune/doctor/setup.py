@@ -10,6 +10,9 @@ WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2}
 class Untraceable(Exception):
     """The stock model cannot be built or run on `meta`."""
 
+    def __init__(self, cause: Exception) -> None:
+        super().__init__(str(cause).partition("\n")[0][:200] or type(cause).__name__)
+
 
 @dataclass(frozen=True)
 class Net:

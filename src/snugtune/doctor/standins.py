@@ -55,7 +55,7 @@ class Cuda(TorchFunctionMode):
         if func is F.scaled_dot_product_attention:
             return self._attend(*map(self._lower, args), **kwargs)
         if self.amp and name in _LOWERED:
-            args = [self._lower(value) for value in args]
+            args, kwargs = list(map(self._lower, args)), {key: self._lower(value) for key, value in kwargs.items()}
         elif self.amp and name in _RAISED and not kwargs.get("dtype"):
             args = [value.float() if _is_float(value) else value for value in args]
         return func(*args, **kwargs)
@@ -107,7 +107,7 @@ class Quantised(nn.Module):
         self.shape, self.compute = shape, getattr(torch, net.compute)
         count = shape[0] * shape[1]
         scales = 4 * shape[0] if net.bits == 8 else count // 64 + count // 4096 if net.double_quant else count // 16
-        packed = torch.empty(count * (net.bits or 4) // 8 + scales, dtype=torch.uint8, device="meta")
+        packed = torch.empty(count * (net.bits or 4) // 8 + scales, dtype=torch.int8, device="meta")
         self.weight = nn.Parameter(packed, requires_grad=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -136,7 +136,9 @@ class Adapted(nn.Module):
         if isinstance(self.base, Quantised):
             update = update.to(result.dtype) if self.casts else update
             return result + update
-        return (result + update).to(result.dtype)
+        dtype, result = result.dtype, result + update
+        del update
+        return result.to(dtype)
 
 
 def dress(model: Any, net: Net, amp: bool) -> None:
@@ -146,6 +148,9 @@ def dress(model: Any, net: Net, amp: bool) -> None:
         for name, module in model.named_modules()
         if (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D") and name.split(".")[0] not in _HEADS
     }
+    experts = any("experts" in name for name, _ in model.named_parameters())
+    if experts and net.bits and net.transformers < (5,):
+        raise ValueError("transformers 4 quantised experts one by one, and the installed one has no such layers")
     if net.upcast:
         model.float()
     if not net.full:

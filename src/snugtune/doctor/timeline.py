@@ -14,6 +14,7 @@ DEPTH = 3  # a first, a middle and a last layer
 # Python's meta kernels are most of a trace's time, and the traces of one diagnosis repeat the same calls.
 _RESULTS: dict[Any, Any] = {}
 _MAX_RESULTS = 50_000
+_MAX_ALLOCATIONS = 20_000
 
 
 @dataclass(eq=False)
@@ -46,6 +47,7 @@ class Timeline(Tracer):
     def __init__(self, phase: str) -> None:
         super().__init__()
         self.stretches = [Stretch(phase)]
+        self._count = 0
         self._open_blocks: dict[int, Allocation] = {}
 
     def begin(self, phase: str | None = None, repeats: int = 1, in_layer: bool = False) -> None:
@@ -65,6 +67,8 @@ class Timeline(Tracer):
                 if self.stretches[-1].phase == "backward":
                     return
                 hidden = out if isinstance(out, Tensor) else out[0]
+                if block := self._open_blocks.get(id(hidden.untyped_storage())):
+                    block.copies = 1  # each layer frees the output of the one before it
                 if hidden.requires_grad:
                     hidden.register_hook(lambda _: self.begin(repeats=repeats, in_layer=True))
                 if layer is layers[-1]:
@@ -78,6 +82,9 @@ class Timeline(Tracer):
             block.part = part
 
     def allocated(self, op: Any, tensor: Tensor) -> None:
+        self._count += 1
+        if self._count > _MAX_ALLOCATIONS:
+            raise ValueError("it works a token at a time, which takes too long to trace")
         storage, stretch = tensor.untyped_storage(), self.stretches[-1]
         size = -(-storage.nbytes() // GRAIN) * GRAIN
         block = Allocation(size, tuple(tensor.shape), tensor.element_size(), "", stretch.repeats)
@@ -93,6 +100,10 @@ class Timeline(Tracer):
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
             return True if args[0].dtype == torch.bool else 0  # models ask whether rows are whole and unpacked
+        if op is torch.ops.aten.nonzero.default:  # as if every element were, which is the most memory
+            return args[0].new_empty(args[0].numel(), args[0].dim(), dtype=torch.long)
+        if op is torch.ops.aten._grouped_mm.default:  # its meta kernel takes only bf16
+            return op(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
         if op.is_view or op._schema.is_mutable:
             return op(*args, **kwargs)
         key = (op, _signature(args), _signature(tuple(kwargs.items())))

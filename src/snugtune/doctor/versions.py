@@ -75,6 +75,11 @@ class Use(NamedTuple):
     def works_on(self, version: Version) -> bool:
         return self.spelling.since <= version < self.spelling.until
 
+    def misfit(self, version: Version) -> float:
+        """1 if that version lacks it; a little if it has it but prefers a newer word."""
+        newer = (s for s in SPELLINGS if (s.owner, s.words) == (self.spelling.owner, self.spelling.instead))
+        return 0.1 * any(_ANY < other.since <= version for other in newer) if self.works_on(version) else 1
+
 
 @dataclass(frozen=True)
 class Versions:
@@ -137,12 +142,14 @@ def find_versions(reading: Interpreter, given: str | None, failure: Failure) -> 
     signs = [use for use in uses if f"'{use.word}'" not in complaint]
 
     def clashes(era: dict[str, Version], *libraries: str) -> float:
-        return sum(not use.works_on(era[use.spelling.library]) for use in signs if use.spelling.library in libraries)
+        return sum(use.misfit(era[use.spelling.library]) for use in signs if use.spelling.library in libraries)
 
     if anchor := next((library for library in ("transformers", "trl") if library in known), None):
         at = next((index for index, era in enumerate(eras) if era[anchor] <= known[anchor]), len(eras) - 1)
         near = sorted(range(len(eras)), key=lambda index: abs(index - at))[: 2 * _NEIGHBOURS + 1] if at else [0]
-        chosen = {name: min((eras[i] for i in near), key=lambda era: clashes(era, name))[name] for name in LIBRARIES}
+        chosen = {
+            name: min((eras[i] for i in near), key=lambda era: round(clashes(era, name)))[name] for name in LIBRARIES
+        }
     else:
 
         def misfit(era: dict[str, Version]) -> float:

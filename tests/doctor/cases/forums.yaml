@@ -467,3 +467,131 @@ default-evaluation-batch:
     model = AutoModelForCausalLM.from_pretrained("org/eight", quantization_config=BitsAndBytesConfig(load_in_4bit=True))
     args = SFTConfig("o", per_device_train_batch_size=1, max_seq_length=2048, gradient_checkpointing=True, eval_strategy="steps", bf16=True)
     SFTTrainer(model, args, train_dataset=a, eval_dataset=b, peft_config=LoraConfig()).train()
+evaluation-keeps-its-outputs:
+  cause: eval-without-no-grad
+  model: bert
+  gpu: t4
+  transformers: "4.10"
+  error: "RuntimeError: CUDA out of memory. Tried to allocate 384.00 MiB (GPU 0; 14.76 GiB total capacity; 13.33 GiB already allocated; 175.88 MiB free; 13.48 GiB reserved in total by PyTorch)"
+  script: |
+    import torch
+    from transformers import BertForSequenceClassification, AdamW
+    model = BertForSequenceClassification.from_pretrained("bert-base-uncased"); model.cuda()
+    opt = AdamW(model.parameters(), lr=2e-5)
+    tl = torch.utils.data.DataLoader(torch.load("train.pt"), batch_size=16)
+    vl = torch.utils.data.DataLoader(torch.load("val.pt"), batch_size=32)
+    def evaluate():
+        model.eval(); outs = []
+        for b in vl:
+            b = tuple(t.cuda() for t in b)
+            outs.append(model(b[0], attention_mask=b[1]).logits)
+        return torch.cat(outs)
+    for e in range(3):
+        for i, b in enumerate(tl):
+            ids, mask, y = [t.cuda() for t in b]
+            loss, logits = model(ids, attention_mask=mask, labels=y, return_dict=False)
+            loss.backward(); opt.step()
+        evaluate()
+    model.save_pretrained("x")
+grpo-generates-a-whole-update:
+  cause: rollout-kv-cache
+  model: llama-8b
+  gpu: a100-40gb
+  transformers: "4.52"
+  script: |
+    import torch
+    from trl import GRPOConfig, GRPOTrainer
+    from peft import LoraConfig
+    from transformers import AutoModelForCausalLM
+    m = AutoModelForCausalLM.from_pretrained("x", torch_dtype=torch.bfloat16)
+    a = GRPOConfig("o", per_device_train_batch_size=2, gradient_accumulation_steps=32, num_generations=16, max_prompt_length=256, max_completion_length=4096, gradient_checkpointing=True, bf16=True)
+    GRPOTrainer(model=m, reward_funcs=[f, g], args=a, train_dataset=d, peft_config=LoraConfig(r=16)).train()
+padded-by-hand:
+  cause: pad-in-labels
+  model: gpt2
+  gpu: t4
+  script: |
+    from transformers import *
+    tok = AutoTokenizer.from_pretrained("gpt2"); tok.add_special_tokens({"pad_token": "<pad>"})
+    def prep(r):
+        ids = tok.encode(r["text"])[:128]
+        ids = ids + [tok.pad_token_id] * (128 - len(ids))
+        return {"input_ids": ids, "labels": ids}
+    Trainer(AutoModelForCausalLM.from_pretrained("gpt2"), TrainingArguments("o"), train_dataset=ds.map(prep)).train()
+prompt-masked-but-not-padding:
+  cause: pad-in-labels
+  model: gpt2
+  gpu: t4
+  script: |
+    from transformers import *
+    tok = AutoTokenizer.from_pretrained("gpt2"); tok.pad_token = tok.eos_token
+    def prep(r):
+        e = tok(r["q"] + r["a"], max_length=128, truncation=True, padding="max_length")
+        n = len(tok(r["q"])["input_ids"])
+        labels = e["input_ids"].copy()
+        labels[:n] = [-100] * n
+        e["labels"] = labels
+        return e
+    Trainer(AutoModelForCausalLM.from_pretrained("gpt2"), TrainingArguments("o"), train_dataset=ds.map(prep)).train()
+prompt-tokenised-only-for-its-length:
+  model: llama-1b
+  gpu: t4
+  script: |
+    from transformers import *
+    from peft import *
+    tok = AutoTokenizer.from_pretrained("x")
+    def prep(r):
+        e = tok(r["q"] + r["a"], max_length=512, truncation=True)
+        n = len(tok(r["q"])["input_ids"])
+        return {"input_ids": e["input_ids"], "attention_mask": e["attention_mask"], "labels": [-100] * n + e["input_ids"][n:]}
+    m = get_peft_model(AutoModelForCausalLM.from_pretrained("x"), LoraConfig())
+    Trainer(m, TrainingArguments("o", per_device_train_batch_size=2), DataCollatorForSeq2Seq(tok), ds.map(prep)).train()
+word-labels:
+  model: bert
+  gpu: t4
+  script: |
+    from transformers import *
+    tok = AutoTokenizer.from_pretrained("b")
+    def align(ex):
+        t = tok(ex["tokens"], truncation=True, is_split_into_words=True)
+        labels = []
+        for i, label in enumerate(ex["ner_tags"]):
+            row = []
+            for w in t.word_ids(batch_index=i):
+                if w is None:
+                    row.append(-100)
+                else:
+                    row.append(label[w])
+            labels.append(row)
+        t["labels"] = labels
+        return t
+    m = AutoModelForTokenClassification.from_pretrained("b", num_labels=len(names))
+    Trainer(m, TrainingArguments("o", eval_strategy="epoch"), DataCollatorForTokenClassification(tok), d.map(align), e.map(align), compute_metrics=cm).train()
+cut-when-too-long:
+  model: llama-1b
+  gpu: t4
+  script: |
+    from transformers import *
+    from peft import *
+    tok = AutoTokenizer.from_pretrained("x")
+    def process(ex):
+        MAX = 384
+        a = tok(ex["instruction"], add_special_tokens=False); b = tok(ex["output"], add_special_tokens=False)
+        input_ids = a["input_ids"] + b["input_ids"] + [tok.pad_token_id]
+        mask = a["attention_mask"] + b["attention_mask"] + [1]
+        labels = [-100] * len(a["input_ids"]) + b["input_ids"] + [tok.pad_token_id]
+        if len(input_ids) > MAX:
+            input_ids = input_ids[:MAX]; mask = mask[:MAX]; labels = labels[:MAX]
+        return {"input_ids": input_ids, "attention_mask": mask, "labels": labels}
+    m = get_peft_model(AutoModelForCausalLM.from_pretrained("x"), LoraConfig())
+    Trainer(model=m, args=TrainingArguments("o", per_device_train_batch_size=4), train_dataset=ds.map(process), data_collator=DataCollatorForSeq2Seq(tokenizer=tok, padding=True)).train()
+a-column-of-zeros:
+  cause: constant-labels
+  model: gpt2
+  gpu: t4
+  script: |
+    from transformers import *
+    tok = AutoTokenizer.from_pretrained("gpt2")
+    d = ds.map(lambda r: tok(r["t"], truncation=True, max_length=64))
+    d = d.add_column("labels", [0] * len(d))
+    Trainer(AutoModelForSequenceClassification.from_pretrained("gpt2"), TrainingArguments("o"), train_dataset=d).train()
