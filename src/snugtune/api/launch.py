@@ -80,9 +80,14 @@ def _attempt(fields: dict[str, Any], count: int, lender: Lender, store: Path) ->
                 threading.Thread(target=_serve, args=(connection, fields, lender, outcomes, rank), daemon=True)
             )
             servers[-1].start()
+
+        def pass_on(number: int, frame: object) -> None:
+            for worker in workers:
+                worker.send_signal(number)
+
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
-                before = signal.signal(number, lambda number, _: [worker.send_signal(number) for worker in workers])
+                before = signal.signal(number, pass_on)
                 cleanup.callback(signal.signal, number, before)
         _wait(workers, outcomes)
         ended = [worker.poll() for worker in workers]
