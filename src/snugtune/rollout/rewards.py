@@ -116,7 +116,8 @@ class Grader:
         """`rows` has an entry for each response."""
         if not self.batched:
             return [self._collect(index, *pair) for index, pair in enumerate(zip(rows, responses, strict=True))]
-        offered = {name: [row.columns.get(name) for row in rows] for row in rows for name in row.columns}
+        names = dict.fromkeys(name for row in rows for name in row.columns)
+        offered: dict[str, Any] = {name: [row.columns.get(name) for row in rows] for name in names}
         offered |= {name: [row.query for row in rows] for name in QUERIES} | {n: list(responses) for n in RESPONSES}
         values = self._call(rows, (), offered)
         values = values.tolist() if hasattr(values, "tolist") else values
