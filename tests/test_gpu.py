@@ -8,10 +8,13 @@ import jobs
 import pytest
 import tiny
 import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import snugtune
 from snugtune.engine import hardware
 from snugtune.engine.learner import Learner
+from snugtune.ops.group import Group
 from snugtune.spec.plan import Plan
 
 pytestmark = pytest.mark.gpu
@@ -100,3 +103,24 @@ def test_another_process_that_takes_memory_slows_the_run_and_does_not_end_it(tin
         for other in others:
             other.kill()
     assert summary["steps"] == 6 and summary["retries"] > 0
+
+
+class Pretended(Group):
+    def gather(self, value):
+        return [value] * self.size
+
+
+def test_the_peak_of_one_of_eight_shards_is_predicted_within_a_twentieth(card, tiny_model):
+    """torch's fake process group allocates what the real one does, and sends nothing."""
+    model, fields = tiny_model(**WIDE), {"tune": "full", "dtype": "float16"}
+    planned = snugtune.plan(model=model, max_length=2048, gpus=8, **fields).planning
+    estimate = planned.search.estimator(Plan(2048, recomputed=8, shards=8))
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
+    try:
+        card.group = Pretended(0, 8, 8)
+        with card.limited(planned.budget.card, estimate.between_layers):
+            learner = tiny.learner(model, "sft", estimate.plan, card, **fields)
+            learner.rehearse([learner.objective.stand_in((2048,))])
+            assert estimate.peak == pytest.approx(card.peak(), rel=0.05)
+    finally:
+        dist.destroy_process_group()

@@ -72,8 +72,6 @@ def holdings(profiler: Profiler, card: Card, group: Group, shards: int) -> Holdi
     backward = (everything + sums) * (1 - 1 / shards) / rate(shards) + 2 * sums / shards * (1 - 1 / copies) / rate(
         group.size
     )
-    # A sum is staged once; gloo stages it a second time.
-    staged = 2 if card.is_cpu else 1
     return Holdings(
         weights=held(profiler.tensors),
         layers=np.array([held(stage.weights) for stage in profiler.stages]),
@@ -84,9 +82,9 @@ def holdings(profiler: Profiler, card: Card, group: Group, shards: int) -> Holdi
             sum(share(w) * size * kind.itemsize for w in trained for size, kind in moment_layout(w, job).values())
         ),
         # Weights arrive in a buffer and are copied out of it, and the next layer's are on their way.
-        in_layer=root + root_grads + 3 * layer + layer_grads + (1 + staged) * layer_sums,
+        in_layer=root + root_grads + 3 * layer + layer_grads + 2 * layer_sums,
         in_head=2 * root,
-        in_ends=max(2 * root, root_grads + staged * root_sums + root_sums // shards + layer_sums),
+        in_ends=max(2 * root, root_sums + 2 * root_sums // shards + layer_sums),
         forward=forward,
         each_pass=forward + backward,
         each_update=2 * replicated * (1 - 1 / group.size) / rate(group.size),
