@@ -81,7 +81,8 @@ class Estimator:
         share = COMPILED_KEEPS if plan.compiled and not recomputed else 1.0
         return np.array([(share * part.kept, part.peak, part.input, seconds[id(part)]) for part in layers]).T
 
-    def _seconds(self, part: Part, compiled: bool, graph: bool = False) -> float:
+    def _seconds(self, part: Part, compiled: bool, exposed: float = 0.0) -> float:
+        """`exposed` is the share of launches that the card waits for. In a pass, they run ahead of it."""
         card, (kind, flops, touched) = self.card, part.work.T
         rate = card.flops / (1 if card.is_cpu or self.profiler.network.blueprint.dtype.itemsize == 2 else 8)
         touched = np.where((kind == ELEMENTWISE) & compiled, COMPILED_TOUCHES * touched, touched)
@@ -90,7 +91,7 @@ class Estimator:
         if card.is_cpu:
             return busy + len(kind) * LAUNCH_FLOPS / rate
         launches = len(kind) * LAUNCH_SECONDS * (COMPILED_LAUNCHES if compiled else 1.0)
-        return busy + GRAPH_LAUNCHES * launches if graph else max(busy, launches)
+        return busy + exposed * launches if exposed else max(busy, launches)
 
     def __call__(self, plan: Plan, *, every_phase: bool = False) -> Estimate:
         """Without `every_phase`, evaluation is not traced: it is the training pass with nothing kept."""
@@ -173,7 +174,7 @@ class Estimator:
             return 0.0
         flying = min(plan.sequences, generation.most, workload.answers)
         graph = generation.packed and can_capture(self.profiler.network.device, plan)
-        step = self._seconds(generation.work(flying), plan.compiled, graph)
+        step = self._seconds(generation.work(flying), plan.compiled, GRAPH_LAUNCHES if graph else 1.0)
         prefill = generation.prefill(plan.tokens, plan.tile)
         seconds = {id(part): self._seconds(part, plan.compiled) for part in {id(p): p for p in prefill.layers}.values()}
         prompts = (
