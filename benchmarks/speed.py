@@ -41,6 +41,19 @@ def rivals(fields):
     return [asdict(plan) for plan in dict.fromkeys([chosen, *others])]
 
 
+def timed(name, arguments):
+    shape, task, count, length, more = WORKLOADS[name]
+    fields = {"model": apart(checkpoint, shape, arguments.models), "data": rows(task, count, length), "task": task}
+    fields |= {"batch_size": count, "max_steps": arguments.steps, "lora_alpha": 16} | more
+    chosen, *others = apart(rivals, fields)
+    result = measure(fields, chosen)
+    if arguments.sweep:
+        swept = [measure(fields, plan) for plan in others]
+        best = max(each["tokens_per_second"] for each in (result, *swept))
+        result |= {"share_of_best": round(result["tokens_per_second"] / best, 3), "swept": swept}
+    return result
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
@@ -50,17 +63,12 @@ def main():
     arguments = parser.parse_args()
     learned = True
     for name in arguments.names or [name for name in WORKLOADS if name != "small"]:
-        shape, task, count, length, more = WORKLOADS[name]
-        fields = {"model": apart(checkpoint, shape, arguments.models), "data": rows(task, count, length), "task": task}
-        fields |= {"batch_size": count, "max_steps": arguments.steps, "lora_alpha": 16} | more
-        chosen, *others = apart(rivals, fields)
-        result = measure(fields, chosen)
-        if arguments.sweep:
-            swept = [measure(fields, plan) for plan in others]
-            best = max(each["tokens_per_second"] for each in (result, *swept))
-            result |= {"share_of_best": round(result["tokens_per_second"] / best, 3), "swept": swept}
+        try:
+            result = timed(name, arguments)
+        except Exception as error:  # the other workloads are still worth having
+            result = {"learned": False, "error": repr(error)}
         learned &= report({"workload": name} | result)["learned"]
-    sys.exit(0 if learned else "A model did not learn, so its timing does not count.")
+    sys.exit(0 if learned else "A run failed or did not learn, so its timing does not count.")
 
 
 if __name__ == "__main__":

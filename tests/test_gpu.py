@@ -49,7 +49,7 @@ def test_the_card_gives_the_cpus_gradient(family, task, fields, plan, compiled, 
         plan, compiled=compiled, host_embeddings=plan.host_embeddings and reference.network.can_host_embeddings()
     )
     learner = tiny.learner(tiny_model(family), task, plan, card, **fields)
-    learner.rehearse(tiny.rows(task))
+    learner.rehearse(lambda tokens: [(60, 30, 30) if task in ("dpo", "reward") else (120,)])
     assert learner.network.plan == plan
     tiny.assert_same(*(tiny.gradient(each, tiny.rows(task))[1] for each in (learner, reference)), 2e-3)
 
@@ -120,7 +120,7 @@ def test_the_peak_of_one_of_eight_shards_is_predicted_within_a_twentieth(card, t
         card.group = Pretended(0, 8, 8)
         with card.limited(planned.budget.card, estimate.between_layers):
             learner = tiny.learner(model, "sft", estimate.plan, card, **fields)
-            learner.rehearse([learner.objective.stand_in((2048,))])
+            learner.rehearse(lambda tokens: [(2048,)])
             assert estimate.peak == pytest.approx(card.peak(), rel=0.05)
     finally:
         dist.destroy_process_group()

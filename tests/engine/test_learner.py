@@ -6,6 +6,7 @@ from bitsandbytes.optim import AdamW8bit
 
 from snugtune.engine import optimizer
 from snugtune.model import stages
+from snugtune.ops import logprobs
 from snugtune.spec.errors import TrainingStopped
 from snugtune.spec.plan import Plan
 
@@ -86,16 +87,17 @@ def traced(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function: compile_(function, backend="aot_eager"))
     yield
     stages._compiled.cache_clear()
+    logprobs._compiled_terms.cache_clear()
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("fields", [{"quantize": "nf4"}])
-def test_compiled_layers_pass_the_rehearsal_and_give_the_plain_gradient(fields, tiny_model, traced):
-    learner = tiny.learner(tiny_model(), "reward", Plan(compiled=True), **fields)
-    learner.rehearse(tiny.rows("reward"))
+def test_compiled_layers_pass_the_rehearsal_and_give_the_plain_gradient(tiny_model, traced):
+    fields = {"quantize": "nf4"}
+    learner = tiny.learner(tiny_model(), "dpo", Plan(compiled=True), **fields)
+    learner.rehearse(lambda tokens: [(60, 30, 30)])
     assert learner.network.plan == Plan(compiled=True)
-    expected = tiny.gradient(tiny.learner(tiny_model(), "reward", **fields), tiny.rows("reward"))[1]
-    tiny.assert_same(tiny.gradient(learner, tiny.rows("reward"))[1], expected)
+    expected = tiny.gradient(tiny.learner(tiny_model(), "dpo", **fields), tiny.rows("dpo"))[1]
+    tiny.assert_same(tiny.gradient(learner, tiny.rows("dpo"))[1], expected)
 
 
 class NoGradient(torch.autograd.Function):
@@ -112,8 +114,26 @@ def fails(*_, **__):
 )
 def test_a_compiler_that_fails_or_is_silently_wrong_is_dropped(broken, tiny_model, monkeypatch):
     monkeypatch.setattr(stages, "_compiled", broken)
-    learner, said = tiny.learner(tiny_model(), "reward", Plan(compiled=True)), []
+    monkeypatch.setattr(logprobs, "_compiled_terms", lambda: logprobs._terms)
+    learner, said = tiny.learner(tiny_model(), "dpo", Plan(compiled=True)), []
     learner.runner.tell = said.append
-    learner.rehearse(tiny.rows("reward"))
+    learner.rehearse(lambda tokens: [(60, 30, 30)])
     assert learner.network.plan == Plan()
     assert len(said) == 1 and "uncompiled" in said[0]
+
+
+@pytest.mark.parametrize(("family", "fields"), [("falcon", {}), ("qwen3_moe", {"quantize": "nf4"})])
+def test_all_layers_share_their_graphs(family, fields, tiny_model, monkeypatch):
+    def graphs(layers):
+        made, compile_ = [], torch.compile
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "compile", lambda f: compile_(f, backend=lambda graph, _: made.append(1) or graph))
+            model = tiny_model(family, num_hidden_layers=layers)
+            learner = tiny.learner(model, "reward", Plan(64, tile=32, compiled=True), **fields)
+            tiny.gradient(learner, tiny.rows("reward", [30]))
+        stages._compiled.cache_clear()
+        torch.compiler.reset()
+        assert learner.network.plan.compiled
+        return len(made)
+
+    assert graphs(1) == graphs(3) > 0

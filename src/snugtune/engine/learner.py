@@ -1,7 +1,8 @@
 """One optimizer step: the gradient over all its passes, checked, clipped and applied."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from math import isfinite, sqrt
 
 import torch
@@ -83,14 +84,23 @@ class Learner:
         if self.scaled and self.optimizer.steps % GROW_EVERY == 0:
             self.loss_scale = min(2 * self.loss_scale, MOST_SCALE)
 
-    def rehearse(self, worst: Sequence[Example]) -> None:
-        """Run the worst pass now, so that trouble comes in the first minute. Check compiled gradients on it."""
-        found = self.runner.retrying(lambda: self._sketch(worst))
+    def rehearse(self, passes: Callable[[int], Iterable[Sequence[int]]]) -> None:
+        """Run a hard pass now, so that trouble comes in the first minute, and check compiled gradients on it.
+
+        `passes` gives the shapes of its examples for a pass size, which shrinks if memory runs out.
+        """
+
+        def sketch(tokens: int | None = None) -> Tensor:
+            return self._sketch(
+                [self.objective.stand_in(shape) for shape in passes(tokens or self.network.plan.tokens)]
+            )
+
+        found = self.runner.retrying(sketch)
         plan = self.network.plan
         if not plan.compiled:
             return
         self.runner.follow(replace(plan, compiled=False, recomputed=len(self.network.stack.stages)))
-        expected = self.runner.retrying(lambda: self._sketch(worst))
+        expected = self.runner.retrying(partial(sketch, plan.tokens))
         now = self.network.plan  # memory may have run out meanwhile
         self.runner.follow(replace(now, compiled=True, recomputed=max(plan.recomputed, now.offloaded, now.streamed)))
         if not (found - expected).norm() <= COMPILED_TOLERANCE * expected.norm():

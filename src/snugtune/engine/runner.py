@@ -82,12 +82,13 @@ class Runner:
             plan = self.network.plan
             try:
                 return work()
-            except (torch.OutOfMemoryError, MemoryError) as error:
-                cause, compiler = str(error).partition(". GPU")[0][:200], False
-            except RuntimeError as error:
-                cause = str(error).strip().partition("\n")[0][:200]
-                compiler = plan.compiled and type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
-                if not compiler and not any(sign in cause for sign in _OUT_OF_MEMORY):
+            except Exception as error:
+                cause = str(error).strip().partition("\n")[0].partition(". GPU")[0][:200]
+                memory = isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+                    isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY)
+                )
+                compiler = not memory and type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
+                if not (memory or (compiler and plan.compiled)):
                     raise
             # Only here, past the handler, are the failed pass's tensors free.
             self.network.stack.settle()
@@ -196,5 +197,5 @@ class Runner:
         return objective.summarise(added(self.jointly(totals.means)))
 
 
-# Libraries that allocate for themselves raise a plain RuntimeError.
+# The compiler, and libraries that allocate for themselves, raise a plain RuntimeError.
 _OUT_OF_MEMORY = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "can't allocate memory")

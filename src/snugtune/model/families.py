@@ -1,5 +1,6 @@
 """What differs between model families. Whatever is missed here is caught by the check at load."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -111,6 +112,7 @@ def _attend(
 transformers.AttentionInterface.register(ATTENTION, _attend)
 
 
+@cache  # one class for all layers, or each would compile anew
 def _falcon_attention() -> type:
     from transformers.models.falcon.modeling_falcon import FalconAttention, apply_rotary_pos_emb
 

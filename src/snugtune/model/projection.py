@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
+from types import MethodType
 from typing import Any
 
 import torch
@@ -88,11 +89,16 @@ def quantize_experts(module: nn.Module, name: str, kind: str) -> Quantized:
     delattr(module, name)
     module.register_parameter(f"{name}_codes", stored.codes)  # type: ignore[arg-type]
     module.register_parameter(f"{name}_scales", stored.scales)  # type: ignore[arg-type]
-
-    def unpack(module: Any, inputs: tuple[Tensor, ...]) -> None:
-        codes, scales = getattr(module, f"{name}_codes"), getattr(module, f"{name}_scales")
-        setattr(module, name, nf4.dequantize(codes, scales, stored.shape, kind, inputs[0].detach()))
-
-    module.register_forward_pre_hook(unpack)
-    module.register_forward_hook(lambda module, *_: setattr(module, name, None), always_call=True)
+    vars(module).setdefault("stacks", {})[name] = (stored.shape, kind)
+    module.forward = MethodType(_with_unpacked_experts, module)
     return stored
+
+
+def _with_unpacked_experts(module: Any, hidden: Tensor, *others: Any, **options: Any) -> Any:
+    for name, (shape, kind) in module.stacks.items():
+        codes, scales = getattr(module, f"{name}_codes"), getattr(module, f"{name}_scales")
+        setattr(module, name, nf4.dequantize(codes, scales, shape, kind, hidden.detach()))
+    output = type(module).forward(module, hidden, *others, **options)
+    for name in module.stacks:
+        setattr(module, name, None)
+    return output

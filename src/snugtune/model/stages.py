@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ class Stack:
                 for weight in stage.weights:
                     weight.data = self.device.moved(weight.data, host=streamed)
                 stage.streamed = streamed
-            tile(stage.layer, plan.tile)
+            tile(stage.layer, plan)
         self.plan = plan
 
     def settle(self) -> None:
@@ -55,7 +56,7 @@ class Stack:
         earlier = self._parked
         if earlier:
             earlier.leaving.wait()
-        self._parked = None if hidden is None else _Parked(self.device, hidden, earlier)
+        self._parked = None if hidden is None else _Parked(self, hidden, earlier)
         return self._parked
 
     @contextmanager
@@ -122,23 +123,30 @@ def _hidden(output: Any) -> Tensor:
 @cache
 def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
     """The class's own function, compiled once for all its layers."""
-    return torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS)(torch.compile(forward))
+    # Past the limit it must fail: uncompiled, FlexAttention would make every score.
+    limits = torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS, fail_on_recompile_limit_hit=True)
+    return limits(torch.compile(forward))
 
 
-def tile(parent: nn.Module, tokens: int) -> None:
-    """Have its MLP and norms, which treat each token alone, take `tokens` at a time and keep only their input."""
+def tile(parent: nn.Module, plan: Plan) -> None:
+    """Have its MLP and norms, which treat each token alone, take a tile at a time and keep only their input."""
     for name, module in parent.named_children():
         if name == "mlp" or type(module).__name__.endswith("RMSNorm"):
             vars(module).pop("forward", None)
-            if tokens:
-                module.forward = partial(_tiled, module, tokens)
+            if plan.tile:
+                # A method, not a closure: the compiler tells closures apart, and would compile each layer anew.
+                vars(module).update(
+                    forward=MethodType(_tiled, module), tile=plan.tile, tiles=-(-plan.tokens // plan.tile)
+                )
 
 
-def _tiled(module: nn.Module, tokens: int, hidden: Tensor, *others: Any, **options: Any) -> Any:
+def _tiled(module: Any, hidden: Tensor, *others: Any, **options: Any) -> Any:
     forward = partial(type(module).forward, module)
-    if others or options or hidden.shape[-2] <= tokens:
+    if others or options or hidden.shape[-2] <= module.tile:
         return forward(hidden, *others, **options)
-    results = [checkpoint(forward, part, use_reentrant=False) for part in hidden.split(tokens, -2)]
+    # One count of tiles means one graph, however long the pack.
+    parts = hidden.tensor_split(module.tiles, -2) if torch.compiler.is_compiling() else hidden.split(module.tile, -2)
+    results = [checkpoint(forward, part, use_reentrant=False) for part in parts]
     joined = torch.cat([_hidden(result) for result in results], -2)
     return joined if isinstance(results[0], Tensor) else (joined, *results[0][1:])
 
@@ -146,9 +154,9 @@ def _tiled(module: nn.Module, tokens: int, hidden: Tensor, *others: Any, **optio
 class _Parked:
     """A layer's input, waiting in host memory for the backward pass."""
 
-    def __init__(self, device: Device, hidden: Tensor, earlier: "_Parked | None") -> None:
-        self.device, self.earlier = device, earlier
-        self.leaving = device.park(hidden.detach())
+    def __init__(self, stack: Stack, hidden: Tensor, earlier: "_Parked | None") -> None:
+        self.device, self.earlier = stack.device, earlier
+        self.leaving = self.device.park(hidden.detach(), stack.plan.tokens * hidden.shape[-1])
         self.returning: Transfer | None = None
 
     def call_back(self) -> Transfer:

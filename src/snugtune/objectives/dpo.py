@@ -67,7 +67,10 @@ class Dpo(Objective):
     def terms(self, pack: Pack) -> dict[str, Term]:
         beta = self.job.beta or 0.0
         policy = self._logprobs(pack)
-        gain = policy - given(pack, "reference", self.network).view(-1, 2)
+        # A stand-in has no reference, and takes the policy's own, as the first update does.
+        gain = policy - (
+            given(pack, "reference", self.network).view(-1, 2) if pack.examples[0].given else policy.detach()
+        )
         if self.job.dpo_loss == "ipo":
             losses = ipo_loss(gain / self.network.device.put(np.maximum(pack.trained, 1)).view(-1, 2), beta)
         else:
@@ -81,9 +84,6 @@ class Dpo(Objective):
         if self.job.sft_weight:
             terms["sft_loss"] = Term(-policy[:, 0].sum(), "chosen", self.job.sft_weight)
         return terms
-
-    def stand_in(self, shape: Sequence[int]) -> Example:
-        return replace(super().stand_in(shape), given={"reference": np.zeros(2, np.float32)})
 
 
 def _key(row: Example) -> bytes:

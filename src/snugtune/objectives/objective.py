@@ -90,8 +90,8 @@ class Objective:
 
     def stand_in(self, shape: Sequence[int]) -> Example:
         """A prepared example with spans of these lengths, for planning and for trying the worst pass first."""
-        words = np.random.default_rng(0).integers(0, min(64, self.network.embedding.weight.shape[0]), max(shape))
-        trunk, *branches = (Span(words[:length].astype(np.int32), np.ones(length, bool)) for length in shape)
+        rng, words = np.random.default_rng(shape), min(64, len(self.network.embedding.weight))
+        trunk, *branches = (Span(rng.integers(0, words, length, np.int32), np.ones(length, bool)) for length in shape)
         trunk.trained[: len(trunk) if branches else 1] = False
         return Example(trunk, tuple(branches), label=0)
 

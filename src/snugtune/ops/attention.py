@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import dropout as drop
 from torch.nn.functional import scaled_dot_product_attention
@@ -24,6 +25,8 @@ from snugtune.ops.device import Device
 FLEX_BLOCK = 128
 GROUP = 96  # short rows share a masked block of up to this many tokens, to save on calls
 MASKED_BLOCK, CAPPED_BLOCK = 1024, 256  # queries at once where a mask, or the scores themselves, must exist
+# Not cuDNN's kernel, which builds a plan for each new length.
+_ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Attention(Protocol):
@@ -107,6 +110,7 @@ class Blocks:
             self.masks.append(torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf))
 
     @torch.compiler.disable  # its loop differs from pack to pack
+    @sdpa_kernel(_ANY_SHAPE)
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float) -> Tensor:
         qs, ks, vs = (x.split(self.sizes, 2) if len(self.sizes) > 1 else (x,) for x in (q, k, v))
         outputs = []

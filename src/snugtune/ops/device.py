@@ -59,8 +59,8 @@ class Device:
         """Start copying host tensors here, beside the work that is queued next."""
         return Transfer([self.moved(tensor, host=False) for tensor in tensors])
 
-    def park(self, tensor: Tensor) -> Transfer:
-        """Start copying a tensor to the host, for a short stay."""
+    def park(self, tensor: Tensor, usual: int) -> Transfer:
+        """Start copying a tensor to the host, for a short stay. `usual` is the most elements that such a one has."""
         return Transfer([self.moved(tensor, host=True)], [tensor])
 
     def random_state(self) -> Tensor:
@@ -176,8 +176,10 @@ class Cuda(Device):
     def fetch(self, tensors: Sequence[Tensor]) -> Transfer:
         return self._copy([torch.empty_like(tensor, device=self.torch) for tensor in tensors], tensors)
 
-    def park(self, tensor: Tensor) -> Transfer:
-        return self._copy([torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)], [tensor])
+    def park(self, tensor: Tensor, usual: int) -> Transfer:
+        # Pinned blocks are cached by size and never given back, so all stays take the same size.
+        room = torch.empty(max(usual, tensor.numel()), dtype=tensor.dtype, pin_memory=True)
+        return self._copy([room[: tensor.numel()].view(tensor.shape)], [tensor])
 
     def _copy(self, copies: list[Tensor], sources: Sequence[Tensor]) -> Transfer:
         # Both ends belong to the main stream's pool, so the side stream must wait for their earlier users.

@@ -19,6 +19,7 @@ class Group:
     size: int = 1
     per_machine: int = 1
     joined: bool = False  # else the others are only being planned for
+    buffers: int = 0  # bytes that NCCL holds on the card
 
     @property
     def leads(self) -> bool:

@@ -26,7 +26,7 @@ def dequantize(codes: Tensor, scales: Tensor, shape: Sequence[int], kind: str, u
     from bitsandbytes.functional import QuantState, dequantize_4bit
 
     state = QuantState(scales, torch.Size(shape), blocksize=BLOCK, quant_type=kind, dtype=user.dtype)
-    return dequantize_4bit(codes.view(-1, 1), state)
+    return dequantize_4bit(codes.view(torch.uint8).view(-1, 1), state)
 
 
 @dequantize.register_fake

@@ -142,7 +142,9 @@ class Estimator:
         parts["working space"] += max(phases.values()) - sum(parts.values())
 
         # torch's pinned allocator, which holds the layers' inputs, rounds each up to a power of two.
-        parked = sum(1 << (int(size) - 1).bit_length() for size in inputs[offloaded])
+        parked = sum(
+            1 << (int(size) - 1).bit_length() for size in inputs[offloaded] * max(1, plan.tokens / profile.tokens)
+        )
         state = own.gradients * plan.host_gradients + own.moments * plan.host_optimizer
         host = max(phases.values()) if card.is_cpu else HOST_PROCESS + hosted + parked + state + reference
         copies = (streamed * own.layers + offloaded * inputs) * (1 + self.learning) / card.link
