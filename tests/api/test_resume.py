@@ -15,6 +15,7 @@ from snugtune.engine import checkpoints
 from snugtune.engine.folder import RunFolder
 from snugtune.engine.learner import Learner
 from snugtune.engine.runner import Runner
+from snugtune.model import network
 
 
 def during(monkeypatch, owner, method, call, action):
@@ -156,3 +157,31 @@ def test_a_few_kills_at_random_moments_lose_nothing():
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     assert result["kills"] >= 5 and result["runs"] == result["identical"] > 0
+
+
+def test_a_run_keeps_the_model_it_started_from_when_the_earlier_run_is_gone(tiny_model, tmp_path):
+    first = jobs.job("sft", tiny_model(), tmp_path / "a", tune="full", max_steps=2)
+    second = jobs.job("dpo", tmp_path / "a", tmp_path / "b", schedule="constant", warmup=0, eval_every=3)
+    snugtune.train(**first)
+    snugtune.train(**second | {"out": tmp_path / "whole"})
+    snugtune.train(**second | {"max_steps": 3})
+    snugtune.train(**first | {"max_steps": 6})
+    run = snugtune.train(**second)
+    assert jobs.outcome(tmp_path / "b") == jobs.outcome(tmp_path / "whole")
+    shutil.rmtree(tmp_path / "a")
+    rows = jobs.rows("dpo", 4)
+    assert run.evaluate(rows) == snugtune.Run(tmp_path / "whole").evaluate(rows)
+
+
+@pytest.mark.parametrize("call", [70, 100])
+def test_a_signal_while_the_reference_is_swapped_in_or_out_saves_the_trained_weights(
+    call, tiny_model, tmp_path, monkeypatch
+):
+    job = jobs.job("grpo", tiny_model(), tmp_path / "parts", tune="full", beta=0.1, max_steps=3)
+    snugtune.train(**job | {"out": tmp_path / "whole"})
+    during(monkeypatch, network, "_exchange", call, signalled(signal.SIGINT))  # 30 tensors, in and out, each update
+    with pytest.raises(KeyboardInterrupt):
+        snugtune.train(**job)
+    assert saved_steps(tmp_path / "parts") == [1]
+    snugtune.train(**job)
+    assert jobs.outcome(tmp_path / "parts") == jobs.outcome(tmp_path / "whole")

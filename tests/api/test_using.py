@@ -76,10 +76,11 @@ def test_dpo_is_measured_against_the_run_that_it_started_from(trained, tmp_path)
 
     expected = -torch.nn.functional.logsigmoid(0.1 * (margin(run.path) - margin(first)))
     assert run.evaluate([row])["loss"] == pytest.approx(expected.item(), 1e-4)
-    shutil.copytree(trained("dpo").path, first, dirs_exist_ok=True)
+    shutil.rmtree(first)
+    shutil.copytree(trained("dpo").path / "model", run.path / "origin", dirs_exist_ok=True)
     with pytest.raises(InputError, match="has changed since"):
         run.evaluate([row])
-    shutil.rmtree(first)
+    shutil.rmtree(run.path / "origin")
     with pytest.raises(InputError, match="cannot be read"):
         run.evaluate([row])
     assert "text" in run.predict("red", max_new_tokens=2)

@@ -88,15 +88,16 @@ def _start_of(trained: Trained, job: Job) -> Source:
         raise InputError(f"{why}, which an export does not keep. Evaluate the run itself.")
     if job.tune != trained.job.tune:
         raise InputError(f"{why}, whose weights cannot be retraced in 4 bits. Leave out --quantize.")
+    name = trained.source.record.get("origin") or job.model
     try:
-        start = open_source(job.model)
+        start = open_source(name)
     except InputError as error:
-        raise InputError(f"{why}, {job.model}, which cannot be read.\n{error}") from None
+        raise InputError(f"{why}, {name}, which cannot be read.\n{error}") from None
     if start.adapter and trained.source.adapter:
         # The saved adapter ends with a copy of the one that the run started from.
         earlier, saved = Adapter(start.adapter), Adapter(trained.source.adapter)
         name, rank = next(iter(earlier.ranks().items()))
         kept = saved.factors(name)[0][job.lora_rank :][:rank] if saved.adapts(name) else torch.empty(0)
         if not torch.equal(kept, earlier.factors(name)[0]):
-            raise InputError(f"{why}, {job.model}, which has changed since. Put back the model that was there.")
+            raise InputError(f"{why}, {name}, which has changed since. Put back the model that was there.")
     return start

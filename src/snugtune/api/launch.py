@@ -17,7 +17,7 @@ import psutil
 
 from snugtune.api.remote import Lender
 from snugtune.spec.errors import InputError, TrainingStopped
-from snugtune.spec.job import Job
+from snugtune.spec.job import Job, how_to_resume
 
 GRACE_SECONDS = 30  # for the leading process to save, once another has died
 RESTART = "restart"
@@ -96,7 +96,7 @@ def _attempt(fields: dict[str, Any], count: int, lender: Lender, store: Path) ->
     for rank, status in enumerate(ended):
         if status is not None and rank not in outcomes:
             how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-            message = f"Process {rank} {how}, so the others were stopped. The same command resumes the run."
+            message = f"Process {rank} {how}, so the others were stopped. {how_to_resume(lender.job)}"
             outcomes[rank] = "died", TrainingStopped(message)
     return list(outcomes.values())
 

@@ -1,5 +1,7 @@
 """`snugtune plan`, and the same planning for `train`."""
 
+from dataclasses import replace
+
 from snugtune.api.launch import processes_for
 from snugtune.api.setup import Inputs, open_inputs
 from snugtune.engine import hardware
@@ -87,6 +89,7 @@ def plan_workload(
     if blueprint.kind and job.quantize == "none" and not blueprint.full:
         notes.append(f"The frozen weights stay in {blueprint.kind}, as {job.model} has them.")
     card = card or hardware.this_card()  # again: on a CPU, what the process holds by now counts
+    card = replace(card, context=card.context + group.buffers)
     if here:
         memory = min(job.memory or card.memory, hardware.card_memory(card))
         host = min(job.host_memory or 2**62, hardware.host_memory())

@@ -24,7 +24,7 @@ CHUNK = 64  # rows of a stream in one message
 class Lender:
     def __init__(self, job: Job, scratch: Path) -> None:
         self.fields = dict(job)
-        self._job, self._scratch = job, scratch
+        self.job, self._scratch = job, scratch
         self._streams: dict[tuple[str, int], Iterator[Any]] = {}
         self._lock = threading.Lock()
         for name in ("data", "eval_data"):
@@ -35,7 +35,7 @@ class Lender:
             self.fields["reward"] = _Function(job.reward)
 
     def _rows(self, name: str) -> Iterator[Any]:
-        source = open_source(getattr(self._job, name), Reading(frozenset(), for_eval=name == "eval_data"))
+        source = open_source(getattr(self.job, name), Reading(frozenset(), for_eval=name == "eval_data"))
         return (cells for _, _, cells in source.read())
 
     def _lent(self, name: str, given: Any) -> Any:
@@ -49,7 +49,7 @@ class Lender:
         with self._lock:
             try:
                 if name == "reward":
-                    return self._job.reward(*request[0], **request[1]), None
+                    return self.job.reward(*request[0], **request[1]), None
                 return self._chunk(name, *request), None
             except Exception as error:  # it is the borrower's to report; its class may exist only here
                 return None, RuntimeError(f"{type(error).__name__}: {error}")

@@ -4,7 +4,7 @@ import copy
 import json
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -19,15 +19,15 @@ from snugtune.engine import hardware
 from snugtune.engine.checkpoints import Checkpoints
 from snugtune.engine.folder import RESTART, FollowedFolder, RunFolder
 from snugtune.engine.learner import Learner
-from snugtune.engine.loop import Loop
+from snugtune.engine.loop import SAVE_SECONDS, Loop
 from snugtune.engine.processes import joined
 from snugtune.engine.runner import Restart, Runner
 from snugtune.model.network import Network
 from snugtune.model.saving import save_model
+from snugtune.model.source import open_source
 from snugtune.objectives import check_job, objective_for
 from snugtune.ops.device import Device
 from snugtune.ops.group import ALONE, Group
-from snugtune.planner.planning import Planning
 from snugtune.report.plan import PlanReport
 from snugtune.report.progress import Display
 from snugtune.report.trackers import check_installed, tracking
@@ -54,7 +54,8 @@ def train_here(job: Job, group: Group, plan: Plan | None = None) -> Run:
     data, job = inputs.data, inputs.data.job
     check_job(job)
     folder = (RunFolder if group.leads else FollowedFolder)(job.out or ".")
-    updates = Schedule(job, data.train.rows).updates
+    schedule = Schedule(job, data.train.rows)
+    updates = schedule.updates
     with ExitStack() as held:
         group.together(lambda: held.enter_context(folder.claimed()))
         state, restart = group.together(lambda: (folder.resume_from(job, data.fingerprint), folder.restart(job)))[0]
@@ -67,13 +68,15 @@ def train_here(job: Job, group: Group, plan: Plan | None = None) -> Run:
         if done == updates and group.gather(folder.summary.exists())[0]:
             display.say(f"The run in {folder.path} is finished. Raise epochs or max_steps to extend it.")
             return Run(folder.path)
+        if state and folder.origin.is_dir():
+            inputs = replace(inputs, source=open_source(str(folder.origin)))
         report = plan_inputs(inputs, earlier=plan or _earlier_plan(restart or state, job, group), group=group)
         for note in report.notes:
             display.say(note)
         if not group.gather(report.fits)[0]:
             raise DoesNotFit(report.short())
         display.say(report.short())
-        group.together(lambda: folder.check_room(_disk_needed(report.planning)))
+        group.together(lambda: folder.check_room(_disk_needed(report, schedule)))
         if done:
             display.say(f"Resuming from update {done:,}.")
         device = hardware.device_for(report.planning.card)
@@ -91,10 +94,10 @@ def _earlier_plan(saved: dict[str, Any] | None, job: Job, group: Group) -> Plan 
     return None
 
 
-def _disk_needed(planning: Planning) -> int:
-    estimator, job = planning.search.estimator, planning.blueprint.job
-    saves = Schedule(job, None).interval(job.save_every) if job.save_every != "epoch" else 1
-    due = 1 + (planning.workload.updates or 0) // saves if saves else 2
+def _disk_needed(report: PlanReport, schedule: Schedule) -> int:
+    estimator, job = report.planning.search.estimator, schedule.job
+    every = schedule.interval(job.save_every)
+    due = 1 + (every and schedule.updates // every) + int((report.seconds or 0) / SAVE_SECONDS)
     kept = due if job.keep_checkpoints == "all" else min(due, job.keep_checkpoints + 1)  # one more while it is written
     return (kept + job.keep_best) * (estimator.whole.trained + estimator.whole.moments)
 
@@ -135,14 +138,18 @@ class _Training:
         runner.network.end_tokens = end_tokens(self.inputs.tokenizer, data.format)
         learner = Learner(runner, objective_for(runner.network))
         if self.device.is_card:  # a CPU has no error to catch, so there it would only cost time
-            shapes = planning.workload.worst_pass(runner.network.plan.tokens)
-            learner.rehearse([learner.objective.stand_in(shape) for shape in shapes])
+            workload = planning.search.estimator.workload
+            learner.rehearse(workload.worst_pass)
+            if runner.network.plan.compiled and workload.mean_tokens < sum(workload.largest[0]):
+                learner.rehearse(workload.cut_to(workload.longest // 2).worst_pass)  # ragged passes get another graph
         checkpoints = Checkpoints(folder, learner, self._saver(runner.network), data.fingerprint)
         loop = Loop(learner, data, checkpoints, self)
         self.reporter = Reporter(data, runner.network, self.report, folder, self.say, resuming=state is not None)
         loop.start(state)
         self.device.group.together(lambda: folder.start(data.job, state))
         self.began = True
+        if self.inputs.source.record and not state:  # that run may go on, be pruned or be deleted
+            folder.adopt(self.inputs.source.folder, folder.origin)
         done = loop.progress.step
         with (
             self.reporter.watching(loop),
@@ -171,13 +178,14 @@ class _Training:
             "labels": list(data.labels),
             "label_values": list(data.label_values),
             "job": data.job.record(),
+            "origin": str(self.folder.origin.absolute()) if self.inputs.source.record else None,
         }
         return partial(save_model, network, tokenizer, record)
 
     def _summary(self, loop: Loop) -> dict[str, Any]:
         data, progress = self.inputs.data, loop.progress
         held_out = data.held_out.rows if data.held_out else 0
-        final = progress.best_step if data.job.keep_best and progress.best_step is not None else progress.step
+        final = loop.final_step
         evaluation = next((line for line in self.folder.lines() if line["step"] == final and "eval_loss" in line), {})
         return {
             "steps": progress.step,

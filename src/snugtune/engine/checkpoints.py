@@ -4,8 +4,6 @@ Every random draw is keyed by the seed and the step, and so is the position in t
 """
 
 import json
-import os
-import shutil
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -56,7 +54,7 @@ class Checkpoints:
             "format_version": FORMAT_VERSION,
             "progress": asdict(progress),
             "optimizer_steps": learner.optimizer.steps,
-            "loss_scale": learner.loss_scale,
+            "loss_scale": learner.loss_scale if learner.scaled else None,
             "plan": asdict(learner.network.plan),
             "processes": group.size,
             "job": learner.job.record(),
@@ -112,21 +110,11 @@ class Checkpoints:
                 if -files.shapes[name][0] < start < len(moments[name]):
                     fill(moments[name], files.slices(name), start)
                     learner.network.device.breathe()
-        learner.optimizer.steps, learner.loss_scale = state["optimizer_steps"], state["loss_scale"]
+        learner.optimizer.steps = state["optimizer_steps"]
+        if learner.scaled and state["loss_scale"]:  # with dtype auto, another card may bring another dtype
+            learner.loss_scale = state["loss_scale"]
         self.saved = Progress(**state["progress"])
         return progress
 
     def finish_with(self, step: int) -> None:
-        """Make a checkpoint's model the run's, as hard links where the disk has them."""
-
-        def link(source: str, target: str) -> None:
-            try:
-                os.link(source, target)
-            except OSError:
-                shutil.copy(source, target)
-
-        def weights_linked(source: str, target: str) -> None:
-            link(source, target) if source.endswith(".safetensors") else shutil.copy(source, target)
-
-        model = self.path(step) / "model"
-        self.folder.publish(self.folder.model, lambda path: shutil.copytree(model, path, copy_function=weights_linked))
+        self.folder.adopt(self.path(step) / "model", self.folder.model)

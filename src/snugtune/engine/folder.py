@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ _OURS = (
     "job.yaml",
     "model",
     "checkpoints",
+    "origin",
     "tensorboard",
     "metrics.jsonl",
     "summary.json",
@@ -44,6 +45,7 @@ _ADVICE = "Give another --out, or pass --overwrite to discard that run."
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
+        self.origin = self.path / "origin"  # the earlier run's model that this one started from, as it was then
         self.model, self.summary, self.metrics = (
             self.path / name for name in ("model", "summary.json", "metrics.jsonl")
         )
@@ -51,6 +53,7 @@ class RunFolder:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Hold the folder against other processes. The system lets go if this one dies."""
+        new = not os.path.lexists(self.path)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.path / ".lock")
@@ -67,7 +70,7 @@ class RunFolder:
             yield
         finally:
             lock.release()
-            if {path.name for path in self.path.iterdir()} <= {".lock"}:  # the run never began
+            if new and {path.name for path in self.path.iterdir()} <= {".lock"}:  # the run never began
                 shutil.rmtree(self.path)
 
     def checkpoints(self) -> list[Path]:
@@ -176,6 +179,18 @@ class RunFolder:
             _sync(target.parent)
         finally:
             _remove(partial)
+
+    def adopt(self, model: Path, target: Path) -> None:
+        """Copy a saved model. Its weights become hard links where the disk has them: no file of them ever changes."""
+
+        def link(source: str, copy: str) -> None:
+            with suppress(OSError):
+                if source.endswith(".safetensors"):
+                    return os.link(source, copy)
+            shutil.copy(source, copy)
+            return None
+
+        self.publish(target, lambda path: shutil.copytree(model, path, copy_function=link))
 
     @staticmethod
     def partial(target: Path) -> Path:

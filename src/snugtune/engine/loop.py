@@ -14,6 +14,7 @@ from snugtune.engine.interrupts import Interrupted, Interrupts
 from snugtune.engine.learner import Learner
 from snugtune.engine.runner import Restart
 from snugtune.spec.errors import InputError, TrainingStopped
+from snugtune.spec.job import how_to_resume
 from snugtune.spec.schedule import Schedule
 
 SAVE_SECONDS = 600
@@ -36,6 +37,7 @@ class Loop:
         self.progress = Progress()
         self.group = learner.network.device.group
         self.interrupts = Interrupts(deferred=self.group.size > 1)
+        learner.network.uninterrupted = self.interrupts.held
         self._whole = True  # false while the weights are part-way through an update
         self._saved_at = time.monotonic()
 
@@ -52,6 +54,13 @@ class Loop:
         if state:
             self.progress = self.checkpoints.load(state)
             self.runner.retries = max(self.runner.retries, self.progress.retries)
+            if self.job.keep_best and not self.checkpoints.path(self.progress.best_step or 0).exists():
+                self.progress.best_step = self.progress.best_score = None  # it was not kept, so choose from here on
+
+    @property
+    def final_step(self) -> int:
+        best = self.progress.best_step
+        return best if self.job.keep_best and best is not None else self.progress.step
 
     def _batches(self, start: int) -> Iterator[list[Example]]:
         batches = self.data.train.batches(self.job.batch_size or 1, self.job.seed, start)
@@ -74,9 +83,7 @@ class Loop:
                 self._save_on_the_way_out(error)
                 raise
             with self.interrupts.held():
-                best = self.progress.best_step if self.job.keep_best else None
-                kept = best is not None and self.checkpoints.path(best).exists()
-                self.checkpoints.finish_with(best if best is not None and kept else self.progress.step)
+                self.checkpoints.finish_with(self.final_step)
                 self.group.gather(None)  # so that the others may read it
 
     def _update(self, rows: Sequence[Example], started: float) -> None:
@@ -138,20 +145,21 @@ class Loop:
             except OSError as error:
                 raise TrainingStopped(
                     f"Update {self.progress.step:,} could not be saved in {self.checkpoints.folder.path} "
-                    f"({error.strerror}). Earlier checkpoints are untouched, and the same command resumes from them."
+                    f"({error.strerror}). Earlier checkpoints are untouched. {how_to_resume(self.job)}"
                 ) from error
         self._saved_at = time.monotonic()
 
     def _save_on_the_way_out(self, error: BaseException) -> None:
         # Shards can only be saved by all processes at once, and so only after what stops them all at the same point.
         alone = isinstance(error, Restart) or not isinstance(error, Interrupted | TrainingStopped | InputError)
-        if self.progress.step and self._whole and not (alone and self.learner.network.sharding):
+        network = self.learner.network
+        if self.progress.step and self._whole and not network.swapped and not (alone and network.sharding):
             try:
                 self._save()
             except TrainingStopped as failure:
                 self.listener.say(str(failure))
             else:
-                self.listener.say(f"Saved at update {self.progress.step:,}. The same command resumes from there.")
+                self.listener.say(f"Saved at update {self.progress.step:,}. {how_to_resume(self.job)}")
 
 
 def in_batches(examples: Iterable[Example]) -> Iterator[list[Example]]:

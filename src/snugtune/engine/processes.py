@@ -19,4 +19,10 @@ def joined(rendezvous: str | None = None) -> Group:
     if not dist.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, rendezvous, PATIENCE, size, rank)
-    return Group(rank, size, int(os.environ.get("LOCAL_WORLD_SIZE", size)), joined=True)
+    buffers = 0
+    if torch.cuda.is_available():  # NCCL allocates on first use: make that now, while there is room, and count it
+        one, free = torch.ones(1, device="cuda"), torch.cuda.mem_get_info()[0]
+        dist.all_reduce(one)
+        torch.cuda.synchronize()
+        buffers = max(0, free - torch.cuda.mem_get_info()[0])
+    return Group(rank, size, int(os.environ.get("LOCAL_WORLD_SIZE", size)), joined=True, buffers=buffers)

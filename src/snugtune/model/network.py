@@ -1,7 +1,7 @@
 """A transformers model as objectives see it: packs in, log-probabilities or scores out."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from itertools import chain
 from typing import Any, TypeVar
@@ -49,6 +49,8 @@ class Network:
         self.tokenizer: Any = None  # for objectives that turn answers into text
         self.end_tokens: tuple[int, ...] = ()
         self.sharding: Sharding | None = None
+        self.uninterrupted: Callable[[], AbstractContextManager[None]] = nullcontext  # the loop holds signals back
+        self.swapped: list[tuple[Tensor, Tensor]] = []  # weights that hold the reference's values, and their own
         self._host_embeddings = False
         self._starting: list[Tensor] | None = None
 
@@ -130,7 +132,7 @@ class Network:
         if plan.host_embeddings:
             self.embedding.forward = self._look_up_on_host
         self.stack.place(plan)
-        tile(self.model.base_model, plan.tile)
+        tile(self.model.base_model, plan)
 
     def _look_up_on_host(self, tokens: Tensor) -> Tensor:
         table = self.embedding
@@ -160,20 +162,22 @@ class Network:
     def reference(self) -> Iterator[None]:
         """Be the model that the run started from: the trained adapter off, and remembered weights swapped in."""
         adapted = [projection for projection in self.skeleton.projections.values() if projection.enabled]
-        swapped = []
         try:
             for projection in adapted:
                 projection.enabled = False
-            for weight, waiting in zip(self.replaced_weights(), self._starting or (), strict=False):
-                _exchange(local(weight), waiting)
-                swapped.append((weight, waiting))
+            with self.uninterrupted():
+                for weight, waiting in zip(self.replaced_weights(), self._starting or (), strict=False):
+                    _exchange(weight, waiting)
+                    self.swapped.append((weight, waiting))
             yield
         finally:
-            self.stack.settle()
-            for weight, waiting in swapped:
-                _exchange(local(weight), waiting)
-            for projection in adapted:
-                projection.enabled = True
+            with self.uninterrupted():
+                self.stack.settle()
+                while self.swapped:
+                    _exchange(*self.swapped[-1])
+                    self.swapped.pop()
+                for projection in adapted:
+                    projection.enabled = True
 
     # Passes
 
@@ -282,6 +286,7 @@ class Network:
 
 @torch.no_grad()
 def _exchange(weight: Tensor, waiting: Tensor) -> None:
+    weight = local(weight)
     current = weight.to(waiting.device, copy=True)
     weight.copy_(waiting)
     waiting.copy_(current)

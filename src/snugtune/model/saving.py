@@ -34,7 +34,8 @@ def save_model(network: Network, tokenizer: Any, record: dict[str, Any], folder:
         if blueprint.full:
             write_model(network.model, lambda name: [whole(tensors[name]).detach()], folder)
         else:
-            _write_adapter(network, whole, folder)
+            base = None if blueprint.earlier else record.get("origin")
+            _write_adapter(network, whole, base or blueprint.source.base, folder)
     if blueprint.full or blueprint.classifier:  # PEFT's format has no place for the labels
         write_config(network.model, tokenizer, record["end_tokens"], folder)
     if network.value_head is not None:
@@ -108,7 +109,7 @@ def write_model(model: Any, slices: Callable[[str], Iterable[Tensor]], folder: P
         write_json(folder / WEIGHTS_INDEX, {"metadata": {"total_size": total}, "weight_map": index})
 
 
-def _write_adapter(network: Network, gathered: Callable[[Tensor], Tensor], folder: Path) -> None:
+def _write_adapter(network: Network, gathered: Callable[[Tensor], Tensor], base: str, folder: Path) -> None:
     blueprint, skeleton = network.blueprint, network.skeleton
     job, earlier = blueprint.job, blueprint.earlier
     adapted = {name: p for name, p in skeleton.projections.items() if p.lora_a is not None or p.earlier_a is not None}
@@ -133,7 +134,7 @@ def _write_adapter(network: Network, gathered: Callable[[Tensor], Tensor], folde
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if blueprint.classifier else "CAUSAL_LM",
-        "base_model_name_or_path": blueprint.source.base,
+        "base_model_name_or_path": base,
         "r": rank,
         "lora_alpha": scale * rank,
         "lora_dropout": job.lora_dropout,

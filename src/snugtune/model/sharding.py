@@ -41,6 +41,8 @@ class Sharding:
         before = [weight for weight in module.parameters() if not is_sharded(weight) and weight not in self.whole]
         # Gradients are read as soon as they reach the host, which only a copy to unpinned memory waits for.
         pinned = self.device.is_card and not any(weight.requires_grad for weight in before)
+        for codes in (weight for weight in before if weight.dtype == torch.uint8):  # torch 2.11 shards only floats
+            codes.data = codes.data.view(torch.bfloat16)
         fully_shard(
             module,
             mesh=self.mesh,

@@ -27,6 +27,11 @@ class Source:
     adapter: Path | None = None  # a LoRA adapter that lies on top of them
     record: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def folder(self) -> Path:
+        """Of a model that snugtune saved."""
+        return self.adapter or Path(self.base)
+
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 

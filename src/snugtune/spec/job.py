@@ -203,6 +203,10 @@ def _path_in(source: str) -> str:
     return source if os.path.lexists(source) else re.sub(r":[^:/\\]+$", "", source)
 
 
+def how_to_resume(job: Job) -> str:
+    return f"The same command{', without --overwrite,' * job.overwrite} resumes the run."
+
+
 def _recorded(source: Any) -> str | None:
     if source is None:
         return None
