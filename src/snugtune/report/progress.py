@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from snugtune.report.text import plain
 from snugtune.spec.sizes import show_duration, show_size
 
-LINE_SECONDS = 10
+LINE_SECONDS, CELL_SECONDS = 10, 0.5
 SHOWN = ("loss", "accuracy", "macro_f1", "margin", "reward", "kl")
 
 
@@ -32,15 +32,9 @@ class Display:
 
     @contextmanager
     def training(self, done: int, updates: int, memory: Callable[[], int]) -> Iterator[None]:
-        live = self.console.is_terminal or self.console.is_jupyter
-        columns = BarColumn(16), TextColumn("{task.description}", markup=False)
-        bar = Progress(*columns, console=self.console, disable=not live, redirect_stdout=False, refresh_per_second=2)
-        task = bar.add_task("starting", total=updates, completed=done)
         recent: deque[dict[str, Any]] = deque(maxlen=20)
-        printed = -float("inf")
 
         def show(line: dict[str, Any]) -> None:
-            nonlocal printed
             recent.append(line)
             tokens, seconds = (sum(each[name] for each in recent) for name in ("tokens", "seconds"))
             left = (updates - line["step"]) * seconds / len(recent)
@@ -48,19 +42,40 @@ class Display:
                 f"{line['step']:,}/{updates:,}  {_figures(line)}  {tokens / max(seconds, 1e-4):,.0f} tokens/s  "
                 f"{show_size(memory())}  {show_duration(left)} left"
             )
-            bar.update(task, completed=line["step"], description=text)
-            if not live and (time.monotonic() - printed >= LINE_SECONDS or line["step"] == updates):
-                printed = time.monotonic()
+            status(line["step"], text)
+
+        with self._status(done, updates) as status:
+            self._on_update = show
+            yield
+
+    @contextmanager
+    def _status(self, done: int, updates: int) -> Iterator[Callable[[int, str], None]]:
+        """Gives a function that shows the latest update in the way that suits where the output goes."""
+        console, shown = self.console, -float("inf")
+        if console.is_terminal and not console.is_jupyter:
+            columns = BarColumn(12), TextColumn("{task.description}", markup=False)
+            with Progress(*columns, console=console, redirect_stdout=False, refresh_per_second=2) as bar:
+                task = bar.add_task("starting", total=updates, completed=done)
+                yield lambda step, text: bar.update(task, completed=step, description=text)
+            return
+        cell = None
+        if console.is_jupyter and not console.quiet:  # rich's own bar would need ipywidgets
+            from IPython.display import display
+
+            cell = display({"text/plain": "starting"}, raw=True, display_id=True)
+
+        def status(step: int, text: str) -> None:
+            nonlocal shown
+            if time.monotonic() - shown < (CELL_SECONDS if cell else LINE_SECONDS) and step < updates:
+                return
+            shown = time.monotonic()
+            if cell:
+                html = f'<progress value="{step}" max="{updates}"></progress> <code>{text}</code>'
+                cell.update({"text/plain": text, "text/html": html}, raw=True)
+            else:
                 self.say(text)
 
-        self._on_update = show
-        if live:
-            bar.start()
-        try:
-            yield
-        finally:
-            if live:
-                bar.stop()
+        yield status
 
 
 def _figures(line: dict[str, Any], prefix: str = "") -> str:
