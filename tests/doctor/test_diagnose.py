@@ -129,3 +129,35 @@ def test_the_tensor_is_named_in_a_batch_shorter_than_the_limit(tmp_path):
     case = CASES["logits-of-a-small-model"]
     error = case["error"].replace("4.64 GiB", "3.99 GiB").replace("10.90 GiB", "10.55 GiB")
     assert "probably 8 rows x 881 tokens x 151,936 words" in examine(case, tmp_path, error=error).failed_tensor
+
+
+def test_a_script_that_fits_an_empty_card_is_not_blamed_for_a_neighbour(tmp_path):
+    error = "CUDA out of memory. Tried to allocate 96.00 MiB (GPU 0; 31.75 GiB total capacity; "
+    error += "1.24 GiB already allocated; 12.75 MiB free; 1.31 GiB reserved in total by PyTorch)"
+    diagnosis = plain(tmp_path, error=error, gpu=None)
+    assert [finding.code for finding in diagnosis.findings] == ["other-process"]
+    assert not any("batch size" in note for note in diagnosis.not_the_cause)
+
+
+def test_no_cause_is_guessed_where_the_trace_is_far_below_the_card(tmp_path):
+    diagnosis = plain(tmp_path, arguments="learning_rate=1e-3", error="CUDA error: out of memory", gpu="h100")
+    assert (diagnosis.findings, diagnosis.fits) == ([], False)
+    assert any("yet it ran out" in note for note in diagnosis.notes)
+
+
+def test_the_version_lacks_the_argument_that_the_error_names(tmp_path):
+    error = "TypeError: __init__() got an unexpected keyword argument 'evaluation_strategy'"
+    finding = plain(tmp_path, arguments="evaluation_strategy='no'", error=error).findings[0]
+    assert (finding.code, finding.line, finding.fix) == ("removed-api", 5, "Use eval_strategy.")
+
+
+def test_a_line_that_also_trains_is_not_put_under_no_grad(tmp_path):
+    remedy = examine(CASES["one-function-trains-and-validates"], tmp_path).remedy
+    assert not remedy or "no_grad" not in remedy.diff
+
+
+def test_a_scripts_own_evaluation_counts_with_autograd_off(tmp_path):
+    case = CASES["callback-evaluates-with-autograd"]
+    script = case["script"].replace("torch.no_grad()", "torch.set_grad_enabled(False)").replace("size=8", "size=64")
+    finding = examine(case, tmp_path, script=script).findings[0]
+    assert finding.message == "Evaluation takes 64 rows at once, where training takes 2."

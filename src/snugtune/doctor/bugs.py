@@ -7,8 +7,9 @@ from typing import Any
 
 from snugtune.doctor.case import Case, Finding
 from snugtune.doctor.changes import model_of
-from snugtune.doctor.models import COPIES, dtype_of, load_of
-from snugtune.doctor.rows import pads, tokenises
+from snugtune.doctor.evidence import FAULT_FIXES
+from snugtune.doctor.models import COPIES, load_of
+from snugtune.doctor.rows import is_tokenizer, pads, tokenises
 from snugtune.doctor.script import Script
 from snugtune.doctor.settings import repeats_prompt
 from snugtune.doctor.values import SCALARS, Store, Term, is_call, is_named, lineage, sources, terms
@@ -18,10 +19,12 @@ Bug = tuple[int, str, str]  # line, message, fix
 Rule = Callable[[Case], Bug | None]
 RULES: dict[str, Rule] = {}
 _IGNORED = -100
+_END_OF_TEXT = ("gpt2", "gpt_neo", "gpt_neox", "gptj", "falcon", "phi")  # for Qwen, that token is the padding
+_FEW = 100  # values of a column of classes
 _LABELS = ("labels", "label")
 _DETACHING = re.compile("item|detach|tolist|numpy|data|argmax|indices|size|shape|numel|len|eq|<(Eq|NotEq|Gt|Lt)>")
 _RECODING = re.compile("LabelEncoder|class_encode_column|factorize|cast_column|replace|query|filter|isin|drop")
-_SAVING = re.compile(r"save(?!fig|txt).*|push_to_hub.*|dump")
+_SAVING = re.compile(r"save(?!fig|txt|_metrics|_to_disk).*|push_to_hub.*|upload_f.*")
 
 
 def rule(function: Rule) -> Rule:
@@ -40,12 +43,8 @@ def _label_stores(script: Script) -> list[Store]:
     )
     stores += [Store(call, "labels", call.get("column", at=1), call.node, call.context) for call in added]
     if script.forward and "labels" in script.forward.kwargs:
-        forward = script.forward
-        stores.append(
-            Store(
-                forward, "labels", forward.kwargs["labels"], forward.node_of("labels") or forward.node, forward.context
-            )
-        )
+        call, node = script.forward, script.forward.node_of("labels") or script.forward.node
+        stores.append(Store(call, "labels", call.kwargs["labels"], node, call.context))
     return stores
 
 
@@ -70,18 +69,8 @@ def _own_masks(script: Script) -> list[Any]:
 def fp16_weights_with_amp(case: Case) -> Bug | None:
     script, net = case.script, case.setup.net
     scaled = case.setup.amp == "float16" and bool(script.trainer or script.named("GradScaler", "Accelerator"))
-    cast = script.named("cast_mixed_precision_params") or any(
-        is_call(store.value, "float") or any(dtype_of(term) == "float32" for term in terms(store.value))
-        for store in script.stored("data")
-    )
-    trains_base = net.rank is None or net.saved or net.head.endswith("Classification")
-    if (
-        not scaled
-        or cast
-        or net.upcast
-        or net.dtype != "float16"
-        or not (trains_base or net.adapter_dtype == "float16")
-    ):
+    trains_half = net.rank is None or net.saved or net.head.endswith("Classification") or net.adapter_dtype == "float16"
+    if not scaled or script.casts_trained or net.upcast or net.dtype != "float16" or not trains_half:
         return None
     message = "Trained weights are fp16 under fp16 mixed precision, so the gradient scaler fails at the first step."
     fix = "Cast each weight that requires a gradient to fp32 (p.data = p.data.float()), or use bf16."
@@ -94,6 +83,8 @@ def _classes(value: Any, case: Case, depth: int = 0) -> set[float] | None:
         return {value}
     if depth > 16:
         return None
+    if is_named(value, "<either>") and len(outcomes := _outcomes(value.base, case) or ()) == 1:
+        return _classes(value.args[False in outcomes], case, depth + 1)
     if isinstance(value, dict | list) or is_named(value, "<either>", "<many>"):
         parts = [
             _classes(part, case, depth + 1) for part in (value.args if isinstance(value, Term) else sources(value))
@@ -101,6 +92,12 @@ def _classes(value: Any, case: Case, depth: int = 0) -> set[float] | None:
         return set().union(*filter(None, parts)) if parts and all(parts) else None
     if not isinstance(value, Term):
         return None
+    if value.name == "<Mult>":
+        return _classes([part for part in value.args if isinstance(part, list)], case, depth + 1)
+    if is_call(value, "ones", "ones_like", "zeros", "zeros_like"):
+        return None if value.members else {int(value.name.startswith("ones"))}
+    if value.name in ("<Eq>", "<NotEq>"):
+        return _outcomes(value, case)
     if value.name in ("<Add>", "<Sub>") and isinstance(step := value.args[1], int):
         inner = _classes(value.args[0], case, depth + 1)
         return inner and {label + (step if value.name == "<Add>" else -step) for label in inner}
@@ -111,6 +108,21 @@ def _classes(value: Any, case: Case, depth: int = 0) -> set[float] | None:
     if value.name in ("<item>", "get", "astype", "tolist", "to_list", "values", "to", "long", "iloc"):
         return _classes(value.base, case, depth + 1)
     return _column(value.name, case) if value.kind == "member" else None
+
+
+def _outcomes(test: Any, case: Case) -> set[float] | None:
+    """What `column == "word"` comes to over the whole data file."""
+    if not is_named(test, "<Eq>", "<NotEq>") or not case.data or not case.data.whole:
+        return None
+    column, word = test.args[0], test.args[1]
+    while is_named(column, "<row>", "<each>"):
+        column = column.base or column.args[0]
+    name = column.name if isinstance(column, Term) and column.kind == "member" else ""
+    rewritten = any(test not in terms(store.value) for store in case.script.stored(name))
+    cells = case.data.values.get(name, ())
+    if rewritten or not isinstance(word, str) or not 0 < len(cells) <= _FEW:
+        return None
+    return {(cell == word) == (test.name == "<Eq>") for cell in cells}
 
 
 def _column(name: str, case: Case) -> set[float] | None:
@@ -162,49 +174,18 @@ def labels_out_of_range(case: Case) -> Bug | None:
     message = (
         f"The labels run from {min(labels)} to {max(labels)}, but {allowed}: a card stops on a device-side assert."
     )
-    return line, message, "Number the classes from 0, and set num_labels to their count."
+    return line, message, FAULT_FIXES["labels-out-of-range"]
 
 
 @rule
 def constant_labels(case: Case) -> Bug | None:
-    stores, constants = _label_stores(case.script), set()
-    for store in stores:
-        value = store.value
-        while (is_named(value, "<Mult>", "<many>", "tensor") and value.args) or (
-            isinstance(value, list) and len(value) == 1
-        ):
-            value = (
-                value[0]
-                if isinstance(value, list)
-                else next((arg for arg in value.args if isinstance(arg, list)), value.args[0])
-            )
-        filled = (
-            {"ones": 1, "ones_like": 1, "zeros": 0, "zeros_like": 0}.get(value.name)
-            if is_call(value) and not value.members
-            else None
-        )
-        if isinstance(value, int | float) or filled is not None:
-            constants.add(value if filled is None else filled)
-        elif not any(term.name in _LABELS for term in terms(value)):
-            return None
-    classes, line = (
-        _labels_of(case)
-        if case.setup.net.head == "SequenceClassification" and case.data and case.data.whole
-        else (None, 0)
-    )
-    constants = constants or classes or set()
-    if len(constants) != 1 or _masks_tokens(case.script):
+    labels, line = _labels_of(case)
+    from_part_of_file = case.data and not case.data.whole
+    if not labels or len(labels) != 1 or from_part_of_file or _masks_tokens(case.script):
         return None
-    fix = (
-        "Use a copy of input_ids as the labels."
-        if case.setup.net.head == "CausalLM"
-        else "Take each row's label from the data."
-    )
-    return (
-        stores[0].node.lineno if stores else line,
-        f"Every label is {constants.pop()}, so there is nothing to learn.",
-        fix,
-    )
+    causal = case.setup.net.head == "CausalLM"
+    fix = "Use a copy of input_ids as the labels." if causal else "Take each row's label from the data."
+    return line, f"Every label is {labels.pop():g}, so there is nothing to learn.", fix
 
 
 @rule
@@ -224,9 +205,11 @@ def _keeps_graph(value: Any, script: Script) -> bool:
         plain = is_call(term) and term.path.startswith(
             ("builtins.float", "builtins.int", "builtins.round", "numpy.", "sklearn.")
         )
+        indices = is_named(term, "<item>") and term.args == [1] and is_call(term.base, "max", "min", "topk", "sort")
         if (
             id(term) in seen
             or plain
+            or indices
             or _DETACHING.fullmatch(getattr(term, "name", ""))
             or (is_call(term) and term.context.no_grad)
         ):
@@ -262,7 +245,10 @@ def pad_in_labels(case: Case) -> Bug | None:
         return None
     if is_call(collator, "DataCollatorForSeq2Seq") and collator.get("label_pad_token_id", default=_IGNORED) != _IGNORED:
         return script.line("label_pad_token_id", within=collator), message, "Leave label_pad_token_id at -100."
-    if any(is_named(call.get("ignore_index"), "pad_token_id") for call in script.calls):
+    # A loss for each token is there to be weighed by a mask.
+    if any(
+        is_named(call.get("ignore_index"), "pad_token_id") or call.get("reduction") == "none" for call in script.calls
+    ):
         return None
     fix = "Set the labels to -100 wherever attention_mask is 0."
     for store in _label_stores(script):
@@ -290,7 +276,8 @@ def pad_masks_eos(case: Case) -> Bug | None:
     pad = [Store(call, "", call.kwargs["pad_token"], call.node, call.context) for call in given] + [
         store for store in pad if isinstance(store.target, Term) or store.key == "pad_token"
     ]
-    is_end = pad and (is_named(pad[-1].value, "eos_token", "eos_token_id") or pad[-1].value == "</s>")
+    ends = ("</s>", "<eos>", *["<|endoftext|>"] * (getattr(case.config, "model_type", "") in _END_OF_TEXT))
+    is_end = pad and (is_named(pad[-1].value, "eos_token", "eos_token_id") or pad[-1].value in ends)
     by_id = any(
         is_named(term, "pad_token_id", "eos_token_id") for mask in _own_masks(script) for term in _compared(mask)
     )
@@ -336,11 +323,24 @@ def updates_lost_in_bf16(case: Case) -> Bug | None:
 @rule
 def unused_collator(case: Case) -> Bug | None:
     script = case.script
-    names = (node for node in ast.walk(script.source.tree) if isinstance(node, ast.Name))
-    read = {node.id for node in names if isinstance(node.ctx, ast.Load)}
-    held = {id(value) for value in lineage(*(call for call in script.calls if call.used or call is script.trainer))}
+    nodes = list(ast.walk(script.source.tree))
+    shown = [node.value for node in nodes if isinstance(node, ast.Expr)]  # as a notebook shows a cell's last line
+    shown += [given for call in script.named("print") for given in call.node.args]
+    read = {
+        node.id for node in set(nodes) - set(shown) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
+    }
+    held = {
+        id(value) for value in lineage(*(sources(call) for call in script.calls if call.used or call is script.trainer))
+    }
+    bare = script.trainer and not script.trainer.cls and not script.settings and "**" not in script.trainer.kwargs
     for call in script.calls:
-        if call.used or id(call) in held or call.context.otherwise or not script.before_training(call):
+        left_out = bare and call.name.endswith(("TrainingArguments", "SFTConfig", "DPOConfig", "GRPOConfig"))
+        if (
+            (call.used and not left_out)
+            or id(call) in held
+            or call.context.otherwise
+            or not script.before_training(call)
+        ):
             continue
         built = re.search(r"Collator|^(Lora|BitsAndBytes|SFT|DPO|GRPO)Config$|TrainingArguments$", call.name)
         adapted = call.name == "LoraConfig" and model_of(case).lora
@@ -352,7 +352,7 @@ def unused_collator(case: Case) -> Bug | None:
         )
         # A variable that is read anywhere, even in a branch that is not taken, is there on purpose.
         variables = {getattr(target, "id", None) for target in getattr(call.context.statement, "targets", ())}
-        if (built and not adapted and not variables & read) or mapped:
+        if (built and not adapted and not variables & read) or mapped or left_out:
             what = "tokenised data set" if mapped else call.name
             return (
                 call.node.lineno,
@@ -360,6 +360,12 @@ def unused_collator(case: Case) -> Bug | None:
                 "Hand it on, or remove it.",
             )
     return None
+
+
+def _saves_weights(call: Term) -> bool:
+    if call.name == "dump" or call.path.startswith("numpy.save"):  # these mostly write metrics
+        return any(map(load_of, call.args)) or any("state_dict" in term.name for term in terms(call.args))
+    return bool(_SAVING.fullmatch(call.name)) and not is_tokenizer(call.base)
 
 
 @rule
@@ -374,12 +380,7 @@ def nothing_saved(case: Case) -> Bug | None:
         and call.name not in COPIES
         and not call.path.startswith(("builtins", "torch", "transformers"))
     ]
-    if (
-        not script.start
-        or unseen
-        or any(_SAVING.fullmatch(call.name) for call in script.calls)
-        or script.option("push_to_hub")
-    ):
+    if not script.start or unseen or any(map(_saves_weights, script.calls)) or script.option("push_to_hub"):
         return None
     if script.trainer and not script.steps_ppo and script.option("save_strategy") != "no":
         return None

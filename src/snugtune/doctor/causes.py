@@ -61,8 +61,12 @@ def full_adam_state(case: Case) -> Suspect | None:
 def batch_x_length(case: Case) -> Suspect | None:
     script, setup = case.script, case.setup
     rows, names = setup.batch, ("per_device_train_batch_size", "mini_batch_size")
-    if case.forecast and case.forecast.phase == "evaluate" and setup.eval_batch > rows and script.trainer:
+    if case.forecast and case.forecast.phase == "evaluate" and setup.eval_batch > rows:
         message = f"Evaluation takes {setup.eval_batch} rows at once, where training takes {rows}."
+        if setup.own_eval and script.own_evaluation:
+            change = Change(f"Evaluate {rows} at a time.", {"eval_batch": rows})
+            kind = Kind.DIAL if setup.eval_graphs else Kind.WASTE
+            return Suspect(kind, script.own_evaluation.node.lineno, message, change)
         line = script.line("per_device_eval_batch_size")
         return Suspect(Kind.WASTE, line, message, changes.smaller_pass(case, rows))
     if rows == 1:
@@ -88,18 +92,11 @@ def no_gradient_checkpointing(case: Case) -> Suspect | None:
 
 @rule
 def large_vocab_logits(case: Case) -> Suspect | None:
-    script, setup, forecast = case.script, case.setup, case.forecast
-    if (
-        not forecast
-        or setup.chunked_loss
-        or setup.net.head != "CausalLM"
-        or case.config.get_text_config().vocab_size < 50_000
-    ):
+    script, setup = case.script, case.setup
+    words = case.config.get_text_config().vocab_size if case.forecast and setup.net.head == "CausalLM" else 0
+    if setup.chunked_loss or words < 50_000:
         return None
-    message = (
-        f"The logits have {case.config.get_text_config().vocab_size:,} numbers for every token, and the loss makes "
-        "several fp32 copies of them."
-    )
+    message = f"The logits have {words:,} numbers for every token, and the loss makes several fp32 copies of them."
     change = Change("Compute the loss in chunks, as snugtune does; or use fewer tokens a pass.", {"chunked_loss": True})
     if script.trainer and setup.objective == "plain" and script.versions.transformers >= (4, 45):
         edit = setting(case, True, "use_liger_kernel")
@@ -179,7 +176,10 @@ def pad_to_max_length(case: Case) -> Suspect | None:
         changes.cut_to(case, max(real, 2)),
         edits,
     )
-    return Suspect(Kind.HEAVY, call.node.lineno, f"Every row is padded to {tokens:,} tokens. {rows}", change)
+    # Where most of every row is filler, the filler is what made a tensor large.
+    parts = ("logits", "attention scores") if real * 4 <= tokens else ()
+    message = f"Every row is padded to {tokens:,} tokens. {rows}"
+    return Suspect(Kind.HEAVY, call.node.lineno, message, change, parts)
 
 
 @rule
@@ -236,7 +236,10 @@ def eager_attention(case: Case) -> Suspect | None:
     length, load = case.setup.length, model_of(case).original
     message = f"Eager attention makes {length:,} x {length:,} scores for every head of every row."
     change = Change('Upgrade transformers and load with attn_implementation="sdpa".', {"attention": "sdpa"})
-    if getattr(case.config, "attn_logit_softcapping", None):
+    if load.get("output_attentions") is True and not load.get("attn_implementation"):
+        edit = set_option(load, "False", "output_attentions")
+        change = Change("Ask for output_attentions only where you look at them.", change.fields, [edit])
+    elif getattr(case.config, "attn_logit_softcapping", None):
         change = Change(
             'Use attn_implementation="flash_attention_2", which keeps this model\'s soft cap.', {"attention": "flash"}
         )
@@ -292,14 +295,15 @@ def trained_embeddings(case: Case) -> Suspect | None:
     kept = tuple(name for name in net.saved if not any(word in name for word in ("embed", "lm_head", "wte")))
     if kept == net.saved or not lora:
         return None
-    message = (
-        "modules_to_save trains whole copies of the embedding or output matrix, with gradients and optimizer state."
-    )
+    parts = ("optimizer state", "gradients")
+    if net.thawed:
+        message = "The embedding or output matrix is unfrozen, and so has a gradient and optimizer state."
+        change = Change("Leave them frozen; for added tokens, use PEFT's trainable_token_indices.", {"saved": kept})
+        return Suspect(Kind.WASTE, min(case.script.thawed.values()), message, change, parts)
+    message = "modules_to_save trains copies of the embedding or output matrix, with gradients and optimizer state."
     edit = set_option(lora, str(list(kept) or None), "modules_to_save")
     change = Change("Leave them out of modules_to_save, unless you add tokens.", {"saved": kept}, [edit], cost=3)
-    return Suspect(
-        Kind.WASTE, case.script.line("modules_to_save", within=lora), message, change, ("optimizer state", "gradients")
-    )
+    return Suspect(Kind.WASTE, case.script.line("modules_to_save", within=lora), message, change, parts)
 
 
 @rule
@@ -329,19 +333,15 @@ def kbit_prepare_upcast(case: Case) -> Suspect | None:
 
 @rule
 def eval_without_no_grad(case: Case) -> Suspect | None:
-    call, source = case.script.graph_evaluation, case.script.source
-    if not call:
+    call, source = case.script.own_evaluation, case.script.source
+    if not call or not case.setup.eval_graphs:
         return None
     edits = [within(source, call.context.statement, "torch.no_grad()"), importing(source, "import torch")]
-    message = (
-        "This loop runs the model with autograd on and learns nothing from it. model.eval() does not turn autograd off."
-    )
-    return Suspect(
-        Kind.MISTAKE,
-        call.node.lineno,
-        message,
-        Change("Run it under torch.no_grad().", {"eval_graph": False}, [*edits]),
-    )
+    message = "The model runs with autograd on here, and nothing is learned. model.eval() does not turn autograd off."
+    change = Change("Run it under torch.no_grad().", {"eval_graphs": 0}, [*edits])
+    if any(other.node is call.node and id(other) in case.script.learned_from for other in case.script.forwards):
+        change = Change("This line also trains, so put torch.no_grad() around the call that evaluates.", change.fields)
+    return Suspect(Kind.MISTAKE if call.context.loops else Kind.WASTE, call.node.lineno, message, change)
 
 
 @rule

@@ -44,13 +44,14 @@ def smaller_pass(case: Case, rows: int) -> Change:
         if not script.steps_ppo and script.loader and len(script.loader.args) > 1:
             edit = None
         text = f"Use {rows} a batch, and step the optimizer once in {setup.batch // rows} batches."
-        return Change(text, {"batch": rows, "eval_batch": min(setup.eval_batch, rows)}, [edit], cost=1)
+        return Change(text, {"batch": rows}, [edit], cost=1)
     steps = setup.accumulate * setup.batch // rows
-    fields = {"batch": rows, "accumulate": steps, "eval_batch": min(setup.eval_batch, rows)}
+    fields = {"batch": rows, "accumulate": steps}
     edits = [setting(case, rows, "per_device_train_batch_size"), setting(case, steps, "gradient_accumulation_steps")]
     edits = edits if rows < setup.batch else []
     text = f"Put {rows} in each pass and accumulate {steps} passes: the update keeps its {steps * rows} rows."
-    if setup.eval_batch > rows:
+    if setup.eval_batch > rows and not setup.own_eval:
+        fields["eval_batch"] = rows
         edits.append(setting(case, rows, "per_device_eval_batch_size"))
         text = f"{text} " * (rows < setup.batch) + f"Evaluate {rows} at a time."
     return Change(text, fields, edits)

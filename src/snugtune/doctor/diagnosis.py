@@ -16,12 +16,13 @@ from snugtune.doctor.script import Script
 from snugtune.doctor.settings import LONG_ROW, context_of, find_length, find_setup, spreads_layers
 from snugtune.doctor.setup import Forecast, Setup, Untraceable
 from snugtune.doctor.source import Source, read_launch, read_source
-from snugtune.doctor.versions import find_versions, show_version
+from snugtune.doctor.versions import INSTALLED, find_versions, show_version
 from snugtune.spec.cards import CARDS, card_named
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 from snugtune.spec.sizes import show_size
 
+_BEFORE_FIVE = "4.57"
 LOST = "The script gives a library something that the reader does not expect, so it could not be followed"
 
 
@@ -97,6 +98,11 @@ def diagnose(
         reading = Interpreter(source, command, machine.half == "bfloat16", gpus or 1).read()
         read = Script(reading, find_versions(reading, transformers, failure), command, gpus)
         case = _case(read, failure, machine, str(model) if model else None)
+        if case and read.versions.because == INSTALLED and failure.out_of_memory and _agreement(case) < 2:
+            versions = replace(find_versions(reading, _BEFORE_FIVE, failure), because="its defaults explain the error")
+            older = _case(Script(reading, versions, command, gpus), failure, machine, str(model) if model else None)
+            if older and not versions.missing and _agreement(older) > _agreement(case):
+                read, case = older.script, older
         _conclude(result, read, case, shown)
         if write_job:
             result.notes += (
@@ -112,6 +118,12 @@ def diagnose(
         return result
     result.assumed, result.unknown = read.notes.assumed, result.unknown + read.notes.unknown
     return result
+
+
+def _agreement(case: Case) -> int:
+    """How much of the error the trace explains: that it ran out, and the tensor that failed."""
+    over = case.forecast and case.room and case.forecast.peak > case.room
+    return bool(over or case.failure.fragmented) + bool(failed_tensor(case) or failed_at_another_length(case))
 
 
 def _machine(failure: Failure, gpu: str | None, memory: str | int | None, gpus: int | None) -> Machine:
@@ -244,12 +256,18 @@ def _weigh(result: Diagnosis, case: Case) -> list[Finding]:
     tensor = failed_tensor(case) or failed_at_another_length(case)
     if tensor:
         result.failed_tensor = f"{show_size(failure.request or 0)} = {tensor.text} ({tensor.part}, {tensor.phase})"
-    short = result.fits is False or case.length.sought
+    crowded_out = bool(forecast and case.machine.others and forecast.peak <= (case.room or 0) + case.machine.others)
+    if crowded_out:
+        result.notes.append("With the card to itself, the script fits as it is.")
+    # So far below the card's size, with rows of a known length, nothing in the trace is the cause.
+    roomy = forecast and not tensor and 0 < case.length.limit < inf and 3 * forecast.peak < (case.room or 0)
+    short = (result.fits is False or case.length.sought) and not crowded_out and not roomy
     ranked = rank(case, short, tensor)
     if short:
         result.not_the_cause = evidence.not_the_cause(failure, case)
         result.remedy = remedy(case, [suspect for _, suspect in ranked])
-        if forecast and case.room and not result.remedy:
+        best = max((finding.saves_bytes or 0 for finding, _ in ranked), default=0)
+        if forecast and case.room and not result.remedy and forecast.peak - best > case.room:
             result.notes.append(
                 "No small change to this script fits. Try --write-job, then `snugtune plan` on that job."
             )

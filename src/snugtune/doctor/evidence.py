@@ -4,7 +4,7 @@ from snugtune.doctor.case import Case, Finding, Machine
 from snugtune.doctor.oom import Failure
 from snugtune.spec.sizes import KiB, show_size
 
-_FAULT_FIXES = {
+FAULT_FIXES = {
     "fp16-weights-with-amp": "Cast the trained weights to fp32, or use bf16.",
     "labels-out-of-range": "Number the classes from 0, and set num_labels to their count.",
     "removed-api": "Use the name that your version has, or install the version that the script was written for.",
@@ -12,7 +12,7 @@ _FAULT_FIXES = {
 
 
 def from_error(failure: Failure, machine: Machine, one_process: bool) -> list[Finding]:
-    findings = [Finding(code, None, f'The error says "{words}".', _FAULT_FIXES[code]) for code, words in failure.faults]
+    findings = [Finding(code, None, f'The error says "{words}".', FAULT_FIXES[code]) for code, words in failure.faults]
     capacity, believed = failure.capacity, machine.believed
     if failure.stray_rank or (failure.siblings > 2 and not one_process):
         message = (
@@ -20,15 +20,8 @@ def from_error(failure: Failure, machine: Machine, one_process: bool) -> list[Fi
             if failure.siblings
             else "A rank other than 0 ran out on card 0."
         )
-        findings.append(
-            Finding(
-                "all-ranks-on-gpu0",
-                None,
-                message,
-                "Put each process's model on its own card, by LOCAL_RANK.",
-                failure.others,
-            )
-        )
+        fix = "Put each process's model on its own card, by LOCAL_RANK."
+        findings.append(Finding("all-ranks-on-gpu0", None, message, fix, failure.others))
     elif failure.others:
         message = (
             f"Other processes hold about {show_size(failure.others)} of the card's {show_size(failure.total or 0)}."

@@ -28,8 +28,8 @@ _COMPARISONS: dict[str, Any] = {
     "Lt": operator.lt,
     "LtE": operator.le,
     "Gt": operator.gt,
+    "GtE": operator.ge,
 }
-_COMPARISONS["GtE"] = operator.ge
 _NEGATED = {"NotEq": "Eq", "IsNot": "Is", "NotIn": "In"}
 
 
@@ -270,7 +270,7 @@ class Expressions:
     def _ListComp(self, node: Any) -> Any:
         outer, self.scope = self.scope, Scope(self.scope)
         made: list[Any] = []
-        context, self.context = self.context, replace(self.context, loops=(*self.context.loops, id(node)))
+        context, self.context = self.context, replace(self.context, loops=(*self.context.loops, self.steps))
         exact = self._generate(node, node.generators, made)
         self.scope, self.context = outer, context
         if not isinstance(node, ast.DictComp):

@@ -123,7 +123,7 @@ class Forecaster:
             add_matrices(setup.net, "optimizer step", "optimizer state", result.weights + gradients, stepping.total())
         if setup.eval_batch:
             kept = setup.eval_rows * row_logits
-            judging = replace(one, batch=setup.eval_batch, accumulate=1, eval_graph=setup.eval_graph)
+            judging = replace(one, batch=setup.eval_batch, accumulate=1, eval_graphs=setup.eval_graphs)
             add_pass("evaluate", judging, held)
             # Each batch's logits are joined onto all earlier ones, so at the last batch they exist twice.
             note("evaluate", held + Counter({"gathered logits": 2 * kept}))
@@ -171,8 +171,7 @@ def _logits(rows: int, setup: Setup, config: Any, row_bytes: int) -> str:
 
 
 def _describe(block: Allocation, setup: Setup, config: Any) -> str:
-    rows = setup.batch * (2 if setup.objective in ("dpo", "reward") else 1)
-    count, length = prod(block.shape), setup.length
+    rows, count, length = setup.rows, prod(block.shape), setup.length
     mlp = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     units = {config.hidden_size: "hidden units", mlp: "MLP units", config.vocab_size: "words"}
     if block.part == "attention scores":

@@ -61,7 +61,7 @@ class Interpreter(Expressions):
     def _do_Expr(self, node: ast.Expr) -> None:
         value = self.value(node.value)
         if is_call(value, "set_grad_enabled"):
-            self.context = replace(self.context, no_grad=value.get("mode", at=0) is not True)
+            self._enter(value)
 
     def _do_Import(self, node: Any) -> None:
         for alias in node.names:
@@ -138,19 +138,20 @@ class Interpreter(Expressions):
     _do_Continue = _do_Break
 
     def _do_If(self, node: ast.If) -> bool:
-        decided = truth(self.value(node.test))
+        decided = truth(test := self.value(node.test))
         if decided is not None:
             return self.block(node.body if decided else node.orelse)
         # Both branches are read, the first last so that its objects prevail.
-        names, was = self.scope.names, self.context.otherwise
+        names, was = self.scope.names, self.context
         self.spend(len(names) // 16)
         before = dict(names)
         self.context = replace(self.context, otherwise=True)
         ends = self.block(node.orelse)
-        self.context = replace(self.context, otherwise=was)
+        self.context = replace(self.context, otherwise=was.otherwise, test=test)
         other = dict(names)
         names.update(before)
         ends &= self.block(node.body)
+        self.context = replace(self.context, test=was.test)
         for name, value in other.items():
             now = names.get(name, value)
             if now is before.get(name, UNKNOWN):
@@ -162,7 +163,8 @@ class Interpreter(Expressions):
     def _do_For(self, node: Any) -> None:
         over = self.value(node.test if isinstance(node, ast.While) else node.iter)
         loops = self.context.loops
-        self.context = replace(self.context, loops=(*loops, id(node)))
+        once = isinstance(node.body[-1], ast.Break)
+        self.context = replace(self.context, loops=loops if once else (*loops, self.steps))
         for item in [None] if isinstance(node, ast.While) else self.items(over, node):
             if isinstance(node, ast.For):
                 self.assign(node.target, item, None)
@@ -247,6 +249,9 @@ class Interpreter(Expressions):
         if term.name in _NOTE_VARIABLES_AT:
             scopes = (self.module, *(scope for _, scope in self._stack))
             term.alive = {name: value for scope in scopes for name, value in scope.names.items()}
+            for name, value in list(term.alive.items()):
+                if isinstance(value, Term) and value.cls:
+                    term.alive |= {f"{name}.{key}": held for key, held in value.members.items()}
             self.spend(len(term.alive) // 16)
         for value in (*term.args, *term.kwargs.values()):
             for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]:
@@ -256,14 +261,40 @@ class Interpreter(Expressions):
             if isinstance(function, Function) and term.name != "partial":
                 function.results.append(self._call_back(value, function, term))
         self.calls.append(term)
+        if term.name in ("train", "fit") and is_call(term.base) and term.base.name.endswith("Trainer"):
+            self._train(term.base, term)
         return term
+
+    def _train(self, trainer: Term, start: Term) -> None:
+        """Read the script's own loss and callbacks, as a trainer's loop would call them."""
+        node, outer, unknown = start.node, self.context, self.op("unknown", start.node)
+        model = self.member(trainer, "model", node)
+        owner, hook, args = trainer, "compute_loss", [model, unknown]
+        if start.name == "fit":  # Lightning
+            owner = trainer.kwargs["model"] = start.get("model", at=0)
+            hook, args = "training_step", [unknown, unknown]
+        if isinstance(owner, Term) and owner.cls and (method := owner.cls.find(hook)):
+            self.context = replace(outer, loops=(*outer.loops, self.steps))
+            loss = self.call(self.bind(method, owner, node), args, Table(), node)
+            self.calls.append(Term("call", "backward", node, args=[loss], context=self.context))
+            self.context = outer
+        listed = trainer.get("callbacks")
+        added = [call.get("callback", at=0) for call in self.calls if call.name == "add_callback"]
+        for given in added + (listed if isinstance(listed, list) else []):
+            callback = self.instantiate(given, [], Table(), node) if isinstance(given, Class) else given
+            cls = getattr(callback, "cls", None)
+            for name, method in list(cls.members.items()) if cls else ():
+                if name.startswith("on_"):
+                    self.call(self.bind(method, callback, node), [unknown] * 3, Table().take({"model": model}), node)
 
     def _call_back(self, callee: Any, function: Function, term: Term) -> Any:
         """Read a function that a library was handed, as the library would call it."""
         if term.name in ("Fire", "run"):
             return self.invoke(function, [], self.natives.command_line(function))
         extra = term.get("fn_kwargs", "gen_kwargs")
-        args = term.get("args", at=1) if term.name == "notebook_launcher" else None
+        args = term.get("args", at=1) if term.name in ("notebook_launcher", "spawn") else None
+        if term.name == "spawn":
+            args = [self.op("rank", term.node), *(args if isinstance(args, list) else ())]
         if not isinstance(args, list):
             takes_row = len(function.node.args.args) > len(function.bound) + len(function.defaults)
             rows = term.get("train_dataset", "dataset", at=0) if term.path else term.base

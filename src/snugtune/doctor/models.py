@@ -198,6 +198,8 @@ class Model:
         attention = notes.plain(load.get("attn_implementation"), str, "the attention kernel", None)
         if load.get("use_flash_attention_2") is True or self.did("to_bettertransformer"):
             attention = "flash"
+        if not attention and load.get("output_attentions") is True:
+            attention = "eager"  # no fused kernel returns its scores
         if not attention:
             attention = "sdpa" if has_sdpa(config, version) else "eager"
             notes.assume(
@@ -268,7 +270,7 @@ def has_sdpa(config: Any, version: tuple[int, ...]) -> bool:
 
 def find_models(reading: Interpreter) -> list[Model]:
     models: dict[int, Model] = {}
-    for call in reading.calls:
+    for call in sorted(reading.calls, key=lambda call: load_of(call) is not call):  # loads first
         if load_of(call) is call:
             models[id(call)] = Model(call, [], call.get("peft_config") if is_call(call.get("peft_config")) else None)
             if call.owner.startswith("AutoPeft"):

@@ -202,6 +202,10 @@ class Natives:
             given = [self.positional.pop(0)]
         if given is not None:
             value, node = literal(given) if flag is None else flag, None
+        if isinstance(value, str) and (
+            isinstance(convert := call.get("type"), Function) or is_named(convert, "int", "float")
+        ):
+            value = reader.call(convert, [value], Table(), call.node)
         self.options.put(call.get("dest", default=names[0]), value, node)
         return None
 

@@ -21,9 +21,11 @@ _BARE = {
 _OTHER_FAULTS = {
     "fp16-weights-with-amp": r"Attempting to unscale FP16 gradients",
     "labels-out-of-range": r"t >= 0 && t < n_classes|Target -?\d+ is out of bounds",
-    "removed-api": r"unexpected keyword argument '\w+'|cannot import name '\w+' from '(?:transformers|trl|peft)"
+    "removed-api": r"unexpected keyword argument '\w+'"
+    r"|cannot import name '\w+' from '(?:transformers|trl|peft|datasets|accelerate)[\w.]{0,80}'?"
     r"|'\w{0,40}(?:Trainer|Config|Arguments)' object has no attribute '\w+'",
 }
+_WORDINGS = {"already allocated": (2, 0), "capacty": (2, 1), "max_split_size_mb": (2, 2), "cuda.OutOfMemory": (2, 3)}
 _OWN_OVERHEAD = 2 * GiB  # CUDA's context, NCCL's buffers and the like rarely take more
 
 
@@ -98,7 +100,6 @@ def read_error(text: str) -> Failure:
         others = total - free - ours - GiB // 2
     siblings = max((sum(abs(held - one) < one / 4 for held in listed) for one in listed), default=0)
     rank = re.findall(r"\[rank(\d{1,4})\]", text[max(start - 100, 0) : start])
-    old = (2, 0) if "already allocated" in message else (2, 1) if "capacty" in message else None
     note = next((note for words, note in _BARE.items() if words in text and not figures), "")
     if "MPS" in message:
         outside = show_size(size("other allocations: #") or 0)
@@ -117,7 +118,10 @@ def read_error(text: str) -> Failure:
         others=others if others > (total or 0) / 20 else 0,
         siblings=siblings if siblings > 1 else 0,
         stray_rank=bool(rank and int(rank[-1]) and re.search(r"GPU 0\b", message)),
-        torch=old or ((2, 2) if "max_split_size_mb" in message else None),
+        torch=next(
+            (version for words, version in _WORDINGS.items() if words in text[max(start - 60, 0) : start] + message),
+            None,
+        ),
         hint="avoid fragmentation" in message,
         note=note,
         faults=faults,

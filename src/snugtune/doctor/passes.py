@@ -112,8 +112,7 @@ class Subject:
 
     def train(self) -> None:
         setup = self.setup
-        rows = setup.batch * (2 if setup.objective in ("dpo", "reward") else 1)
-        loss, outputs = self._loss(rows)
+        loss, outputs = self._loss(setup.rows)
         if not setup.own_loop:
             del outputs
         self.timeline.begin("backward")
@@ -124,10 +123,8 @@ class Subject:
 
     def evaluate(self) -> Any:
         setup = self.setup
-        rows = setup.batch * (2 if setup.objective in ("dpo", "reward") else 1)
-        with torch.set_grad_enabled(setup.eval_graph):
-            # With autograd on, one batch's graph is still referenced while the next is built.
-            return [self._loss(rows) for _ in range(2 if setup.eval_graph else 1)]
+        with torch.set_grad_enabled(setup.eval_graphs > 0):
+            return [self._loss(setup.rows) for _ in range(setup.eval_graphs or 1)]
 
     def generate(self) -> Any:
         with torch.no_grad():

@@ -90,7 +90,14 @@ class Bounds:
         if value.name == "<Add>":
             return sum(self.of(part) for part in value.args)
         if value.name == "<item>" and is_named(value.args[0], "<slice>"):
-            return self._sliced(self.of(value.base), *value.args[0].args)
+            whole, upper = self.of(value.base), value.args[0].args[1]
+            ids = any(is_named(part, "input_ids") for part in (value.base, *sources(value.base)))
+            cut_unseen = not whole and ids and type(upper) is int and upper >= _SHORTEST_CUT
+            return upper if cut_unseen else self._sliced(whole, *value.args[0].args)
+        width = value.args[-1] if value.name in ("view", "reshape", "split") and value.args else None
+        if inner == inf and type(width) is int and width >= _SHORTEST_CUT:
+            self.blocks = True
+            return width
         if value.name in ("randint", "ones", "zeros") and isinstance(
             size := value.get("size") or (value.args or [0])[-1], list
         ):
@@ -116,7 +123,7 @@ class Bounds:
                 self.blocks = True
                 return width
         width = upper if lower in (None, 0) else -lower if type(lower) is int and upper is None else None
-        if isinstance(width, Term) and inner == inf:
+        if isinstance(width, Term) and inner == inf and not any(is_call(part, "len") for part in terms(width)):
             self.notes.plain(width, (), "where rows are cut", None)
         return min(inner, width) if type(width) is int and width >= _SHORTEST_CUT else inner
 

@@ -1,14 +1,15 @@
 """Find the training in a script that has been read: its model, trainer or loop, data and settings."""
 
 import re
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from snugtune.doctor.interpreter import Interpreter
-from snugtune.doctor.models import Model, Notes, find_models, is_host, is_trainer, load_of, trained_by
+from snugtune.doctor.models import Model, Notes, dtype_of, find_models, is_host, is_trainer, load_of, trained_by
 from snugtune.doctor.rows import tokenises
 from snugtune.doctor.source import Launch
-from snugtune.doctor.values import Store, Term, is_call, is_named, lineage, terms
+from snugtune.doctor.values import Store, Term, is_call, is_named, lineage, sources, terms
 from snugtune.doctor.versions import Versions
 
 _OBJECTIVES = {
@@ -20,11 +21,15 @@ _OBJECTIVES = {
     "GRPO": "grpo",
     "RLOO": "grpo",
 }
+_EMBEDDINGS = {"embed_tokens": "^embed|input_embeddings|wte", "lm_head": "lm_head|output_embeddings"}
 _OPTIMIZERS = re.compile(r"(Paged|Fused)?(Adam|Lion|RMSprop|SGD|Adafactor)\w*")
 
 
 class Script:
     def __init__(self, reading: Interpreter, versions: Versions, launch: Launch, gpus: int | None) -> None:
+        starts = (call for call in reading.calls if call.name in ("spawn", "notebook_launcher"))
+        workers = next((call.get("nprocs", "num_processes", at=2) for call in starts), None)
+        launch = replace(launch, processes=workers) if type(workers) is int and 1 < workers < 2**14 else launch
         self.reading, self.versions, self.launch = reading, versions, launch
         self.source, self.calls, self.notes = reading.source, reading.calls, Notes(reading)
         self.models = find_models(reading)
@@ -165,6 +170,34 @@ class Script:
         return next((call for call in self.calls if _OPTIMIZERS.fullmatch(call.name)), None)
 
     @cached_property
+    def gradient_switches(self) -> list[Store]:
+        """Where `requires_grad` is set, as an attribute or by its method."""
+        calls = self.named("requires_grad_")
+        called = [Store(call.base, None, call.get(at=0, default=True), call.node, call.context) for call in calls]
+        return self.stored("requires_grad") + called
+
+    @cached_property
+    def thawed(self) -> dict[str, int]:
+        """The embedding and the head, if the script itself makes them trainable, each with its line."""
+        found = {}
+        for switch in (switch for switch in self.gradient_switches if switch.value is not False):
+            chosen = terms(switch.context.test, switch.value)
+            words = [part for term in chosen for part in sources(term) if isinstance(part, str)]
+            words += [term.name for term in terms(switch.target) if not term.path]
+            for module, pattern in _EMBEDDINGS.items():
+                if any(re.search(pattern, word) for word in words):
+                    found[module] = switch.node.lineno
+        return found
+
+    @cached_property
+    def casts_trained(self) -> bool:
+        """Whether trained weights are turned into fp32 one by one."""
+        return bool(self.named("cast_mixed_precision_params")) or any(
+            is_call(store.value, "float") or any(dtype_of(term) == "float32" for term in terms(store.value))
+            for store in self.stored("data")
+        )
+
+    @cached_property
     def sampling(self) -> Term | None:
         """The call that generates what is then trained on."""
         taught = self.learned_from | {id(value) for value in lineage(self.start if self.steps_ppo else None)}
@@ -216,13 +249,18 @@ class Script:
         return next((call for call in loads if not is_host(call.get("map_location", at=1))), None)
 
     @cached_property
-    def graph_evaluation(self) -> Term | None:
-        """A forward pass in a loop of its own, with autograd on, that nothing is learned from."""
-        training = {call.context.loops[-1:] for call in self.backwards}
-        for call in self.forwards:
-            idle = id(call) not in self.learned_from and not call.context.no_grad
-            ours = self.model and load_of(call.base) is self.model.load
-            if idle and ours and call.context.loops and call.context.loops[-1:] not in training:
+    def own_evaluation(self) -> Term | None:
+        """A forward pass that nothing is learned from, in a loop of its own or on many texts; autograd on first."""
+        training = {call.context.loops[-1:] for call in self.backwards} - {()}
+        for call in sorted(self.forwards, key=lambda call: call.context.no_grad):
+            if id(call) in self.learned_from or not self.model or load_of(call.base) is not self.model.load:
+                continue
+            texts = [term.get("text", at=0) for term in terms(call.args, call.kwargs) if tokenises(term)]
+            # A sentence written in the script, or one row picked by its number, is a trial and takes no room.
+            picked = any(term.name == "<item>" and type(term.args[0]) is int for term in terms(*texts))
+            many = not picked and any(term.name.startswith(("load_dataset", "read_")) for term in terms(*texts))
+            looped = call.context.loops and not any(isinstance(text, str) for text in texts)
+            if call.context.loops[-1:] not in training and (looped or (many and not self.before_training(call))):
                 return call
         return None
 

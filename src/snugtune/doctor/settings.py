@@ -97,8 +97,11 @@ def find_setup(script: Script, config: Any, length: Length, data: DataFile | Non
     enabled = script.model.did("gradient_checkpointing_enable", "activation_checkpointing_enable")
     if enabled or (net.bits and prepare and prepare.get("use_gradient_checkpointing", at=1) is not False):
         setup = setup.but(checkpointing=True)
-    frozen = any(store.value is not True for store in script.stored("requires_grad"))
-    frozen |= any(call.get(at=0) is False for call in script.named("requires_grad_"))
+    if net.rank and script.thawed and not net.saved:
+        setup = setup.but(saved=tuple(script.thawed), thawed=True)
+    if script.casts_trained:
+        setup = setup.but(adapter_dtype="float32", saved_fp32=bool(setup.net.saved))
+    frozen = any(switch.value is not True for switch in script.gradient_switches)
     if net.full and frozen and not script.companions:  # with a second model, it is that one that is frozen
         notes.assume("The script freezes weights; only the head is taken to train, so the peak is a lower bound.")
         setup = setup.but(frozen=True)
@@ -108,8 +111,11 @@ def find_setup(script: Script, config: Any, length: Length, data: DataFile | Non
         False not in cache and setup.objective == "plain" and not (script.trainer and versions.transformers >= (5,))
     )
     setup = _sampling(script, setup.but(cache=cached and not setup.checkpointing))
-    if script.graph_evaluation:
-        setup = setup.but(eval_graph=True, eval_batch=_loader_batch(script.graph_evaluation) or setup.batch)
+    if call := script.own_evaluation:
+        rows = _rows_at_once(script, call, setup)
+        graphs = 0 if call.context.no_grad else 2 if call.context.loops else 1
+        if graphs or (rows > setup.eval_batch and not setup.eval_rows and not setup.samples):
+            setup = setup.but(own_eval=True, eval_graphs=graphs, eval_batch=rows)
     if setup.processes > 1:
         setup = setup.but(crowded=bool(script.crowding))
     elif (
@@ -122,6 +128,8 @@ def find_setup(script: Script, config: Any, length: Length, data: DataFile | Non
         setup = setup.but(gathered_cards=script.cards, batch=share)
     if net.bits and versions.transformers >= (5,) and getattr(config, "model_type", "") == "falcon":
         notes.assume("transformers 5 leaves Falcon's projections unquantised, as it did on a measured run.")
+    if script.trainer and script.trainer.cls and script.trainer.cls.find("compute_loss"):
+        notes.assume("The model's own loss is traced. What the script's compute_loss adds to it comes on top.")
     _note_untraced(script)
     reload = script.reload and _bare(script.reload.net(config, versions, notes))
     return setup.but(references=_references(script, config, setup), reload=reload, resume_copy=bool(script.resume))
@@ -248,22 +256,23 @@ def _of_trainer(script: Script, setup: Setup, data: DataFile | None) -> Setup:
     if not gathers or any(script.option(name) for name in spared) or not (net.writes_text or net.head == "MaskedLM"):
         return setup
     same_file = data and data.whole and any(term.name == "train_test_split" for term in terms(script.eval_data))
-    rows = row_count(script.eval_data, len(data.lengths) if data and same_file else None)
-    if not rows:
-        notes.assume(f"There are {_EVAL_ROWS} evaluation rows.")
-    return setup.but(eval_rows=max(rows or _EVAL_ROWS, 1))
+    return setup.but(eval_rows=_eval_rows(script, script.eval_data, len(data.lengths) if data and same_file else None))
 
 
-def _loader_batch(forward: Term) -> int | None:
-    size = next(
-        (
-            term.get("batch_size", at=1, default=1)
-            for term in terms(forward.args, forward.kwargs)
-            if is_call(term, "DataLoader")
-        ),
-        None,
-    )
-    return size if type(size) is int and 0 < size < 2**24 else None
+def _rows_at_once(script: Script, forward: Term, setup: Setup) -> int:
+    made = terms(forward.args, forward.kwargs)
+    sizes = [term.get("batch_size", at=1, default=1) for term in made if is_call(term, "DataLoader")]
+    if not forward.context.loops:
+        sizes += [term.args[1] for term in made if term.name == "<slice>"]
+    if size := next((size for size in sizes if type(size) is int and 0 < size < 2**24), None):
+        return size
+    return setup.batch if forward.context.loops else _eval_rows(script, forward.kwargs, None)
+
+
+def _eval_rows(script: Script, data: Any, total: int | None) -> int:
+    if not (rows := row_count(data, total)):
+        script.notes.assume(f"There are {_EVAL_ROWS} evaluation rows.")
+    return max(rows or _EVAL_ROWS, 1)
 
 
 def _of_loop(script: Script, setup: Setup) -> Setup:

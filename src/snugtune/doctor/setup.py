@@ -32,6 +32,8 @@ class Net:
     dropout: float = 0.0
     adapter_dtype: str = "float32"
     saved: tuple[str, ...] = ()  # modules_to_save
+    thawed: bool = False  # the script unfreezes those modules itself, so none is copied
+    saved_fp32: bool = False
     frozen: bool = False  # only the head is trained
 
     @property
@@ -58,7 +60,8 @@ class Setup:
     own_loop: bool = False  # outputs outlive the backward pass, and nothing turns them into fp32
     eval_batch: int = 0  # 0 when nothing is evaluated
     eval_rows: int = 0  # rows whose logits stay on the card
-    eval_graph: bool = False
+    own_eval: bool = False  # the script's own code evaluates, not the trainer
+    eval_graphs: int = 0  # with autograd on, one batch's graph is still referenced while the next is built
     samples: int = 0  # sequences generated at once
     prompt: int = 0
     new_tokens: int = 0
@@ -68,6 +71,10 @@ class Setup:
     gathered_cards: int = 1  # under DataParallel
     processes: int = 1
     crowded: bool = False  # every process loads onto card 0
+
+    @property
+    def rows(self) -> int:
+        return self.batch * (2 if self.objective in ("dpo", "reward") else 1)
 
     def but(self, **changes: Any) -> "Setup":
         """A copy with these fields changed, be they the Setup's or its Net's."""

@@ -158,7 +158,7 @@ def dress(model: Any, net: Net, amp: bool) -> None:
         for name, module in list(model.named_modules()):
             leaf = name.rpartition(".")[2]
             if leaf in net.saved or (name in _HEADS and (net.frozen or not net.writes_text)):
-                _train_a_copy(module, keep_original=not net.frozen)
+                _train_a_copy(module, not (net.frozen or net.thawed), torch.float32 if net.saved_fp32 and amp else None)
     targets = net.targets or _PEFT_DEFAULT_TARGETS
     chosen = [name for name in linears if f".{name}".endswith(tuple(f".{target}" for target in targets))]
     for name, module in linears.items():
@@ -173,9 +173,9 @@ def dress(model: Any, net: Net, amp: bool) -> None:
         model.set_submodule(name, module)
 
 
-def _train_a_copy(module: nn.Module, keep_original: bool) -> None:
+def _train_a_copy(module: nn.Module, keep_original: bool, dtype: torch.dtype | None) -> None:
     for part in module.modules():
         for name, weight in list(part.named_parameters(recurse=False)):
-            setattr(part, name, nn.Parameter(torch.empty_like(weight)))
+            setattr(part, name, nn.Parameter(torch.empty_like(weight, dtype=dtype)))
             if keep_original:
                 part.register_parameter(f"original_{name}", weight)

@@ -30,10 +30,11 @@ class Table(dict[Any, Any]):
 @dataclass(frozen=True)
 class Context:
     statement: Any = None
-    loops: tuple[int, ...] = ()
+    loops: tuple[int, ...] = ()  # one number for each time a loop is entered
     no_grad: bool = False
     autocast: "Term | None" = None
     otherwise: bool = False  # in the `else` of a condition that could not be decided
+    test: Any = None  # the nearest such condition, in its `if`
 
 
 @dataclass(eq=False, repr=False)

@@ -12,6 +12,7 @@ from snugtune.doctor.setup import Version
 from snugtune.doctor.values import is_call
 from snugtune.spec.errors import InputError
 
+INSTALLED = "as installed here"
 LIBRARIES = ("transformers", "trl", "peft", "torch")
 # Releases that were current together, newest first.
 _ERAS = """5.0 0.27 0.18 2.10 | 4.57 0.24 0.17 2.8 | 4.56 0.23 0.17 2.8 | 4.54 0.20 0.16 2.7 | 4.53 0.19 0.15 2.7
@@ -137,12 +138,14 @@ def find_versions(reading: Interpreter, given: str | None, failure: Failure) -> 
     if given:
         known["transformers"], because = parse_version(given), "as given"
     uses = list(_uses(reading))
-    # A spelling that the error complains of is no sign of the version in use.
     complaint = " ".join(words for _, words in failure.faults)
-    signs = [use for use in uses if f"'{use.word}'" not in complaint]
+
+    def clash(use: Use, version: Version) -> float:
+        """The version in use lacks a spelling that the error complains of, whatever the others suggest."""
+        return len(uses) * 2 * use.works_on(version) if f"'{use.word}'" in complaint else use.misfit(version)
 
     def clashes(era: dict[str, Version], *libraries: str) -> float:
-        return sum(use.misfit(era[use.spelling.library]) for use in signs if use.spelling.library in libraries)
+        return sum(clash(use, era[use.spelling.library]) for use in uses if use.spelling.library in libraries)
 
     if anchor := next((library for library in ("transformers", "trl") if library in known), None):
         at = next((index for index, era in enumerate(eras) if era[anchor] <= known[anchor]), len(eras) - 1)
@@ -158,7 +161,7 @@ def find_versions(reading: Interpreter, given: str | None, failure: Failure) -> 
 
         installed = _installed(eras[0])
         chosen = min([installed, *eras], key=misfit)
-        because = "as installed here" if chosen is installed else "from the spellings in the script and the error"
+        because = INSTALLED if chosen is installed else "from the spellings in the script and the error"
         if chosen is installed and failure.out_of_memory:
             chosen["trl"] = min(chosen["trl"], eras[0]["trl"])  # the error may well come from another machine
     chosen |= known

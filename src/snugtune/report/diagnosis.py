@@ -50,11 +50,14 @@ def _sizes(sizes: dict[str, int]) -> str:
 
 
 def _verdict(diagnosis: Diagnosis) -> str:
-    faults = "" if diagnosis.faulty else " No fault was found."
+    faults = "" if diagnosis.faulty else f" No fault was found{' in what could be read' * bool(diagnosis.unknown)}."
+    if not (diagnosis.source or diagnosis.notes or diagnosis.findings):
+        return "The error shows no cause."
     if diagnosis.peak_bytes is None:
         return f"The peak could not be predicted.{faults}" if diagnosis.source else "From the error alone:"
     peak = f"The script would allocate {show_size(diagnosis.peak_bytes)} at its peak"
     if not diagnosis.room_bytes or diagnosis.fits is None:
         return f"{peak}.{faults}"
-    verdict = "It fits." if diagnosis.fits else "It does not fit."
+    too_large = diagnosis.peak_bytes > diagnosis.room_bytes
+    verdict = "It fits." if diagnosis.fits else "It does not fit." if too_large else "It ran out."
     return f"{verdict} {peak}, and the card has room for {show_size(max(diagnosis.room_bytes, 0))}.{faults}"
