@@ -29,8 +29,8 @@ def budget(fields, share):
     import snugtune
 
     planned = snugtune.plan(**fields, eval_fraction=0)
-    least = planned.planning.search.smallest(planned.planning.budget.host).peak
-    return int(1.04 * (least + share * (planned.peak_bytes - least)))
+    least = planned.planning.search.smallest(planned.planning.budget.host).needed
+    return int(1.01 * (least + share * (planned.estimate.needed - least)))
 
 
 def main():

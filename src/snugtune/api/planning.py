@@ -1,6 +1,9 @@
 """`snugtune plan`, and the same planning for `train`."""
 
 from dataclasses import replace
+from importlib import import_module
+
+import torch
 
 from snugtune.api.launch import processes_for
 from snugtune.api.setup import Inputs, open_inputs
@@ -88,6 +91,8 @@ def plan_workload(
     notes = [*notes, *filter(None, [note])]
     if blueprint.kind and job.quantize == "none" and not blueprint.full:
         notes.append(f"The frozen weights stay in {blueprint.kind}, as {job.model} has them.")
+    if here and not torch.cuda.is_available() and (blueprint.kind or job.optimizer == "adamw_8bit"):
+        import_module("bitsandbytes")
     card = card or hardware.this_card()  # again: on a CPU, what the process holds by now counts
     card = replace(card, context=card.context + group.buffers)
     if here:

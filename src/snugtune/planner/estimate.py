@@ -41,10 +41,16 @@ class Estimate:
     parts: dict[str, int]  # at the peak
     host: int  # for all the processes of one machine
     seconds: float  # an update
+    on_cpu: bool = False
 
     @property
     def peak(self) -> int:
         return max(self.phases.values())
+
+    @property
+    def needed(self) -> int:
+        """A CPU's heap may fragment within one layer, and no error would stop it there, so its budget keeps a margin."""
+        return self.peak + self.on_cpu * self.parts["working space"] // 2
 
     @property
     def between_layers(self) -> int:
@@ -125,7 +131,7 @@ class Estimator:
         resting = base + sum(held.values())
         overhead = base + int(slack * (activations + working))
         parts = held | {"activations": activations, "working space": working, "overhead": overhead}
-        phases = {"load": base + held["weights"] + 16 * SLICE, "train" if self.learning else "run": sum(parts.values())}
+        phases = {"load": base + held["weights"] + 32 * SLICE, "train" if self.learning else "run": sum(parts.values())}
         if self.learning:
             phases |= {"optimizer step": resting + self.profiler.optimizer_peak, "save": resting + 4 * SLICE}
         in_flight = min(2, plan.streamed) * int(own.layers.max()) + max(own.in_head, own.in_layer)
@@ -152,7 +158,7 @@ class Estimator:
         if judged:
             host, total = host + (not card.is_cpu) * (judged.host - HOST_PROCESS), total + judged.seconds
         host += (self.group.per_machine - 1) * (host - HOST_SHARED * (not card.is_cpu))
-        return Estimate(plan, phases, parts, host, total + self._sampling_seconds(plan))
+        return Estimate(plan, phases, parts, host, total + self._sampling_seconds(plan), card.is_cpu)
 
     def _sampling_bytes(self, plan: Plan) -> tuple[int, int]:
         """The cache, and what the passes need beside it."""
@@ -165,7 +171,8 @@ class Estimator:
         if not self.generation:
             return self(plan)
         one = replace(plan, sequences=1)
-        room = memory - self(one).phases["generate"] + sum(self._sampling_bytes(one))
+        least = self(one)
+        room = memory - (least.needed - least.peak) - least.phases["generate"] + sum(self._sampling_bytes(one))
         more = range(2, min(most, self.generation.most) + 1)
         fitting = bisect_left(more, True, key=lambda n: sum(self._sampling_bytes(replace(plan, sequences=n))) > room)
         return self(replace(plan, sequences=1 + fitting))

@@ -28,7 +28,7 @@ class Budget:
     host: int
 
     def allows(self, estimate: Estimate) -> bool:
-        return estimate.peak <= self.card and estimate.host <= self.host
+        return estimate.needed <= self.card and estimate.host <= self.host
 
 
 def _cost(estimate: Estimate) -> float:
@@ -130,7 +130,7 @@ class Search:
         ladders = [(("recomputed",),)] if self.estimator.card.is_cpu else _LADDERS
         for start in self._placements(shape):
             first = self.estimator.filled(start, budget.card, self.sequences)
-            if first.peak <= budget.card:
+            if first.needed <= budget.card:
                 yield first
                 if start == shape:
                     return
@@ -141,8 +141,8 @@ class Search:
                 def estimate(rung: int, ladder: tuple[tuple[str, ...], ...] = ladder, start: Plan = start) -> Estimate:
                     return self.estimator.filled(self._rung(start, ladder, rung), budget.card, self.sequences)
 
-                if estimate(rungs[-1]).peak <= budget.card:
-                    yield estimate(bisect_left(rungs[:-1], True, key=lambda rung: estimate(rung).peak <= budget.card))
+                if estimate(rungs[-1]).needed <= budget.card:
+                    yield estimate(bisect_left(rungs[:-1], True, key=lambda rung: estimate(rung).needed <= budget.card))
 
     def _rung(self, start: Plan, ladder: tuple[tuple[str, ...], ...], rung: int) -> Plan:
         depth = self.estimator.depth
@@ -172,12 +172,12 @@ class Search:
         flying = min(plan.sequences, self.estimator.workload.answers)
         search = replace(self, floor=plan, may_compile=plan.compiled, sequences=flying * 3 // 4)
         failed, smallest = self.estimator(plan), search.smallest(budget.host)
-        room = failed.peak - smallest.peak
+        room = failed.needed - smallest.needed
         if room <= 0 and self.estimator.generation and plan.sequences > 1:
             return self.estimator(replace(plan, sequences=max(1, flying // 2)))
         if room <= 0:  # another phase sets the peak, but the passes may still shrink
             return (
                 smallest if smallest.phases != failed.phases and smallest.plan.recomputed >= plan.recomputed else None
             )
-        target = min(budget.card, failed.peak - max(room // 4, min(room // 2, 256 * MiB), 1))
+        target = min(budget.card, failed.needed - max(room // 4, min(room // 2, 256 * MiB), 1))
         return search._fastest(replace(budget, card=target), plan.compiled) or smallest

@@ -105,7 +105,8 @@ class PlanReport:
         if count > 1:
             where = f"in each of {count} processes" if card.is_cpu else f"on each of {count} {card.name} cards"
         host = "" if card.is_cpu else f", and {show_size(self.host_bytes)} of {show_size(budget.host)} on the host"
-        use = f"{show_size(self.peak_bytes)} of {show_size(budget.card)} {where}{host}"
+        size = self.peak_bytes if self.fits else self.estimate.needed
+        use = f"{show_size(size)} of {show_size(budget.card)} {where}{host}"
         if not self.fits:
             return "\n".join([f"Does not fit: at the very least it needs {use}.", self._obstacle(), *self._advice()])
         duration = f", {show_duration(self.seconds)} in all" if self.seconds else ""
