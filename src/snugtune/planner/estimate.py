@@ -49,7 +49,7 @@ class Estimate:
 
     @property
     def needed(self) -> int:
-        """A CPU's heap may fragment within one layer, and no error would stop it there, so its budget keeps a margin."""
+        """A CPU's heap may fragment within one layer, and no error stops it there, so its budget keeps a margin."""
         return self.peak + self.on_cpu * self.parts["working space"] // 2
 
     @property
