@@ -77,8 +77,8 @@ def test_running_out_of_memory_in_a_run_steps_down_and_is_counted(tiny_model, tm
     plain = snugtune.train(**jobs.job("sft", tiny_model(), tmp_path / "a"))
     backward, calls = Runner.backward, []
 
-    def short_of_memory(runner, *arguments):
-        totals = backward(runner, *arguments)
+    def short_of_memory(runner, *arguments, **options):
+        totals = backward(runner, *arguments, **options)
         if runner.network.device.torch.type != "meta":
             calls.append(runner.network.plan)
             if len(calls) in (2, 5):

@@ -109,7 +109,7 @@ def test_running_out_of_memory_anywhere_leaves_the_same_weights_and_evaluation(j
     def run(moments):
         learner, fault = tiny.learner(tiny_model(), plan=Plan(tokens=130), **JOBS[job]), RunsOut(moments)
         runner, ladder = learner.runner, iter(RUNGS.values())
-        runner.smaller = lambda plan: next(ladder)
+        runner.smaller = lambda plan: replace(next(ladder), tokens=40, chunk=7)
         # Moving to a smaller Plan only frees memory on a card, and summing up holds none.
         runner.movers = [
             lambda plan: setattr(fault, "armed", False),
@@ -123,7 +123,7 @@ def test_running_out_of_memory_anywhere_leaves_the_same_weights_and_evaluation(j
 
     expected, loss, _, count = run([])
     found, found_loss, retries, _ = run(random.Random(seed).sample(range(1, count), 5))
-    assert retries >= 3  # a larger rung may end the run before the last moments come
+    assert retries == 5
     assert found_loss == pytest.approx(loss, rel=1e-4)
     tiny.assert_same(found, expected, 2e-3)
 

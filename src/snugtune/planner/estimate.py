@@ -71,6 +71,7 @@ class Estimator:
         self.whole = self.holdings(1)
         self.shard_counts = shard_counts(profiler, group)
         self.embedding = sum(weight.nbytes for weight in profiler.network.embedding.parameters())
+        self._slice = min(SLICE, max(tensor.numel() for tensor in profiler.tensors))
         self._remembers = self.learning and profiler.objective.remembers_start(workload.streaming)
         self._layers, self._worst_pass = cache(self._layer_table), cache(workload.worst_pass)
 
@@ -131,9 +132,12 @@ class Estimator:
         resting = base + sum(held.values())
         overhead = base + int(slack * (activations + working))
         parts = held | {"activations": activations, "working space": working, "overhead": overhead}
-        phases = {"load": base + held["weights"] + 32 * SLICE, "train" if self.learning else "run": sum(parts.values())}
+        phases = {
+            "load": base + held["weights"] + 32 * self._slice,
+            "train" if self.learning else "run": sum(parts.values()),
+        }
         if self.learning:
-            phases |= {"optimizer step": resting + self.profiler.optimizer_peak, "save": resting + 4 * SLICE}
+            phases |= {"optimizer step": resting + self.profiler.optimizer_peak, "save": resting + 4 * self._slice}
         in_flight = min(2, plan.streamed) * int(own.layers.max()) + max(own.in_head, own.in_layer)
         if judged:
             phases["score"] = resting + judged.peak - base - held["reward model"]
