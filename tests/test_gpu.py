@@ -118,7 +118,7 @@ def test_the_peak_of_one_of_eight_shards_is_predicted_within_a_twentieth(card, t
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
     try:
         card.group = Pretended(0, 8, 8)
-        with card.limited(planned.budget.card, estimate.between_layers):
+        with card.limited(planned.budget.card, estimate.peak):
             learner = tiny.learner(model, "sft", estimate.plan, card, **fields)
             learner.rehearse(lambda tokens: [(2048,)])
             assert estimate.peak == pytest.approx(card.peak(), rel=0.05)

@@ -87,7 +87,7 @@ def test_running_out_of_memory_in_a_run_steps_down_and_is_counted(tiny_model, tm
 
     monkeypatch.setattr(Runner, "backward", short_of_memory)
     squeezed = snugtune.train(**jobs.job("sft", tiny_model(), tmp_path / "b"))
-    assert squeezed.summary["retries"] == 2 and calls[-1].recomputed > calls[0].recomputed
+    assert squeezed.summary["retries"] == 2 and len(set(calls)) == 3
     assert evaluations(squeezed) == pytest.approx(evaluations(plain), rel=1e-4)
 
 

@@ -21,7 +21,7 @@ from snugtune.spec.plan import Plan
 @contextmanager
 def within_budget(report: PlanReport, device: Device) -> Iterator[None]:
     """Hold the process to the budget, and afterwards free any model that is no longer referred to."""
-    with device.limited(report.budget_bytes, report.estimate.between_layers):
+    with device.limited(report.budget_bytes, report.estimate.between_layers(report.budget_bytes)):
         try:
             yield
         except BaseException as error:

@@ -57,7 +57,7 @@ class Predictor:
             need = self._needed(self.trained.inputs(rows, job), most)
         for number, batch in enumerate(in_batches(self.trained.inputs(rows, job))):
             report, device, runner = self._prepared(need | self._needed(batch, most))
-            with device.limited(report.budget_bytes, report.estimate.between_layers):
+            with device.limited(report.budget_bytes, report.estimate.between_layers(report.budget_bytes)):
                 if self.generates:
                     room = min(most, self.trained.context - max(map(len, batch)))
                     sampling = Sampling(room, self.trained.end_tokens, temperature, job.top_p, job.top_k, job.seed)
@@ -104,7 +104,7 @@ class Predictor:
             for note in report.notes:
                 self.display.say(note)
             device = hardware.device_for(report.planning.card)
-            with device.limited(report.budget_bytes, report.estimate.between_layers):
+            with device.limited(report.budget_bytes, report.estimate.between_layers(report.budget_bytes)):
                 runner = loaded(report, device, self.display.say)
             runner.network.tokenizer = self.trained.tokenizer
         self._need, self._ready = need, (report, device, runner)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from snugtune.ops.group import ALONE
-from snugtune.spec.sizes import GiB, MiB
+from snugtune.spec.sizes import MiB
 
 
 @dataclass
@@ -115,8 +115,8 @@ class Cpu(Device):
     def limited(self, budget: int, settled: int) -> Iterator[None]:
         self._ceiling = max(1, settled)
         if self._libc:
-            # Reusing freed blocks is much faster than mapping new ones: M_TRIM_THRESHOLD, M_MMAP_THRESHOLD.
-            self._libc.mallopt(-1, GiB)
+            # Reusing freed blocks is much faster than mapping new ones: no M_TRIM_THRESHOLD, top M_MMAP_THRESHOLD.
+            self._libc.mallopt(-1, -1)
             self._libc.mallopt(-3, 32 * MiB)
         try:
             yield

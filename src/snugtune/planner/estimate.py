@@ -24,7 +24,8 @@ COMPILED_KEEPS = 0.72  # of the activations that an uncompiled layer keeps
 COMPILED_TOUCHES = 0.3  # of the bytes that its element-wise operators move
 COMPILED_LAUNCHES = 0.35
 CARD_WORKSPACE, CARD_SLACK = 128 * MiB, 0.05  # cuBLAS and kernels; the allocator's gaps, as a share of activations
-CPU_WORKSPACE, CPU_SLACK = 40 * MiB, 0.05
+CPU_WORKSPACE, CPU_SLACK = 40 * MiB, 0.08
+CPU_STRAY = 1.06
 HOST_PROCESS = 2 * GiB  # Python, torch and CUDA's libraries beside a card
 HOST_SHARED = GiB  # of that, the libraries' code, which a machine's processes share
 LAUNCH_SECONDS, LAUNCH_FLOPS = 12e-6, 3e6  # an operator's fixed cost: for a card, and on a CPU in its own arithmetic
@@ -52,10 +53,13 @@ class Estimate:
         """A CPU's heap may fragment within one layer, and no error stops it there, so its budget keeps a margin."""
         return self.peak + self.on_cpu * self.parts["working space"] // 2
 
-    @property
-    def between_layers(self) -> int:
-        """What the process may hold where little is in flight, and still stay under the peak."""
-        return self.peak - 2 * self.parts["working space"] - int(CPU_SLACK * self.parts["activations"]) - CPU_WORKSPACE
+    def between_layers(self, budget: int) -> int:
+        """What a CPU process may hold where little is in flight.
+
+        Memory that is given back must be faulted in again, so a roomy budget lets the heap stray a little.
+        """
+        working = self.parts["working space"]
+        return min(int(CPU_STRAY * self.peak) - working, budget - 2 * working - CPU_WORKSPACE)
 
 
 class Estimator:

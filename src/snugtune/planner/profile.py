@@ -59,6 +59,7 @@ class _StepTracer(Tracer):
         self.parts: dict[str, Part] = defaultdict(Part)
         self.layers: list[str] = []
         self.visible: float | None = None  # the share of all pairs of tokens that attend, where one kernel takes all
+        self.tied: torch.Size | None = None  # the shape of the embedding, if it is trained
         self._enter(ENDS)
 
     def _enter(self, part: str) -> None:
@@ -93,6 +94,8 @@ class _StepTracer(Tracer):
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op is aten._local_scalar_dense.default and args[0].is_meta:  # a branch on a value: take the usual one
             return False if args[0].dtype == torch.bool else 0
+        if op is aten.add.Tensor and self.tied and all(getattr(arg, "shape", None) == self.tied for arg in args[:2]):
+            return args[0]  # autograd sums a tied weight's two gradients in place, except under a tracer
         if op is aten._grouped_mm.default:  # its `meta` kernel insists on bfloat16 and aligned strides
             a, b = args[:2]
             groups = (len(args[2]),) if a.ndim == b.ndim == 2 else ()
@@ -180,6 +183,7 @@ class Profiler:
         network.place(replace(plan, tokens=2**40))
         network.tracer = tracer = _StepTracer(self._outputs)
         network.stack.watch = tracer.watch
+        tracer.tied = network.embedding.weight.shape if network.embedding.weight.requires_grad else None
         self._gradients.clear()
         with tracer, torch.no_grad():
             work()
