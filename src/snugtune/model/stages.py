@@ -101,6 +101,8 @@ class Stage:
         learning = torch.is_grad_enabled()
         if learning and not hidden.requires_grad:
             hidden = hidden.detach().requires_grad_()
+        if learning and not self.index:  # the embedding's gradient comes next, and may be the largest tensor of all
+            hidden.register_hook(lambda _: stack.device.breathe())
         stack.watch(self, hidden, False)
         if learning and self.index < stack.plan.recomputed:
             rest: list[Any] = []

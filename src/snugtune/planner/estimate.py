@@ -43,6 +43,7 @@ class Estimate:
     host: int  # for all the processes of one machine
     seconds: float  # an update
     on_cpu: bool = False
+    burst: int = 0  # the most that one layer, the head or the ends take while they run
 
     @property
     def peak(self) -> int:
@@ -58,8 +59,8 @@ class Estimate:
 
         Memory that is given back must be faulted in again, so a roomy budget lets the heap stray a little.
         """
-        working = self.parts["working space"]
-        return min(int(CPU_STRAY * self.peak) - working, budget - 2 * working - CPU_WORKSPACE)
+        burst = max(self.burst, self.parts["working space"])
+        return min(int(CPU_STRAY * self.peak) - burst, budget - 2 * burst - CPU_WORKSPACE)
 
 
 class Estimator:
@@ -166,7 +167,15 @@ class Estimator:
         if judged:
             host, total = host + (not card.is_cpu) * (judged.host - HOST_PROCESS), total + judged.seconds
         host += (self.group.per_machine - 1) * (host - HOST_SHARED * (not card.is_cpu))
-        return Estimate(plan, phases, parts, host, total + self._sampling_seconds(plan), card.is_cpu)
+        return Estimate(
+            plan,
+            phases,
+            parts,
+            host,
+            total + self._sampling_seconds(plan),
+            card.is_cpu,
+            int(max(peak.max(), head, ends)),
+        )
 
     def _sampling_bytes(self, plan: Plan) -> tuple[int, int]:
         """The cache, and what the passes need beside it."""
