@@ -16,6 +16,7 @@ from snugtune.planner.profile import Profiler
 from snugtune.planner.search import Budget
 from snugtune.planner.tracer import Tracer
 from snugtune.planner.workload import Workload
+from snugtune.spec.abilities import CPU
 from snugtune.spec.cards import Card
 from snugtune.spec.plan import Plan
 from snugtune.spec.sizes import GiB
@@ -63,8 +64,8 @@ def test_the_peak_put_together_from_one_layer_is_that_of_the_whole_real_step(fam
     learner = tiny.learner(tiny_model(family, num_hidden_layers=8), task, **fields)
     shapes = ((150, 60, 40), (100, 50, 20)) if task in ("dpo", "reward") else ((250,), (170,))
     examples = [learner.objective.stand_in(shape) for shape in shapes]
-    cpu = Card("cpu", GiB, (0, 0), 1e11, 1e10, 1e10, 0)
-    estimator = Estimator(Profiler(learner.network.blueprint, (0, 0)), Workload(shapes, 210, 2, 1), cpu)
+    cpu = Card("cpu", GiB, CPU, 1e11, 1e10, 1e10, 0)
+    estimator = Estimator(Profiler(learner.network.blueprint, CPU), Workload(shapes, 210, 2, 1), cpu)
     for rung in (Plan(420, 64), Plan(420, 64, 5), Plan(420, 64, 8), Plan(420, 64, 8, tile=100)):
         learner.runner.follow(rung)
         with Tracer("cpu") as tracer:

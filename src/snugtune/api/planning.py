@@ -17,7 +17,7 @@ from snugtune.planner.planning import Planning
 from snugtune.planner.search import Budget
 from snugtune.planner.workload import Workload
 from snugtune.report.plan import PlanReport
-from snugtune.spec.cards import FP8, Card, card_named
+from snugtune.spec.cards import Card, card_named
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 from snugtune.spec.plan import Plan
@@ -86,7 +86,7 @@ def plan_workload(
 ) -> PlanReport:
     """With no `card`, for this machine and what is free on it now."""
     here = card is None
-    dtype = hardware.dtype_for(job, card or hardware.this_card())
+    dtype = hardware.dtype_for(job, card or hardware.this_card(), source)
     blueprint, note = checked(Blueprint(job, source, dtype, labels, vocabulary, trainable), workload.longest)
     notes = [*notes, *filter(None, [note])]
     if blueprint.kind and job.quantize == "none" and not blueprint.full:
@@ -98,9 +98,9 @@ def plan_workload(
     ):
         import_module("bitsandbytes")
     card = card or hardware.this_card()  # again: on a CPU, what the process holds by now counts
-    if blueprint.kind == "fp8" and not blueprint.full and (card.capability < FP8 or dtype.itemsize != 2):
+    if blueprint.kind == "fp8" and not blueprint.full and (not card.abilities.fp8 or dtype.itemsize != 2):
         chip = "A CPU" if card.is_cpu else f"The {card.name}"
-        why = f"{chip} has no FP8 products" if card.capability < FP8 else "FP8 products need a 16-bit dtype"
+        why = f"{chip} has no FP8 products" if not card.abilities.fp8 else "FP8 products need a 16-bit dtype"
         notes.append(f"{why}, so their rounding is simulated. That saves memory, and takes longer than 16 bits.")
     card = replace(card, context=card.context + group.buffers)
     if here:

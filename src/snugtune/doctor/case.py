@@ -34,7 +34,7 @@ class Machine:
 
     @property
     def half(self) -> str:
-        return "float16" if self.card and not self.card.ampere else "bfloat16"
+        return "float16" if self.card and not self.card.abilities.bfloat16 else "bfloat16"
 
 
 @dataclass

@@ -22,7 +22,7 @@ from snugtune.spec.sizes import show_size
 STATE, RESTART = "state.json", "restart.json"
 # These may differ when a run is resumed: they leave the updates already made as they would have been.
 _FREE = {
-    *("out", "overwrite", "epochs", "max_steps", "memory", "host_memory", "gpu", "gpus", "labels"),
+    *("out", "overwrite", "epochs", "max_steps", "memory", "host_memory", "plain", "gpu", "gpus", "labels"),
     *("eval_every", "save_every", "keep_checkpoints", "keep_best", "report_to"),
     *("data", "eval_data"),  # compared by their content, so the files may move
 }

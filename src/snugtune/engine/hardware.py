@@ -1,6 +1,8 @@
 """The machine at hand: its device, its card, and how much memory is free for this process."""
 
+import os
 import shutil
+import sysconfig
 import time
 from dataclasses import replace
 from functools import cache
@@ -10,10 +12,14 @@ from pathlib import Path
 import psutil
 import torch
 
+from snugtune.model import families
+from snugtune.model.source import Source
 from snugtune.ops.device import Cpu, Cuda, Device, cpu_has_bfloat16
+from snugtune.spec.abilities import CPU, amd, nvidia
 from snugtune.spec.cards import CARDS, Card
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
+from snugtune.spec.kernels import ALL_PLAIN, Kernels
 from snugtune.spec.sizes import MiB
 
 _CGROUPS = (
@@ -23,19 +29,28 @@ _CGROUPS = (
 
 
 def this_card() -> Card:
+    """A card that has not been measured yet is taken to have the rates of the one in the table that is most like it."""
     if not torch.cuda.is_available():
         flops = _cpu_flops()
         Cpu().release()
         # Only the arithmetic is measured. The rest keeps a fixed ratio to it, so that noise never changes the Plan.
-        return Card("cpu", host_memory(), (0, 0), flops, flops / 8, flops / 8, psutil.Process().memory_info().rss)
-    _check_wheel()
-    facts, capability = torch.cuda.get_device_properties(None), torch.cuda.get_device_capability()
-    alike = min(CARDS.values(), key=lambda card: (card.capability != capability, abs(card.memory - facts.total_memory)))
-    return replace(alike, name=facts.name, memory=facts.total_memory, capability=capability)
+        return Card("cpu", host_memory(), CPU, flops, flops / 8, flops / 8, psutil.Process().memory_info().rss)
+    facts = torch.cuda.get_device_properties(None)
+    if torch.version.hip:  # whose version numbers mean nothing that NVIDIA's do
+        abilities = amd(facts.gcnArchName)
+    else:
+        _check_wheel()
+        abilities = nvidia(facts.major, facts.minor)
+    alike = min(CARDS.values(), key=lambda card: (card.abilities != abilities, abs(card.memory - facts.total_memory)))
+    shared_memory = getattr(facts, "shared_memory_per_block_optin", 0) or abilities.shared_memory
+    if triton_obstacle():
+        abilities = replace(abilities, triton=False, triton_matmul=False)
+    abilities = replace(abilities, shared_memory=shared_memory)
+    return replace(alike, name=facts.name, memory=facts.total_memory, abilities=abilities)
 
 
-def device_for(card: Card) -> Device:
-    return Cpu() if card.is_cpu else Cuda(card.context)
+def device_for(card: Card, kernels: Kernels = ALL_PLAIN) -> Device:
+    return Cpu() if card.is_cpu else Cuda(card.abilities, card.context, kernels)
 
 
 def _check_wheel() -> None:
@@ -59,18 +74,27 @@ def _cpu_flops() -> float:
     return 2 * 512**3 / min(times)
 
 
-def dtype_for(job: Job, card: Card) -> torch.dtype:
-    if job.dtype == "bfloat16" and not (card.ampere or card.is_cpu):
+def dtype_for(job: Job, card: Card, source: Source) -> torch.dtype:
+    if job.dtype == "bfloat16" and not (card.abilities.bfloat16 or card.is_cpu):
         raise InputError(f"The {card.name} has no bfloat16. Use dtype: auto, which is float16 with loss scaling there.")
     if job.dtype != "auto":
         return getattr(torch, job.dtype)
     if card.is_cpu:
         return torch.bfloat16 if cpu_has_bfloat16() else torch.float32
-    return torch.bfloat16 if card.ampere else torch.float16
+    if card.abilities.bfloat16:
+        return torch.bfloat16
+    return torch.float32 if source.overflowed or families.overflows_float16(source.config) else torch.float16
 
 
-def can_compile(card: Card) -> bool:
-    return card.ampere and find_spec("triton") is not None and any(map(shutil.which, ("gcc", "cc", "clang")))
+def triton_obstacle() -> str | None:
+    """What this machine lacks for Triton, which builds a small C module for Python before any kernel runs."""
+    if find_spec("triton") is None:
+        return "Triton is not installed (pip install triton)"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "there is no C compiler (install gcc)"
+    if not Path(sysconfig.get_path("include"), "Python.h").is_file():
+        return "Python's headers are missing (install python3-dev)"
+    return None
 
 
 def host_memory() -> int:

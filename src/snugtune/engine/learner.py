@@ -12,6 +12,7 @@ from snugtune.engine.rehearsal import Rehearsal, Shapes
 from snugtune.engine.runner import Runner, added
 from snugtune.objectives.objective import Objective
 from snugtune.spec.errors import TrainingStopped, rows_in_words
+from snugtune.spec.kernels import PLAIN
 from snugtune.spec.plan import Plan
 
 # float16 gradients underflow unless the loss is scaled up first.
@@ -69,14 +70,8 @@ class Learner:
 
     def apply(self, norm: float, rate: float) -> None:
         clip = max(1.0, (norm + 1e-6) / self.job.max_grad_norm) if self.job.max_grad_norm else 1.0
-        work = self.optimizer.begin(self.gradients, rate, self.loss_scale * clip, self.network.plan.kernels)
-
-        def remaining() -> None:
-            while work:
-                work[0]()
-                work.popleft()
-
-        self.runner.retrying(remaining)
+        step = self.optimizer.begin(self.gradients, rate, self.loss_scale * clip)
+        self.runner.retrying(lambda: self.optimizer.finish(step, self.network.kernels.adamw != PLAIN))
         if self.scaled and self.optimizer.steps % GROW_EVERY == 0:
             self.loss_scale = min(2 * self.loss_scale, MOST_SCALE)
 

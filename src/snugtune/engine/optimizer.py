@@ -5,9 +5,10 @@ stochastically on the way back, or most small updates would vanish.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from snugtune.engine.gradients import PIECE, Gradients
 from snugtune.ops.device import Device
+from snugtune.ops.failures import blaming
 from snugtune.ops.kernels import blocks, launch
 from snugtune.ops.rounding import round_stochastically
 from snugtune.ops.shards import local, offset
@@ -35,18 +37,33 @@ def moment_layout(weight: Tensor, job: Job) -> dict[str, tuple[int, torch.dtype]
     return {"first": (size, dtype), "second": (size, dtype)}
 
 
+def is_exact(weight: Tensor, job: Job) -> bool:
+    """Whether it is float32 throughout. torch's fused AdamW steps those, and our kernel or its twin the others."""
+    return weight.dtype == moment_layout(weight, job)["first"][1] == torch.float32
+
+
 def can_shard(weight: Tensor, job: Job, shards: int) -> bool:
     """8-bit moments share a scale by the block, so no block may straddle two processes."""
     whole_blocks = -(-len(weight) // shards) * weight[0].numel() % BYTE_BLOCK == 0
     return whole_blocks or "scale1" not in moment_layout(weight, job)
 
 
+class _Work(NamedTuple):
+    """Weights that are stepped in one go, or one piece of a single weight."""
+
+    indices: list[int]
+    piece: int | None = None
+
+
 @dataclass(frozen=True)
 class Step:
+    """One step of the optimizer, with the work that is still to do."""
+
+    gradients: Gradients
     number: int
     rate: float
     divisor: float  # of the gradient: undoes the loss scale, and clips
-    kernels: bool
+    pending: deque[_Work]
 
 
 class Optimizer:
@@ -56,9 +73,8 @@ class Optimizer:
         self._rounded: list[int] = []
         self._exact: dict[bool, list[int]] = {}  # float32 throughout: the matrices, and the rest
         for index, weight in enumerate(weights.values()):
-            exact = weight.dtype == moment_layout(weight, job)["first"][1] == torch.float32
-            (self._exact.setdefault(weight.ndim > 1, []) if exact else self._rounded).append(index)
-        self._together: dict[bool, list[list[Tensor]]] = {}  # the arguments of the call for each
+            (self._exact.setdefault(weight.ndim > 1, []) if is_exact(weight, job) else self._rounded).append(index)
+        self._together: dict[int, list[list[Tensor]]] = {}  # the arguments of the call for each, by its first index
         self.moments = {
             name: {
                 part: device.empty((size,), dtype, host=on_host).zero_()
@@ -86,29 +102,28 @@ class Optimizer:
                 tensor.data = self.device.moved(tensor, host=on_host)
             self.on_host = on_host
 
-    def begin(
-        self, gradients: Gradients, rate: float, divisor: float, kernels: bool = False
-    ) -> deque[Callable[[], None]]:
-        """The work of one step. Each item allocates before it writes, so one that runs out of memory can be redone."""
+    def begin(self, gradients: Gradients, rate: float, divisor: float) -> Step:
         self.steps += 1
-        return deque(self._work(gradients, Step(self.steps, rate, divisor, kernels)))
+        groups = [*([index] for index in self._rounded), *self._exact.values()]
+        return Step(gradients, self.steps, rate, divisor, deque(map(_Work, groups)))
 
-    def _work(self, gradients: Gradients, step: Step) -> Iterator[Callable[[], None]]:
-        for index in self._rounded:
-            if step.kernels and self._resident(gradients, [index]):
-                yield partial(self._piece, gradients, step, index, 0, 2**40)
+    def finish(self, step: Step, kernel: bool = False) -> None:
+        """Do what is left of `step`. After an error it can be called again, wherever the tensors have moved since:
+        each item of work allocates before it writes, and leaves the queue as soon as it is done."""
+        while step.pending:
+            (indices, piece), rest = step.pending[0], []
+            exact = is_exact(self.weights[self._names[indices[0]]], self.job)
+            if piece is not None:
+                self._piece(step, indices[0], piece, PIECE, kernel and not exact)
+            elif exact and (indices[0] in self._together or self._resident(step.gradients, indices)):
+                self._in_one_call(step, indices)
+            elif not exact and kernel and self._resident(step.gradients, indices):
+                self._piece(step, indices[0], 0, 2**40, True)
             else:
-                yield from self._pieces(gradients, step, [index])
-        for matrices, indices in self._exact.items():
-            if matrices in self._together or self._resident(gradients, indices):
-                yield partial(self._in_one_call, gradients, step, matrices)
-            else:
-                yield from self._pieces(gradients, step, indices)
-
-    def _pieces(self, gradients: Gradients, step: Step, indices: list[int]) -> Iterator[Callable[[], None]]:
-        for index in indices:
-            for number in range(blocks(local(self.weights[self._names[index]]).numel(), PIECE)):
-                yield partial(self._piece, gradients, step, index, number)
+                sizes = {index: local(self.weights[self._names[index]]).numel() for index in indices}
+                rest = [_Work([index], number) for index in indices for number in range(blocks(sizes[index], PIECE))]
+            step.pending.popleft()
+            step.pending.extendleft(reversed(rest))
 
     def _resident(self, gradients: Gradients, indices: list[int]) -> bool:
         places = {local(self.weights[self._names[index]]).device for index in indices}
@@ -121,24 +136,19 @@ class Optimizer:
     def _decay(self, index: int) -> float:
         return self.job.weight_decay if self.weights[self._names[index]].ndim > 1 else 0.0
 
-    def _in_one_call(self, gradients: Gradients, step: Step, matrices: bool) -> None:
-        indices = self._exact[matrices]
-        if matrices not in self._together:
-            if not self._resident(gradients, indices):  # a smaller Plan has moved them since `begin`
-                for work in self._pieces(gradients, step, indices):
-                    work()
-                return
+    def _in_one_call(self, step: Step, indices: list[int]) -> None:
+        if indices[0] not in self._together:
             names = [self._names[index] for index in indices]
-            self._together[matrices] = [
+            self._together[indices[0]] = [
                 [local(self.weights[name]).view(-1) for name in names],
-                [gradients.sums[index].view(-1) for index in indices],
+                [step.gradients.sums[index].view(-1) for index in indices],
                 *([self.moments[name][part] for name in names] for part in ("first", "second")),
             ]
-        weights, grads, firsts, seconds = self._together[matrices]
+        weights, grads, firsts, seconds = self._together[indices[0]]
         self._adamw(weights, grads, firsts, seconds, step, self._decay(indices[0]))
 
-    def _piece(self, gradients: Gradients, step: Step, index: int, number: int, length: int = PIECE) -> None:
-        name = self._names[index]
+    def _piece(self, step: Step, index: int, number: int, length: int, kernel: bool) -> None:
+        name, gradients = self._names[index], step.gradients
 
         def part(tensor: Tensor, size: int = length) -> Tensor:
             return local(tensor).view(-1)[number * size : (number + 1) * size]
@@ -148,7 +158,7 @@ class Optimizer:
 
         homes = [part(self.weights[name])]
         homes += [part(t, length // BYTE_BLOCK if "scale" in key else length) for key, t in self.moments[name].items()]
-        if step.kernels:
+        if kernel:
             start = offset(self.weights[name]) + number * length
             self._in_one_pass(homes, part(gradients.sums[index]), step, index, start)
             return
@@ -168,6 +178,7 @@ class Optimizer:
             home.copy_(value, non_blocking=True)
         self.device.breathe()
 
+    @blaming("adamw")
     def _in_one_pass(self, homes: list[Tensor], grad: Tensor, step: Step, index: int, start: int) -> None:
         grad, weight, *state = (tensor.to(self.device.torch, non_blocking=True) for tensor in (grad, *homes))
         coded = len(state) == 4

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from snugtune.data.pack import Pack
-from snugtune.ops.attention import Attention, Forest
+from snugtune.ops.attention import Attention, Forest, Masked
 from snugtune.ops.graphs import Recorder, refuse_waiting
 from snugtune.ops.tiles import Tiles
 
@@ -58,8 +58,8 @@ class Captured:
         attentions: dict[int | None, Attention] = {}
         for window in {stage.window for stage in stack.stages}:
             forest = Forest(positions, ends, trees, True, window if window and window < size else None)
-            attentions[window] = self._steady(window, network.attention_over(forest))
-        kinds = [None if isinstance(each, Tiles) else each for each in attentions.values()]
+            attentions[window] = self._steady(window, network.attention_over(forest, captured=True))
+        kinds = [None if isinstance(each, Tiles | Masked) else each for each in attentions.values()]
         key = size, torch.is_grad_enabled(), self.adapted.enabled, self.adapted.training, *kinds
         if key not in self.graphs and len(self.graphs) == MOST_GRAPHS:
             del self.graphs[next(iter(self.graphs))]
@@ -68,9 +68,9 @@ class Captured:
 
     def _steady(self, window: int | None, attention: Attention) -> Attention:
         """Move its table to the place where every graph looks."""
-        if isinstance(attention, Tiles):
+        if isinstance(attention, Tiles | Masked):
             if window not in self.tables:
-                self.tables[window] = self.device.empty((attention.longest_table(self.most),), torch.int32)
+                self.tables[window] = attention.table.new_empty(attention.longest_table(self.most))
             self.tables[window][: len(attention.table)] = attention.table
             attention.table = self.tables[window]
         return attention
@@ -103,7 +103,7 @@ class Captured:
                 backward()
 
         one_layer()  # which compiles kernels, and has libraries make the handles and plans that a capture cannot
-        if not self.graphs and self.device.torch.type == "cuda":
+        if not self.graphs:
             refuse_waiting(one_layer)
         return _Graphs(self.recorder.record(forward), self.recorder.record(backward) if learning else None)
 

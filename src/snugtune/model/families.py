@@ -82,6 +82,11 @@ def logit_shape(config: Any) -> tuple[float, float | None]:
     return scale, getattr(text, "final_logit_softcapping", None)
 
 
+def overflows_float16(config: Any) -> bool:
+    """Whether it is known to. Any other model that does is found out when it runs."""
+    return config.get_text_config().model_type == "gemma3_text"
+
+
 def rotation_switches(config: Any, longest: int) -> bool:
     """Whether positions this long change the rotation of every row in the pass, as LongRoPE's do."""
     text = config.get_text_config()
@@ -178,6 +183,16 @@ def expert_stacks(layer: nn.Module) -> list[tuple[nn.Module, str]]:
         for name, weight in module.named_parameters(recurse=False)
         if weight.ndim == 3
     ]
+
+
+def has_experts(model: nn.Module) -> bool:
+    return any(path.endswith("experts") for path, _ in model.named_modules())
+
+
+def keep_experts_grouped(model: Any) -> None:
+    """Left to choose, transformers copies an expert for each token of a small or captured pass, unplanned."""
+    if getattr(model.config, "_experts_implementation", None) == "auto":
+        model.config._experts_implementation = "grouped_mm"
 
 
 def pooled(config: Any, hidden: Tensor, firsts: Tensor, lengths: list[int]) -> Tensor:

@@ -19,15 +19,16 @@ from snugtune.model.captured import Captured
 from snugtune.model.layer import normed
 from snugtune.model.sharding import Sharding
 from snugtune.model.stages import Attentions, Stack, tile
-from snugtune.ops.attention import Attention, Blocks, Even, Forest
+from snugtune.ops import choice
+from snugtune.ops.attention import Attention, Blocks, Forest
 from snugtune.ops.device import Device
 from snugtune.ops.joined import parts_of
 from snugtune.ops.logprobs import Head, token_logprobs
-from snugtune.ops.plain import LogitShape
+from snugtune.ops.plain import LogitShape, Plain
 from snugtune.ops.shards import local
-from snugtune.ops.tiles import SIZES, Tiles
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import SAMPLING_TASKS
+from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Kernels
 from snugtune.spec.plan import Plan
 
 VALUE_HEAD = "value_head.safetensors"
@@ -44,12 +45,14 @@ class Network:
         self.config = self.model.config
         if blueprint.packed:
             families.use_own_attention(self.model)
+        families.keep_experts_grouped(self.model)
         # A pack has no padding, and looking for some would make the card wait.
         self.model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
         layers = list(self.skeleton.layers)
         windows = [families.window_of(self.config, index) for index in range(len(layers))]
         self.stack = Stack(layers, windows, device, blueprint.fused)
         self.dropouts = families.dropouts(self.config)
+        self.has_experts = families.has_experts(self.model)
         self.embedding = self.model.get_input_embeddings()
         self.value_head = None
         if blueprint.job.task == "ppo" and blueprint.trainable:
@@ -66,6 +69,10 @@ class Network:
     @property
     def plan(self) -> Plan:
         return self.stack.plan
+
+    @property
+    def kernels(self) -> Kernels:
+        return self.device.kernels if self.plan.kernels else ALL_PLAIN
 
     @property
     def shares_prompts(self) -> bool:
@@ -150,8 +157,9 @@ class Network:
         if self.blueprint.fused:
             last = self.model.get_submodule(self.skeleton.prefix.rpartition(".")[0]).norm
             last.forward = partial(normed, last, self.stack.ops)
+        ops = self.stack.ops
         for projection in self.skeleton.projections.values():  # the compiler fuses plain operations by itself
-            projection.ops = self.device.operations(plan.kernels and not plan.compiled)
+            projection.ops = Plain(ops.on_card, ops.multiplies_fp8, ops.upcasts) if plan.compiled else ops
 
     def _look_up_on_host(self, tokens: Tensor) -> Tensor:
         table = self.embedding
@@ -231,16 +239,15 @@ class Network:
 
         return lambda stage: within(stage.window if stage.window and stage.window < longest else None)
 
-    def attention_over(self, forest: Forest) -> Attention:
+    def attention_over(self, forest: Forest, captured: bool = False) -> Attention:
         """The fastest that serves. Only `Blocks` has dropout."""
         size, capped = families.head_size(self.config), bool(families.attention_cap(self.config))
         drops = self.model.training and any("att" in name for name in self.dropouts)
-        if not self.plan.kernels or size is None or size not in SIZES or drops:
+        if drops or not self.plan.kernels:
             return Blocks(forest, self.device, self.blueprint.dtype, capped)
-        length = forest.even_length()
-        if length and self.device.capability == (9, 0) and size <= 128 and not capped:
-            return Even(length, forest.causal)
-        return Tiles(forest, self.device, size)
+        if captured:
+            return choice.captured_attention(forest, self.device, self.blueprint.dtype, size, capped)
+        return choice.attention_over(forest, self.device, self.blueprint.dtype, size, capped, traced=self.plan.compiled)
 
     def run(self, module: nn.Module, tokens: Tensor, positions: Tensor | None, attentions: Attentions) -> Any:
         """Call the model or its backbone on (rows, tokens), each layer attending as `attentions` says."""
@@ -258,12 +265,13 @@ class Network:
         """Whether training passes can be CUDA graphs. Their memory stays taken, which would leave none to sample in."""
         blueprint, size = self.blueprint, families.head_size(self.config)
         adapters_alone = blueprint.trainable and not self.embedding.weight.requires_grad
-        fused = all(stage.fused for stage in self.stack.stages) and size in SIZES
+        attends = choice.can_be_captured(self.device, size, bool(families.attention_cap(self.config)))
+        fused = all(stage.fused for stage in self.stack.stages) and attends and self.device.kernels.graphs != PLAIN
         steady = not families.rotation_switches(self.config, 2**62)  # else it reads the longest position back
         return adapters_alone and fused and steady and blueprint.job.task not in SAMPLING_TASKS
 
     def _outputs(self, module: nn.Module, packed: Pack) -> list[Tensor]:
-        if self.plan.captured and len(packed) <= self.plan.tokens:
+        if self.plan.captured and len(packed) <= self.plan.tokens and not self.embedding.weight.is_meta:
             self._captured = self._captured or Captured(self)
             return [self._captured(packed)[None]]
         tokens = self.device.put(packed.tokens)[None]

@@ -26,6 +26,7 @@ class Source:
     config: Any
     adapter: Path | None = None  # a LoRA adapter that lies on top of them
     record: dict[str, Any] = field(default_factory=dict)
+    overflowed: bool = False  # whether it has been seen to overflow float16
 
     @property
     def folder(self) -> Path:
@@ -64,12 +65,12 @@ def open_source(name: str) -> Source:
     record = read_record(folder)
     if not (folder / ADAPTER_CONFIG).is_file():
         base = str(folder.absolute()) if folder.is_dir() else name
-        return Source(base, read_config(base), None, record)
+        return Source(base, read_config(base), None, record, record.get("overflowed", False))
     base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path", "")
     if not base:
         raise InputError(f"{folder / ADAPTER_CONFIG} does not name its base model. Set base_model_name_or_path.")
     try:
-        return Source(base, read_config(base), folder, record)
+        return Source(base, read_config(base), folder, record, record.get("overflowed", False))
     except InputError as error:
         raise InputError(f"{folder} is an adapter for {base}, which cannot be read.\n{error}") from None
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from snugtune.model.siblings import Product, WeightGradients, add_gradient
-from snugtune.ops.fast import MOST_GATE_RANK, Fast, GateAdapters
-from snugtune.ops.plain import Activation, Norm, Plain, Rotation
+from snugtune.ops.fast import MOST_GATE_RANK
+from snugtune.ops.plain import Activation, GateAdapters, Norm, Plain, Rotation
 
 
 @dataclass
@@ -167,7 +167,7 @@ class Mlp(Step):
     def _in_the_gate(self, low: Tensor | None) -> GateAdapters | None:
         """The adapters, if the gate's kernels can take their products."""
         first, second = self.first.adapter, self.second.adapter
-        if low is None or not (first and second and isinstance(self.ops, Fast)) or first.rate or second.rate:
+        if low is None or not (first and second and self.ops.fuses_lora_gate) or first.rate or second.rate:
             return None
         return GateAdapters(low, first.b, second.a) if first.rank == second.rank <= MOST_GATE_RANK else None
 

@@ -1,14 +1,17 @@
-"""Attention within a pack: no row sees another, and windows and soft caps hold.
+"""Attention within a pack, through torch's own kernels: no row sees another, and windows and soft caps hold.
 
-`Blocks` serves everywhere: it cuts the pack into blocks and gives each to PyTorch's own fused attention. On a recent
-card, `Even` gives rows of one length to cuDNN, and `tiles.Tiles` takes any other pack. Each takes
-(1, heads, tokens, size) and returns (1, tokens, heads, size).
+`Blocks` serves everywhere, and is the twin of the others: it cuts the pack into blocks and gives each to SDPA. `Even`
+gives rows of one length to cuDNN, `Ragged` gives any plain rows to flash attention, and `Masked` suits a CUDA graph.
+Each takes (1, heads, tokens, size) and returns (1, tokens, heads, size). `choice.attention_over` picks one for a pack.
 """
 
+import inspect
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -20,10 +23,12 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from snugtune.ops.device import Device
+from snugtune.ops.failures import blaming
 
 EVEN_LENGTH = 512  # rows whose length is a multiple of this were cut to it, so their shape will come again
 GROUP = 96  # short rows share a masked block of up to this many tokens, to save on calls
 MASKED_BLOCK, CAPPED_BLOCK = 1024, 256  # queries at once where a mask, or the scores themselves, must exist
+MASK_ALIGNMENT = 16  # a card's SDPA copies any mask whose rows are not this many elements apart
 # Not cuDNN's kernel, which builds a plan for each new length.
 _ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -63,6 +68,10 @@ class Forest:
             every &= np.maximum(q_high - low, high - q_low) < self.window
         return some, every
 
+    @property
+    def branched(self) -> bool:
+        return any(len(tree) > 2 for tree in self.trees)
+
     def even_length(self) -> int | None:
         """The length of every row, if they are plain rows of one round length."""
         length = self.trees[0][-1]
@@ -73,6 +82,13 @@ class Forest:
 def _sees(q: Tensor, k: Tensor, positions: Tensor, ends: Tensor, causal: bool, window: int | None) -> Tensor:
     seen = (k <= q) & (q < ends[k]) if causal else ends[q] == ends[k]
     return seen & ((positions[q] - positions[k]).abs() < window) if window else seen
+
+
+def additive(seen: Tensor, dtype: torch.dtype) -> Tensor:
+    """A mask in the form that SDPA takes as it is. From any other, every layer would make and keep its own copy."""
+    keys = seen.shape[-1]
+    room = seen.new_zeros((*seen.shape[:-1], keys + -keys % MASK_ALIGNMENT), dtype=dtype)
+    return room[..., :keys].masked_fill_(~seen, -torch.inf)
 
 
 @dataclass(frozen=True)
@@ -93,6 +109,53 @@ class Even:
         return mixed.transpose(1, 2).flatten(0, 1)[None]
 
 
+class Ragged:
+    """Rows with no shared prompt and no soft cap, through torch's `varlen_attn`."""
+
+    def __init__(self, forest: Forest, device: Device) -> None:
+        bounds = np.array([*(tree[0] for tree in forest.trees), forest.trees[-1][-1]], np.int32)
+        self.bounds, self.longest = device.put(bounds), int(np.diff(bounds).max())
+        reach = forest.window - 1 if forest.window else -1
+        self.window = reach, 0 if forest.causal else reach
+
+    @blaming("row_attention")
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float) -> Tensor:
+        (varlen_attn, has_groups), options = _varlen(), {"scale": scale, "window_size": self.window}
+        q, k, v = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
+        if has_groups:
+            options["enable_gqa"] = True
+        else:
+            k, v = _ungrouped(q, k, v)
+        return varlen_attn(q, k, v, self.bounds, self.bounds, self.longest, self.longest, **options)[None]
+
+
+@cache
+def _varlen() -> tuple[Any, bool]:
+    """The function, and whether it takes grouped heads, which it does not in torch 2.11."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    return varlen_attn, "enable_gqa" in inspect.signature(varlen_attn).parameters
+
+
+class Masked:
+    """The whole pack in one call, whose shape does not depend on the rows. Its work grows with the pack's square."""
+
+    def __init__(self, forest: Forest, device: Device, dtype: torch.dtype) -> None:
+        self.device, places = device, torch.arange(len(forest.ends), device=device.torch)
+        positions, ends = device.put(forest.positions), device.put(forest.ends)
+        seen = _sees(places[:, None], places, positions, ends, forest.causal, forest.window)
+        self.table = additive(seen, dtype).flatten()
+
+    def longest_table(self, tokens: int) -> int:
+        return tokens * tokens
+
+    @sdpa_kernel(_ANY_SHAPE)
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float) -> Tensor:
+        tokens = q.shape[2]
+        mask = self.table[: tokens * tokens].view(tokens, tokens)
+        return fused(q, k, v, mask, False, scale, dropout, self.device).transpose(1, 2)
+
+
 class Blocks:
     def __init__(self, forest: Forest, device: Device, dtype: torch.dtype, capped: bool) -> None:
         self.device, self.causal = device, forest.causal
@@ -107,8 +170,7 @@ class Blocks:
                 self.masks.append(None)
                 continue
             seen = _sees(queries[:, None], _joined(indices, keys, 0), positions, ends, forest.causal, forest.window)
-            # Made additive here, once, or every layer would make and keep its own copy.
-            self.masks.append(torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf))
+            self.masks.append(additive(seen, dtype))
 
     @torch.compiler.disable  # its loop differs from pack to pack
     @sdpa_kernel(_ANY_SHAPE)
@@ -156,9 +218,9 @@ def fused(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, dropout: float, device: Device
 ) -> Tensor:
     """PyTorch's attention, called so that it takes a kernel whose memory grows with the length and not its square."""
-    flash = device.capability >= (8, 0) and mask is None and q.dtype != torch.float32
-    if device.is_card and not flash and k.shape[1] != q.shape[1]:  # the memory-efficient kernel has no groups
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    flash = device.abilities.flash_attention and mask is None and q.dtype != torch.float32
+    if device.is_card and not flash:  # the memory-efficient kernel has no groups
+        k, v = _ungrouped(q, k, v)
     if q.is_meta and (device.is_card or not dropout):
         # `meta` would take the quadratic path, so name a kernel that allocates what the fused ones do.
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -166,6 +228,25 @@ def fused(
     return scaled_dot_product_attention(
         q, k, v, mask, dropout, causal, scale=scale, enable_gqa=k.shape[1] != q.shape[1]
     )
+
+
+def _ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """A head of keys and of values for each head of queries. Heads lie along axis 1."""
+    group = q.shape[1] // k.shape[1]
+    return (k, v) if group == 1 else (k.repeat_interleave(group, 1), v.repeat_interleave(group, 1))
+
+
+def over_cache(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, cap: float | None, device: Device,
+    sdpa: bool,
+) -> Tensor:  # fmt: skip
+    """One decoding step. `queries` is (rows, key heads, group, size), and the cache (rows, key heads, places, size)."""
+    if sdpa and not cap:
+        with blaming("decode_attention") if device.is_card else nullcontext():
+            return fused(queries, keys, values, mask, False, scale, 0.0, device)
+    scores = ((queries * scale) @ keys.mT).float()
+    scores = torch.tanh(scores / cap) * cap if cap else scores
+    return (scores + mask).softmax(-1).to(values.dtype) @ values
 
 
 def _capped(

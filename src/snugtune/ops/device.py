@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 import platform
 import weakref
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,8 @@ from torch import Tensor
 from snugtune.ops.fast import Fast
 from snugtune.ops.group import ALONE
 from snugtune.ops.plain import Plain
-from snugtune.spec.cards import FP8
+from snugtune.spec.abilities import CPU, Abilities
+from snugtune.spec.kernels import ALL_PLAIN, Fallback, Kernels
 from snugtune.spec.sizes import MiB
 
 
@@ -39,18 +41,22 @@ class Transfer:
 class Device:
     """What every device does. As it stands it serves `meta`, where nothing is held or timed."""
 
-    def __init__(self, name: str, capability: tuple[int, int] = (0, 0)) -> None:
+    def __init__(self, name: str, abilities: Abilities = CPU, kernels: Kernels = ALL_PLAIN) -> None:
         self.torch = torch.device(name)
-        self.capability = capability  # (0, 0) for a CPU
+        self.abilities = abilities
+        self.kernels = kernels  # those that a Plan with `kernels` runs
+        self.fallbacks: list[Fallback] = []
         self.group = ALONE
 
     @property
     def is_card(self) -> bool:
-        return self.capability != (0, 0)
+        return self.abilities.card
 
     def operations(self, kernels: bool) -> Plain:
+        if kernels:
+            return Fast.of(self.kernels, self.abilities)
         emulated = (torch.float16, torch.bfloat16)[: 1 if cpu_has_bfloat16() else 2]
-        return (Fast if kernels else Plain)(self.capability >= FP8, () if self.is_card else emulated)
+        return Plain(self.is_card, upcasts=() if self.is_card else emulated)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, *, host: bool = False) -> Tensor:
         """A tensor that lasts, here or in host memory."""
@@ -158,11 +164,13 @@ def _high_water() -> int:
 
 
 class Cuda(Device):
-    def __init__(self, context: int) -> None:
-        super().__init__(f"cuda:{torch.cuda.current_device()}", torch.cuda.get_device_capability())
+    """The current card, NVIDIA's or AMD's. `context` is what the process holds there beside torch's allocator."""
+
+    def __init__(self, abilities: Abilities, context: int, kernels: Kernels = ALL_PLAIN) -> None:
+        super().__init__(f"cuda:{torch.cuda.current_device()}", abilities, kernels)
         self.context = context
-        # Ragged passes fragment fixed segments badly.
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        if _may_expand_segments():  # ragged passes fragment fixed segments badly
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
     @cached_property
     def _side(self) -> torch.cuda.Stream:
@@ -224,6 +232,12 @@ class Cuda(Device):
 
     def peak(self) -> int:
         return torch.cuda.max_memory_reserved() + self.context
+
+
+def _may_expand_segments() -> bool:
+    """Not over the user's own settings, which setting any would reset; nor under WSL, where they can fail to map."""
+    chosen = any(os.environ.get(f"PYTORCH_{maker}ALLOC_CONF") for maker in ("", "CUDA_", "HIP_"))
+    return not chosen and psutil.LINUX and "microsoft" not in platform.release().lower()
 
 
 def _unpin(address: int, pages: mmap.mmap) -> None:

@@ -1,40 +1,72 @@
-"""The operations of `plain.Plain` as Triton kernels, for 16-bit tensors on Ampere and newer cards."""
+"""The operations of `plain.Plain` through the kernels that were chosen for a card."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import wraps
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from snugtune.ops import fp8, quantized
+from snugtune.ops import fp8, quantized, tilings
+from snugtune.ops.failures import blaming
 from snugtune.ops.kernels import blocks, launch, padded
-from snugtune.ops.plain import Activation, Coded, Dropout, Frozen, LogitShape, Norm, Plain, Rotation
+from snugtune.ops.plain import (
+    Activation,
+    Coded,
+    Dropout,
+    Frozen,
+    GateAdapters,
+    GateGradients,
+    LogitShape,
+    Norm,
+    Plain,
+    Rotation,
+)
+from snugtune.spec.abilities import CPU, Abilities
+from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Kernels
 
 MOST_GATE_RANK = 32  # past this, the gate's kernels would run out of registers
 NORM_ROWS = 8  # that share one partial sum of a trained norm's gradient
 PROGRAMS = 1024  # enough to keep any card busy
-# Rows and columns of a tile, warps, stages
-GATE, GATE_BACKWARD, WIDEN = (64, 64, 4, 2), (64, 64, 4, 2), (64, 128, 4, 1)
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-class GateAdapters(NamedTuple):
-    """The adapters on both sides of a gate: `low` and `b` of the gate and up projections, and `a` of the down one."""
+def serves(operation: str) -> Callable[[Method], Method]:
+    """The method is this operation's kernel. Where the operation is left plain, its twin runs in its place."""
 
-    low: Tensor
-    b: Tensor
-    a: Tensor
+    def decorate(kernel: Method) -> Method:
+        twin = getattr(Plain, kernel.__name__)
 
+        @wraps(kernel)
+        def chosen(self: "Fast", *arguments: Any, **options: Any) -> Any:
+            if self.kernels[operation] == PLAIN:
+                return twin(self, *arguments, **options)
+            self.calling(operation, kernel.__name__, arguments, options)
+            with blaming(operation):
+                return kernel(self, *arguments, **options)
 
-class GateGradients(NamedTuple):
-    gu: Tensor | Coded
-    low: Tensor
-    b: Tensor
-    a: Tensor
-    down_low: Tensor  # not a gradient: the gate's result times `a`, as in the forward pass
+        return cast(Method, chosen)
+
+    return decorate
 
 
 @dataclass(frozen=True)
 class Fast(Plain):
+    """Each operation goes to its own candidate, so any one of them can be given up without the others."""
+
+    kernels: Kernels = ALL_PLAIN
+    abilities: Abilities = CPU
+
+    @classmethod
+    def of(cls, kernels: Kernels, abilities: Abilities) -> Self:
+        fp8_matmul, lora_gate = kernels.fp8_matmul != PLAIN, kernels.lora_gate != PLAIN
+        return cls(abilities.card, fp8_matmul, fuses_lora_gate=lora_gate, kernels=kernels, abilities=abilities)
+
+    def calling(self, operation: str, method: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        """Called before each kernel. The survey of a job's calls listens here."""
+
+    @serves("norm")
     def norm(
         self, x: Tensor, norm: Norm, add: Tensor | None = None, coded: bool = False
     ) -> tuple[Tensor, Coded | None]:
@@ -42,6 +74,7 @@ class Fast(Plain):
         launch("norms.norm", (len(x),), x, norm.weight, add, out, *(codes or (None, None)), norm.eps, **_row(x, norm))
         return out, codes
 
+    @serves("norm")
     def norm_backward(
         self, grad: Tensor, x: Tensor, norm: Norm, add: Tensor | None = None, again: bool = False
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -52,6 +85,7 @@ class Fast(Plain):
         launch("norms.norm_backward", (groups,), *tensors, len(x), norm.eps, ROWS=rows, **_row(x, norm))
         return out, None if sums is None else sums.sum(0), normed
 
+    @serves("rotary")
     def rotate(self, qkv: Tensor, rotation: Rotation) -> Tensor:
         size, heads = rotation.cos.shape[1], rotation.heads + rotation.keys
         out = qkv.new_empty(len(qkv), heads, size) if rotation.norms else qkv.unflatten(1, (-1, size))[:, :heads]
@@ -59,6 +93,7 @@ class Fast(Plain):
         launch("norms.rotate", (len(qkv),), qkv, out, *weights, rotation.cos, rotation.sin, out.stride(0), **constants)
         return out
 
+    @serves("rotary")
     def rotate_backward(
         self, grads: tuple[Tensor, Tensor, Tensor], qkv: Tensor | None, rotation: Rotation
     ) -> tuple[Tensor, list[Tensor | None]]:
@@ -72,32 +107,36 @@ class Fast(Plain):
         launch("norms.rotate_backward", (tokens,), *tensors, **constants)
         return out, [None if each is None else each.sum(0) for each in sums]
 
+    @serves("gate")
     def gate(self, gu: Tensor, kind: Activation) -> Tensor:
         out = gu.new_empty(len(gu), gu.shape[1] // 2)
-        grid, arguments, constants = _gate_tiles(gu, kind, None, GATE)
+        grid, arguments, constants = _gate_tiles(gu, kind, None, tilings.gate(self.abilities)[self.kernels.gate])
         launch("gates.gate", grid, gu, None, None, None, out, None, None, *arguments, **constants)
         return out
 
+    @serves("gate")
     def gate_backward(self, grad: Tensor, gu: Tensor, kind: Activation) -> Tensor:
-        grid, arguments, constants = _gate_tiles(gu, kind, None, GATE)
+        grid, arguments, constants = _gate_tiles(gu, kind, None, tilings.gate(self.abilities)[self.kernels.gate])
         launch("gates.gate_backward", grid, gu, grad, *[None] * 5, gu, None, grad, None, None, *arguments, **constants)
         return grad
 
+    @serves("lora_gate")
     def adapted_gate(
         self, gu: Tensor, adapters: GateAdapters, kind: Activation, coded: bool
     ) -> tuple[Tensor | Coded, Tensor]:
-        """`gate` for a `gu` that lacks its adapters' term: the result, and the result times `adapters.a`."""
-        grid, arguments, constants = _gate_tiles(gu, kind, adapters, GATE)
+        tiling, _ = tilings.lora_gate(self.abilities, len(adapters.a))[self.kernels.lora_gate]
+        grid, arguments, constants = _gate_tiles(gu, kind, adapters, tiling)
         out, local = self._gate_room(gu, 1, grid[0], coded)
         by_row = gu.new_empty(grid[0], len(gu), len(adapters.a))
         launch("gates.gate", grid, gu, *adapters, out, local, by_row, *arguments, **constants)
         return _levelled(out, local, 1, constants), by_row.sum(0)
 
+    @serves("lora_gate")
     def adapted_gate_backward(
         self, grad: Tensor, d_low: Tensor, gu: Tensor, adapters: GateAdapters, kind: Activation, scales: Tensor | None
     ) -> GateGradients:
-        """`grad` lacks the term `d_low` times `adapters.a`. With FP8 weights' `scales`, the result may be coded."""
-        grid, arguments, constants = _gate_tiles(gu, kind, adapters, GATE_BACKWARD)
+        _, tiling = tilings.lora_gate(self.abilities, len(adapters.a))[self.kernels.lora_gate]
+        grid, arguments, constants = _gate_tiles(gu, kind, adapters, tiling)
         out, local = self._gate_room(gu, 2, grid[0], scales is not None)
         rank, width = adapters.a.shape
         by_row = gu.new_empty(grid[0], len(gu), 3 * rank)
@@ -115,18 +154,26 @@ class Fast(Plain):
             return gu.new_empty(shape, dtype=fp8.DTYPE), gu.new_empty(len(gu), halves * tiles, dtype=torch.float32)
         return gu if halves == 2 else gu.new_empty(shape), None
 
-    def narrow(self, x: Tensor, a: Tensor, dropout: Dropout | None) -> Tensor:
-        return _narrow_dropped(x, a, dropout, self.salt, False) if dropout else super().narrow(x, a, dropout)
+    @serves("dropout")
+    def dropped(self, x: Tensor, dropout: Dropout, mask: int) -> Tensor:
+        out, width = torch.empty_like(x), x.shape[1]
+        block = min(2048, padded(width))
+        arguments = x, out, dropout.seed + mask, self.salt, dropout.rate
+        launch("thin.drop", (len(x), blocks(width, block)), *arguments, WIDTH=width, BLOCK=block)
+        return out
 
-    def narrow_backward(self, grad: Tensor, x: Tensor, dropout: Dropout | None) -> Tensor:
-        return (
-            _narrow_dropped(x, grad, dropout, self.salt, True).T
-            if dropout
-            else super().narrow_backward(grad, x, dropout)
-        )
+    @serves("lora_down")
+    def narrow_dropped(self, x: Tensor, a: Tensor, dropout: Dropout) -> Tensor:
+        return _narrow_dropped(x, a, dropout, self.salt, False)
 
+    @serves("lora_down")
+    def narrow_dropped_backward(self, grad: Tensor, x: Tensor, dropout: Dropout) -> Tensor:
+        return _narrow_dropped(x, grad, dropout, self.salt, True).T
+
+    @serves("lora_up")
     def widen(self, y: Tensor, low: Tensor, up: Tensor, add: Tensor | None, dropout: Dropout | None) -> Tensor:
-        (rows, columns, warps, stages), (rate, seed, masks) = WIDEN, dropout or (0.0, 0, 1)
+        rows, columns, warps, stages = tilings.lora_up(self.abilities)[self.kernels.lora_up]
+        rate, seed, masks = dropout or (0.0, 0, 1)
         rank, stride = len(up) // masks, 0 if add is None or add.ndim == 1 else add.stride(0)
         launch(
             "thin.widen", (blocks(len(y), rows) * blocks(y.shape[1], columns),), y, low, up, add, stride, *up.stride(),
@@ -136,27 +183,33 @@ class Fast(Plain):
         )  # fmt: skip
         return y
 
+    @serves("unpack")
     def unpacked(self, weight: Frozen, user: Tensor) -> Tensor:
         if weight.shape[0] * weight.shape[1] % quantized.BLOCK:
-            return super().unpacked(weight, user)
+            return Plain.unpacked(self, weight, user)
         codes, scales = weight.values.view(torch.uint8), weight.scales
         out, table = user.new_empty(weight.shape), quantized.four_bit_values(weight.kind, user.device)
         launch("codes.unpack", (blocks(len(scales), 64),), codes, scales, table, out, out.numel(), BLOCKS=64)
         return out
 
+    @serves("fp8_codes")
     def coded(self, x: Tensor, weights: Tensor | None = None) -> Coded:
-        if not self.multiplies_fp8:  # Triton has no e4m3 on such a card
-            return super().coded(x, weights)
         codes = _room(x)
         launch("codes.quantize", (len(x),), x, weights, *codes, WIDTH=x.shape[1], BLOCK=min(2048, padded(x.shape[1])))
         return codes
 
+    @serves("fp8_codes")
     def transposed(self, codes: Tensor) -> Tensor:
         height, width = codes.shape
         out = codes.new_empty(width, height)
         launch("codes.transpose", (blocks(height, 128), blocks(width, 128)), codes, out, height, width, SIDE=128)
         return out
 
+    @serves("fp8_matmul")
+    def fp8_product(self, x: Coded, codes: Tensor, scales: Tensor, dtype: torch.dtype, backward: bool) -> Tensor:
+        return Plain.fp8_product(self, x, codes, scales, dtype, backward)  # which `multiplies_fp8` sends to the card's
+
+    @serves("logprobs")
     def logprobs(
         self, product: Tensor, targets: Tensor, shape: LogitShape, entropy: bool, slopes: bool
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -164,7 +217,7 @@ class Fast(Plain):
         spreads, numbers = torch.empty_like(logps) if entropy else None, (x and float(x) for x in shape)
         launch(
             "logprobs.terms", (len(product),), product, targets, logps, spreads, *numbers,
-            SLOPES=slopes, WIDTH=width, BLOCK=min(16384, padded(width)), num_warps=16,
+            SLOPES=slopes, WIDTH=width, STRIDE=product.stride(0), BLOCK=min(16384, padded(width)), num_warps=16,
         )  # fmt: skip
         return logps, spreads, product if slopes else None
 
@@ -191,7 +244,7 @@ def _span(size: int, step: int, across: int) -> int:
 
 
 def _gate_tiles(
-    gu: Tensor, kind: Activation, adapters: GateAdapters | None, tile: tuple[int, ...]
+    gu: Tensor, kind: Activation, adapters: GateAdapters | None, tile: tilings.Tiling
 ) -> tuple[tuple[int, int], tuple[int, int], dict[str, Any]]:
     (rows, columns, warps, stages), width, rank = tile, gu.shape[1] // 2, len(adapters.a) if adapters else 0
     span = _span(len(gu), rows, blocks(width, columns)) if adapters else rows

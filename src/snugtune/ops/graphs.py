@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import torch
 
+from snugtune.ops.failures import is_out_of_memory
 from snugtune.spec.errors import first_line
 
 T = TypeVar("T")
@@ -57,9 +58,9 @@ class Recorder:
                 graph.capture_begin(self.pool, capture_error_mode="relaxed")
                 ending.callback(graph.capture_end)
                 output = step()
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
             raise CaptureFailed(first_line(error)) from error
 
         def replay() -> T:

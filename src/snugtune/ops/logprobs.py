@@ -9,6 +9,8 @@ from torch import Tensor
 
 from snugtune.ops.plain import LogitShape, Plain
 
+ALIGNMENT = 16  # a card's fastest matmuls need sides, and distances between rows, that are multiples of this
+
 
 @dataclass(frozen=True)
 class Head:
@@ -24,8 +26,28 @@ class Head:
     def _product(self, hidden: Tensor) -> Tensor:
         if self.weight is None:
             return hidden.clone()
-        product = self.ops.product(hidden, self.weight.T)
+        parts, vocabulary = _aligned_parts(self.weight, self.ops), len(self.weight)
+        if len(parts) == 1:
+            product = self.ops.product(hidden, self.weight.T)
+        else:
+            product = hidden.new_empty(len(hidden), vocabulary + -vocabulary % ALIGNMENT)[:, :vocabulary]
+            for part in parts:
+                torch.mm(hidden.detach(), self.weight[part].detach().T, out=product[:, part])
         return product if self.bias is None else product.add_(self.bias)
+
+
+def _aligned_parts(weight: Tensor, ops: Plain) -> list[slice]:
+    """The vocabulary as its aligned bulk and the few tokens left over, such as added ones. Padding the matrix itself
+    would put tokens that do not exist into the softmax."""
+    bulk = len(weight) - len(weight) % ALIGNMENT
+    return [slice(bulk), slice(bulk, None)] if ops.on_card and 0 < bulk < len(weight) else [slice(None)]
+
+
+def _hidden_gradient(slopes: Tensor, weight: Tensor, ops: Plain) -> Tensor:
+    """slopes @ weight"""
+    first, *rest = _aligned_parts(weight, ops)
+    total = ops.product(slopes[:, first], weight[first])
+    return ops.product(slopes[:, rest[0]], weight[rest[0]], total) if rest else total
 
 
 def token_logprobs(
@@ -62,7 +84,7 @@ class _Logprobs(torch.autograd.Function):
             if spread is not None:
                 spreads[rows] = spread
             if ahead:
-                kept[rows] = slopes if weight is None else ops.product(slopes, weight)
+                kept[rows] = slopes if weight is None else _hidden_gradient(slopes, weight, ops)
             del slopes
         ctx.save_for_backward(kept, weight, bias)
         ctx.ops, ctx.chunks = ops, None if ahead else chunks
@@ -78,8 +100,9 @@ class _Logprobs(torch.autograd.Function):
         d_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         for rows, _logp, _spread, slopes in ctx.chunks(kept, True):
             slopes.mul_(grad[rows, None])
-            d_hidden[rows] = ctx.ops.product(slopes, weight)
-            ctx.ops.product(slopes.T, kept[rows], d_weight)
+            d_hidden[rows] = _hidden_gradient(slopes, weight, ctx.ops)
+            for part in _aligned_parts(weight, ctx.ops):
+                ctx.ops.product(slopes[:, part].T, kept[rows], d_weight[part])
             if d_bias is not None:
                 d_bias += slopes.sum(0)
             del slopes

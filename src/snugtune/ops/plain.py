@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import gelu, silu
 
 from snugtune.ops import fp8, quantized
+from snugtune.ops.masks import survivors
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 Coded = tuple[Tensor, Tensor]  # FP8 codes, and a scale for each row
@@ -39,6 +40,22 @@ class Dropout(NamedTuple):
     masks: int
 
 
+class GateAdapters(NamedTuple):
+    """The adapters on both sides of a gate: `low` and `b` of the gate and up projections, and `a` of the down one."""
+
+    low: Tensor
+    b: Tensor
+    a: Tensor
+
+
+class GateGradients(NamedTuple):
+    gu: Tensor | Coded
+    low: Tensor
+    b: Tensor  # (2 * width, rank): without the zeros beside the diagonal
+    a: Tensor
+    down_low: Tensor  # not a gradient: the gate's result times `a`, as in the forward pass
+
+
 class Frozen(NamedTuple):
     """A weight of (outputs, inputs): as it is, or as codes of some `kind` with their scales."""
 
@@ -52,9 +69,11 @@ class Frozen(NamedTuple):
 class Plain:
     """Tensors are (tokens, width)."""
 
+    on_card: bool = False
     multiplies_fp8: bool = False  # else the rounding is simulated
     upcasts: tuple[torch.dtype, ...] = ()  # dtypes that this CPU only emulates, many times more slowly than float32
-    salt: Tensor | None = None  # the kernels add it to dropout's seeds, so that a CUDA graph can draw anew
+    salt: Tensor | None = None  # added to dropout's seeds, so that a CUDA graph can draw anew
+    fuses_lora_gate: bool = False  # whether `adapted_gate` is faster than its parts
 
     def product(self, a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
         """a @ b, added `onto` a tensor if one is given."""
@@ -72,7 +91,8 @@ class Plain:
     ) -> tuple[Tensor, Coded | None]:
         """With `coded`, the result may come in FP8 as well."""
         normed = _unit(x, norm)[0].mul_(norm.weight.float() + norm.offset).to(x.dtype)
-        return normed if add is None else normed.add_(add), None
+        normed = normed if add is None else normed.add_(add)
+        return normed, self.coded(normed) if coded and self.multiplies_fp8 else None
 
     def norm_backward(
         self, grad: Tensor, x: Tensor, norm: Norm, add: Tensor | None = None, again: bool = False
@@ -91,7 +111,7 @@ class Plain:
         both = qkv.unflatten(1, (-1, rotation.cos.shape[1]))[:, : -rotation.keys]
         if rotation.norms:
             parts = zip(both.split([rotation.heads, rotation.keys], 1), rotation.norms, strict=True)
-            both = torch.cat([self.norm(part, norm)[0] for part, norm in parts], 1)
+            both = torch.cat([Plain.norm(self, part, norm)[0] for part, norm in parts], 1)
         return _turn(both, rotation, 1)
 
     def rotate_backward(
@@ -103,7 +123,7 @@ class Plain:
         if rotation.norms and qkv is not None:
             raws = qkv.view(joined.shape).split(counts, 1)
             for part, raw, norm in zip(joined.split(counts, 1), raws, rotation.norms, strict=False):
-                slope, d_weight, _ = self.norm_backward(part, raw, norm)
+                slope, d_weight, _ = Plain.norm_backward(self, part, raw, norm)
                 part.copy_(slope)
                 d_weights.append(d_weight)
         return joined.flatten(1), d_weights
@@ -128,27 +148,54 @@ class Plain:
         up.copy_(slope)
         return grad
 
+    def adapted_gate(
+        self, gu: Tensor, adapters: GateAdapters, kind: Activation, coded: bool
+    ) -> tuple[Tensor | Coded, Tensor]:
+        """`gate` for a `gu` that lacks its adapters' term: the result, and the result times `adapters.a`."""
+        gated = self.gate(self.product(adapters.low, adapters.b.T, gu), kind)
+        return self.coded(gated) if coded and self.multiplies_fp8 else gated, self.product(gated, adapters.a.T)
+
+    def adapted_gate_backward(
+        self, grad: Tensor, d_low: Tensor, gu: Tensor, adapters: GateAdapters, kind: Activation, scales: Tensor | None
+    ) -> GateGradients:
+        """`grad` lacks the term `d_low` times `adapters.a`. With FP8 weights' `scales`, the result may be coded."""
+        low, b, a = adapters
+        gated = self.gate_backward(self.product(d_low, a, grad), self.product(low, b.T, gu), kind)
+        d_gate, d_up = gu.chunk(2, 1)
+        d_b = torch.cat([self.product(d_gate.T, low[:, : len(a)]), self.product(d_up.T, low[:, -len(a) :])])
+        d_gu = self.coded(gu, scales) if scales is not None and self.multiplies_fp8 else gu
+        return GateGradients(d_gu, self.product(gu, b), d_b, self.product(d_low.T, gated), self.product(gated, a.T))
+
     # Adapters
+
+    def dropped(self, x: Tensor, dropout: Dropout, mask: int) -> Tensor:
+        """`x` under one of the dropout's masks."""
+        if self.on_card:
+            return x * survivors(x, dropout.seed + mask, self.salt, dropout.rate)
+        generator = torch.Generator().manual_seed(dropout.seed + mask)  # on a CPU, nearly twice as fast as that hash
+        return torch.empty_like(x).uniform_(generator=generator).ge_(dropout.rate).mul_(x)
 
     def narrow(self, x: Tensor, a: Tensor, dropout: Dropout | None) -> Tensor:
         """x @ a.T"""
-        if not dropout:
-            return self.product(x, a.T)
-        parts = enumerate(a.chunk(dropout.masks))
-        return torch.cat([self.product(_dropped(x, dropout, n), part.T) for n, part in parts], 1)
+        return self.narrow_dropped(x, a, dropout) if dropout else self.product(x, a.T)
 
     def narrow_backward(self, grad: Tensor, x: Tensor, dropout: Dropout | None) -> Tensor:
         """The gradient of `narrow`'s `a`."""
-        if not dropout:
-            return self.product(grad.T, x)
+        return self.narrow_dropped_backward(grad, x, dropout) if dropout else self.product(grad.T, x)
+
+    def narrow_dropped(self, x: Tensor, a: Tensor, dropout: Dropout) -> Tensor:
+        parts = enumerate(a.chunk(dropout.masks))
+        return torch.cat([self.product(self.dropped(x, dropout, n), part.T) for n, part in parts], 1)
+
+    def narrow_dropped_backward(self, grad: Tensor, x: Tensor, dropout: Dropout) -> Tensor:
         parts = enumerate(grad.chunk(dropout.masks, 1))
-        return torch.cat([self.product(part.T, _dropped(x, dropout, n)) for n, part in parts])
+        return torch.cat([self.product(part.T, self.dropped(x, dropout, n)) for n, part in parts])
 
     def widen(self, y: Tensor, low: Tensor, up: Tensor, add: Tensor | None, dropout: Dropout | None) -> Tensor:
         """y += low @ up + add"""
         if dropout:
             for n, (left, right) in enumerate(zip(low.chunk(dropout.masks, 1), up.chunk(dropout.masks), strict=True)):
-                y.add_(_dropped(self.product(left, right), dropout, n))
+                y.add_(self.dropped(self.product(left, right), dropout, n))
         else:
             self.product(low, up, y)
         return y if add is None else y.add_(add)
@@ -162,7 +209,7 @@ class Plain:
         if weight.kind == "fp8" or not isinstance(x, Tensor):
             x = self.coded(x, weight.scales if backward else None) if isinstance(x, Tensor) else x
             codes = weight.values.view(torch.uint8).view(weight.shape)
-            return self._fp8_product(x, codes, weight.scales, dtype, backward)
+            return self.fp8_product(x, codes, weight.scales, dtype, backward)
         dense = self.unpacked(weight, x) if weight.kind else weight.values
         return self.product(x, dense if backward else dense.T, onto)
 
@@ -176,7 +223,7 @@ class Plain:
     def transposed(self, codes: Tensor) -> Tensor:
         return codes.T.contiguous()
 
-    def _fp8_product(self, x: Coded, codes: Tensor, scales: Tensor, dtype: torch.dtype, backward: bool) -> Tensor:
+    def fp8_product(self, x: Coded, codes: Tensor, scales: Tensor, dtype: torch.dtype, backward: bool) -> Tensor:
         """Going `backward`, the weight's `scales` lie along the sum, so `x` was coded with them in it."""
         rows, row_scales = x[0], x[1][:, None]
         if not self.multiplies_fp8 or dtype == torch.float32:
@@ -188,7 +235,8 @@ class Plain:
         if backward:  # the card needs the axis that is summed over to be the contiguous one
             codes, scales = self.transposed(codes), scales.new_ones(codes.shape[1])
         weight = codes.view(fp8.DTYPE).T
-        return torch._scaled_mm(rows, weight, row_scales, scales[None], out_dtype=dtype, use_fast_accum=True)
+        # Fast accumulation keeps fewer bits of the sum, which gradients, being mostly cancellation, cannot spare.
+        return torch._scaled_mm(rows, weight, row_scales, scales[None], out_dtype=dtype, use_fast_accum=not backward)
 
     # The head
 
@@ -245,8 +293,3 @@ def _turn(x: Tensor, rotation: Rotation, direction: int) -> Tensor:
     left.mul_(cos).addcmul_(right, sin, value=-direction)
     right.mul_(cos).addcmul_(before, sin, value=direction)
     return x
-
-
-def _dropped(x: Tensor, dropout: Dropout, mask: int) -> Tensor:
-    generator = torch.Generator("cpu" if x.is_meta else x.device).manual_seed(dropout.seed + mask)
-    return torch.empty_like(x).uniform_(generator=generator).ge_(dropout.rate).mul_(x)

@@ -6,34 +6,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snugtune.ops import tilings
 from snugtune.ops.attention import Forest
 from snugtune.ops.device import Device
-from snugtune.ops.kernels import blocks, launch, padded
+from snugtune.ops.failures import blaming
+from snugtune.ops.kernels import blocks, launch
 
 SIZES = range(16, 257, 8)  # of a head
 BUSY = 512  # programs, below which the keys' gradient is also split by query head
-# By head size, for the forward pass, the queries' gradient and the keys': the tokens that a program owns, the tokens
-# that it visits at a time, warps and stages. The second table fits 99 KiB of shared memory.
-_HOPPER = {
-    64: ((128, 64, 4, 3), (128, 64, 4, 3), (128, 64, 4, 3)),
-    128: ((128, 64, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3)),
-    256: ((128, 32, 8, 3), (128, 32, 8, 2), (64, 32, 8, 2)),
-}
-_OTHERS = {
-    64: ((128, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 2)),
-    128: ((128, 32, 4, 3), (64, 32, 4, 3), (64, 32, 4, 2)),
-    256: ((64, 32, 4, 2), (32, 32, 4, 2), (32, 32, 8, 1)),
-}
-
-
-def _tiling(size: int, hopper: bool) -> tuple[tuple[int, int, int, int], ...]:
-    return (_HOPPER if hopper else _OTHERS)[padded(size, 64)]
 
 
 class Tiles:
     def __init__(self, forest: Forest, device: Device, size: int) -> None:
-        self.causal, self.window, self.hopper = forest.causal, forest.window, device.capability == (9, 0)
-        self.tiling = _tiling(size, self.hopper)
+        self.causal, self.window = forest.causal, forest.window
+        self.tiling = tilings.attention(device.abilities, size)[device.kernels.attention]
+        self._numbers = [number for tiling in self.tiling for number in tiling]  # an operator takes no nested lists
         tokens, counts, visits = len(forest.ends), [], []
         for kernel, (own, other, _, _) in enumerate(self.tiling):
             sides = ([*range(0, tokens, step), tokens] for step in ((other, own) if kernel == 2 else (own, other)))
@@ -52,16 +39,17 @@ class Tiles:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float) -> Tensor:
         rows = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
-        return attend(*rows, self.table, scale, cap, self.window, self.causal, self.hopper)[0][None]
+        return attend(*rows, self.table, scale, cap, self.window, self.causal, self._numbers)[0][None]
 
 
 def _dense(x: Tensor) -> Tensor:
     return x if x.stride()[1:] == (x.shape[2], 1) else x.contiguous()
 
 
+@blaming("attention")
 def _launch(kernel: int, name: str, heads: int, qkv: list[Tensor], tensors: list[Tensor], how: tuple[Any, ...]) -> None:
-    (q, k, v), (table, scale, cap, window, causal, hopper) = qkv, how
-    tokens, tiling = len(q), _tiling(q.shape[2], hopper)
+    (q, k, v), (table, scale, cap, window, causal, numbers) = qkv, how
+    tokens, tiling = len(q), [numbers[start : start + 4] for start in (0, 4, 8)]
     own, other, warps, stages = tiling[kernel]
     lists = 2 * tokens + sum(2 * blocks(tokens, earlier[0]) for earlier in tiling[:kernel])
     launch(
@@ -78,10 +66,10 @@ def _outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 @torch.library.custom_op("snugtune::attend", mutates_args=())
 def attend(
     q: Tensor, k: Tensor, v: Tensor, table: Tensor, scale: float, cap: float | None, window: int | None, causal: bool,
-    hopper: bool,
+    tiling: list[int],
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """On (tokens, heads, size). It also gives each query's log-sum-exp."""
-    outputs, how = _outputs(q), (table, scale, cap, window, causal, hopper)
+    outputs, how = _outputs(q), (table, scale, cap, window, causal, tiling)
     _launch(0, "forward", q.shape[1], [*map(_dense, (q, k, v))], [*outputs], how)
     return outputs
 
@@ -94,10 +82,10 @@ def _gradients(q: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
 @torch.library.custom_op("snugtune::attend_backward", mutates_args=())
 def _attend_backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, normalisers: Tensor, grad: Tensor, table: Tensor, scale: float,
-    cap: float | None, window: int | None, causal: bool, hopper: bool, parts: int,
+    cap: float | None, window: int | None, causal: bool, tiling: list[int], parts: int,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The keys' and values' gradients come with `parts` heads."""
-    (dq, dk, dv), how = _gradients(q, parts), (table, scale, cap, window, causal, hopper)
+    (dq, dk, dv), how = _gradients(q, parts), (table, scale, cap, window, causal, tiling)
     qkv, shared = [*map(_dense, (q, k, v))], [grad.contiguous(), normalisers, torch.empty_like(normalisers)]
     _launch(1, "backward_queries", q.shape[1], qkv, [out, *shared, dq], how)
     _launch(2, "backward_keys", parts, qkv, [*shared, dk, dv], how)
@@ -112,7 +100,7 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     q, k, v, out, normalisers, table = ctx.saved_tensors
     tokens, keys = k.shape[:2]
-    own = _tiling(q.shape[2], ctx.how[-1])[2][0]
+    own = ctx.how[-1][8]
     parts = keys if keys > 1 and isinstance(tokens, int) and keys * tokens >= BUSY * own else q.shape[1]
     dq, dk, dv = _attend_backward(q, k, v, out, normalisers, grad, table, *ctx.how, parts)
     if parts != keys:

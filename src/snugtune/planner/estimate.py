@@ -13,12 +13,13 @@ from snugtune.model.files import SLICE
 from snugtune.model.loading import READERS
 from snugtune.ops.group import ALONE, Group
 from snugtune.planner.generation import Generation
-from snugtune.planner.holdings import holdings, shard_counts
+from snugtune.planner.holdings import holdings, pinned_size, shard_counts
 from snugtune.planner.profile import ELEMENTWISE, Part, Profile, Profiler
 from snugtune.planner.workload import Workload
 from snugtune.rollout.decoder import can_capture
 from snugtune.rollout.judge import judge_plan
 from snugtune.spec.cards import Card
+from snugtune.spec.kernels import PLAIN
 from snugtune.spec.plan import Plan
 from snugtune.spec.sizes import GiB, MiB
 
@@ -88,7 +89,7 @@ class Estimator:
     def _profile(self, plan: Plan, recomputed: bool, learning: bool = True) -> Profile:
         if self.generation and not self.learning:
             return self.generation.prefill(plan.tokens, plan.tile)
-        traced = Plan(0, plan.chunk, self.depth * recomputed, tile=plan.tile, compiled=plan.compiled)
+        traced = replace(plan, tokens=0, recomputed=self.depth * recomputed)
         return self.profiler.profile(self._worst_pass(plan.tokens), traced, learning and self.learning)
 
     def _layer_table(self, plan: Plan, recomputed: bool) -> np.ndarray:
@@ -118,7 +119,8 @@ class Estimator:
         """Without `every_phase`, evaluation is not traced: it is the training pass with nothing kept."""
         card, index, own = self.card, np.arange(self.depth), self.holdings(plan.shards)
         reference = self._remembers * own.replaced
-        shape = Plan(plan.tokens, plan.chunk, tile=plan.tile, compiled=plan.compiled)
+        masked = plan.captured and self.profiler.kernels.attention == PLAIN  # then graphs attend in a way of their own
+        shape = Plan(plan.tokens, plan.chunk, tile=plan.tile, kernels=masked, compiled=plan.compiled, captured=masked)
         modes = {mode: self._layers(shape, mode) for mode in {plan.recomputed > 0, plan.recomputed == self.depth}}
         kept, peak, inputs, *seconds = np.where(index < plan.recomputed, modes.get(True, 0), modes.get(False, 0))
         profile = self._profile(shape, plan.recomputed == self.depth)
@@ -171,10 +173,8 @@ class Estimator:
             phases["evaluate"] = resting + max(forward.head.peak, in_flight + max(p.peak for p in forward.layers))
         parts["working space"] += max(phases.values()) - sum(parts.values())
 
-        # torch's pinned allocator, which holds the layers' inputs, rounds each up to a power of two.
-        parked = sum(
-            1 << (int(size) - 1).bit_length() for size in inputs[offloaded] * max(1, plan.tokens / profile.tokens)
-        )
+        parked = sum(map(pinned_size, inputs[offloaded] * max(1, plan.tokens / profile.tokens)))
+        parked += int(own.pinning[streamed].sum())
         state = own.gradients * plan.host_gradients + own.moments * plan.host_optimizer
         host = max(phases.values()) if card.is_cpu else HOST_PROCESS + hosted + parked + state + reference
         copies = (streamed * own.layers + offloaded * inputs) * (1 + self.learning) / card.link
@@ -214,7 +214,7 @@ class Estimator:
         if not generation:
             return 0.0
         flying = min(plan.sequences, generation.most, workload.answers)
-        graph = generation.packed and can_capture(self.profiler.network.device, plan)
+        graph = generation.packed and can_capture(self.profiler.network, plan)
         busy, launches = self._seconds(generation.work(flying), plan.compiled)
         step = busy + launches * (GRAPH_LAUNCHES if graph else 1.0)
         prefill = generation.prefill(plan.tokens, plan.tile)
@@ -243,7 +243,8 @@ class Estimator:
         each = max(each, own.each_pass) + 0.1 * own.each_pass  # and so does the traffic between shards
         each += 2 * own.gradients * plan.host_gradients / card.link
         each += own.weights / card.bandwidth  # read however empty the pass is
-        step = (own.trained + own.moments) * (2 if self.profiler.exact else 5 if plan.kernels else 16) / card.bandwidth
+        one_pass = self.profiler.kernels.adamw != PLAIN
+        step = (own.trained + own.moments) * (2 if self.profiler.exact else 5 if one_pass else 16) / card.bandwidth
         travelling = 2 * own.moments * plan.host_optimizer + own.gradients * plan.host_gradients
         if plan.host_optimizer or plan.host_gradients:  # a tensor at a time, where one call would do for all
             step += len(self.profiler.trained) * PIECE_LAUNCHES * LAUNCH_SECONDS * (1 + passes * plan.host_gradients)

@@ -23,7 +23,7 @@ class Generation:
         # On the plain path, only the copies of one prompt are sampled together.
         self.most = min(most, max(workload.answers, workload.held_out) if self.packed else workload.copies)
         self.prefill, self._step, self._work = cache(self._prefill), cache(self._trace_step), cache(self._step_work)
-        self._decoder = Decoder(self.network, self.most, workload.longest, False, print)
+        self._decoder = Decoder(self.network, self.most, workload.longest, False)
         self._decoder.graphs = False
         if self.packed:
             profiler.traced(Plan(), lambda: self._decoder.step([0], [0]), 1)  # it makes the cache

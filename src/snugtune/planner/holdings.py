@@ -21,6 +21,7 @@ class Holdings:
 
     weights: int
     layers: np.ndarray  # the part of `weights` that each layer could leave in host memory
+    pinning: np.ndarray  # what the host then holds beyond that
     trained: int
     replaced: int  # the trained weights that are not adapters
     gradients: int
@@ -33,6 +34,11 @@ class Holdings:
     forward: float
     each_pass: float
     each_update: float
+
+
+def pinned_size(size: float) -> int:
+    """torch's pinned allocator, which holds offloaded inputs and FSDP2's shards, rounds up to a power of two."""
+    return 1 << (int(size) - 1).bit_length()
 
 
 def shard_counts(profiler: Profiler, group: Group) -> list[int]:
@@ -59,6 +65,12 @@ def holdings(profiler: Profiler, card: Card, group: Group, shards: int) -> Holdi
         learning = [tensor for tensor in chosen if tensor.requires_grad]
         return sum(t.nbytes for t in chosen), sum(t.nbytes for t in learning), sum(4 * t.numel() for t in learning)
 
+    def rounding(tensors: list[Tensor]) -> int:
+        """As `Sharding` does, it leaves a layer with trained weights unpinned."""
+        chosen = spread.intersection(tensors)
+        sizes = [] if any(tensor.requires_grad for tensor in chosen) else [held([tensor]) for tensor in chosen]
+        return sum(pinned_size(size) - size for size in sizes)
+
     def rate(processes: int) -> float:
         return min(card.peers, BETWEEN_MACHINES) if processes > group.per_machine else card.peers
 
@@ -75,6 +87,7 @@ def holdings(profiler: Profiler, card: Card, group: Group, shards: int) -> Holdi
     return Holdings(
         weights=held(profiler.tensors),
         layers=np.array([held(stage.weights) for stage in profiler.stages]),
+        pinning=np.array([rounding(stage.weights) for stage in profiler.stages]),
         trained=held(trained),
         replaced=held(weight for name, weight in profiler.trained.items() if "lora_" not in name),
         gradients=int(sum(4 * share(weight) * weight.numel() for weight in trained)) + 4 * PIECE * (group.size > 1),

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from snugtune.engine.hardware import can_compile, dtype_for
+from snugtune.engine.hardware import dtype_for
 from snugtune.model.blueprint import Blueprint
+from snugtune.ops.candidates import first_choices
 from snugtune.ops.group import ALONE, Group
 from snugtune.planner.estimate import Estimate, Estimator
 from snugtune.planner.profile import Profiler
@@ -13,8 +14,9 @@ from snugtune.planner.search import Budget, Search
 from snugtune.planner.workload import Workload
 from snugtune.rollout.judge import RewardRun
 from snugtune.rollout.rewards import names_a_run
-from snugtune.spec.cards import FP8, Card
+from snugtune.spec.cards import Card
 from snugtune.spec.errors import InputError
+from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Kernels
 from snugtune.spec.plan import Plan
 
 SHORTEST = 128
@@ -37,29 +39,35 @@ class Planning:
     here: bool = False  # whether `card` is this machine's
     group: Group = ALONE
     rough: bool = False
+    chosen: Kernels | None = None  # by this machine's card, once it has tried them
     _profilers: dict[object, Profiler] = field(default_factory=dict, repr=False, compare=False)
 
     @cached_property
-    def search(self) -> Search:
-        key = (self._abilities, self.blueprint.dtype)
+    def kernels(self) -> Kernels:
+        if self.blueprint.job.plain:
+            return ALL_PLAIN
+        return self.chosen or first_choices(self.card.abilities, self.blueprint.dtype)
+
+    @cached_property
+    def profiler(self) -> Profiler:
+        """Tracing depends on a card only through the kernels that it runs, so cards that are alike share traces."""
+        abilities, kernels = self.card.abilities, self.kernels
+        if self.blueprint.kind != "fp8":
+            kernels = replace(kernels, fp8_matmul=PLAIN, fp8_codes=PLAIN)
+        key = kernels, abilities.card, abilities.flash_attention, abilities.grouped_matmul, self.blueprint.dtype
         if key not in self._profilers:
-            self._profilers[key] = Profiler(self.blueprint, *self._abilities)
-        own = self.workload.dealt(self.group.size)
-        estimator = Estimator(self._profilers[key], own, self.card, self._judge(), self.group)
-        return Search(estimator, self._triton and self.blueprint.packed and not self.blueprint.fused, rough=self.rough)
+            self._profilers[key] = Profiler(self.blueprint, abilities, kernels)
+        return self._profilers[key]
 
-    @property
-    def _triton(self) -> bool:
-        return can_compile(self.card) if self.here else self.card.ampere
+    @cached_property
+    def search(self) -> Search:
+        blueprint, own = self.blueprint, self.workload.dealt(self.group.size)
+        estimator = Estimator(self.profiler, own, self.card, self.judge, self.group)
+        compiles = self.card.abilities.triton_matmul and not blueprint.job.plain
+        return Search(estimator, compiles and blueprint.packed and not blueprint.fused, rough=self.rough)
 
-    @property
-    def _abilities(self) -> tuple[tuple[int, int], bool]:
-        """Tracing depends on a card only through the kernels that it has: the oldest card with the same, and Triton."""
-        capability, fp8 = self.card.capability, [FP8] * (self.blueprint.kind == "fp8")
-        oldest = max(each for each in ((0, 0), (7, 0), (8, 0), *fp8) if each <= capability)
-        return capability if capability == (9, 0) else oldest, self._triton and self.blueprint.dtype.itemsize == 2
-
-    def _judge(self) -> Estimator | None:
+    @cached_property
+    def judge(self) -> Estimator | None:
         blueprint, workload = self.blueprint, self.workload
         if not (workload.new_tokens and names_a_run(blueprint.job.reward)):
             return None
@@ -68,7 +76,7 @@ class Planning:
         job, length = run.blueprint.job.but(task="classify"), min(run.length, workload.longest)
         scoring = replace(run.checked().blueprint, job=job, labels=run.blueprint.labels or ("score",))
         answers = Workload(((length,),) * workload.answers, length, workload.answers, workload.updates)
-        return Estimator(Profiler(scoring, *self._abilities), answers, self.card)
+        return Estimator(Profiler(scoring, self.card.abilities, self.kernels), answers, self.card)
 
     @cached_property
     def best(self) -> Estimate | None:
@@ -79,7 +87,8 @@ class Planning:
         estimator = self.search.estimator
         if (
             earlier
-            and earlier.kernels == estimator.profiler.kernels
+            and earlier.kernels == bool(self.kernels.fast())
+            and (not earlier.captured or estimator.profiler.network.can_capture())
             and (self.search.may_compile or not earlier.compiled)
             and self.budget.allows(estimator(earlier))
         ):
@@ -89,11 +98,11 @@ class Planning:
     def on(self, card: Card) -> "Planning | None":
         """The same job on the whole of another card, if it has the job's dtype."""
         try:
-            blueprint = replace(self.blueprint, dtype=dtype_for(self.blueprint.job, card))
+            blueprint = replace(self.blueprint, dtype=dtype_for(self.blueprint.job, card, self.blueprint.source))
         except InputError:
             return None
         budget = Budget(card.usable, self.budget.host)
-        return replace(self, blueprint=blueprint, card=card, budget=budget, here=False, rough=True)
+        return replace(self, blueprint=blueprint, card=card, budget=budget, here=False, rough=True, chosen=None)
 
     def changes(self) -> list[Change]:
         """Single changes that fit; failing those, the same ones piled up."""
@@ -111,13 +120,15 @@ class Planning:
     def in_fp8(self) -> "Planning | None":
         """The same job with `quantize: fp8`, where that is open to it and the card would gain by it."""
         blueprint = self.blueprint
-        if self.card.capability < FP8 or blueprint.kind or blueprint.full or blueprint.dtype.itemsize != 2:
+        gains = self.card.abilities.fp8 and blueprint.dtype.itemsize == 2 and not blueprint.job.plain
+        if not gains or blueprint.kind or blueprint.full:
             return None
         return self._but(quantize="fp8")
 
     def _but(self, **changes: object) -> "Planning":
         blueprint = replace(self.blueprint, job=self.blueprint.job.but(**changes))
-        return replace(self, blueprint=replace(blueprint, dtype=dtype_for(blueprint.job, self.card)), _profilers={})
+        blueprint = replace(blueprint, dtype=dtype_for(blueprint.job, self.card, blueprint.source))
+        return replace(self, blueprint=blueprint, chosen=None, _profilers={})
 
     def _changed(self) -> Iterator[tuple[str, "Planning"]]:
         job, longest = self.blueprint.job, self.workload.longest

@@ -12,23 +12,25 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from snugtune.data.example import Example
-from snugtune.engine.gradients import Gradients
+from snugtune.engine.gradients import PIECE, Gradients
 from snugtune.engine.optimizer import Optimizer
 from snugtune.engine.runner import Runner
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.network import Network
 from snugtune.model.stages import Stage
 from snugtune.objectives import objective_for
-from snugtune.ops.attention import Attention, Blocks, Forest
+from snugtune.ops.attention import Attention, Blocks, Forest, Masked
 from snugtune.ops.device import Device
 from snugtune.planner.tracer import Tracer
 from snugtune.planner.workload import Shape
+from snugtune.spec.abilities import Abilities
+from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Kernels
 from snugtune.spec.plan import Plan
 
 aten = torch.ops.aten
 ENDS, HEAD = "ends", "head"  # before the first layer, in either direction; after the last
 ELEMENTWISE, PRODUCT, FP8_PRODUCT, ATTENTION, EVEN_ATTENTION, OPAQUE = range(6)
-CUDNN_WORKSPACE = 8  # bytes for each element of the queries, in its backward pass
+ATTENTION_WORKSPACE = 8  # bytes for each element of the queries, in the backward passes of cuDNN and `varlen_attn`
 
 
 @dataclass
@@ -90,7 +92,7 @@ class _StepTracer(Tracer):
 
     def allocated(self, op: Any, tensor: Tensor) -> None:
         part = self.parts[self.part]
-        unseen = CUDNN_WORKSPACE * self._queries * (op is aten._scaled_dot_product_cudnn_attention_backward.default)
+        unseen = ATTENTION_WORKSPACE * self._queries * op.name().endswith(("cudnn_attention_backward", "attn_backward"))
         part.peak = max(part.peak, self.live + unseen - sum(self.held[name] for name in self._earlier))
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -125,7 +127,8 @@ class _StepTracer(Tracer):
             return FP8_PRODUCT, 2.0 * args[0].numel() * args[1].shape[1]
         backward = name.endswith("backward")
         each = 10.0 if backward else 4.0  # for a pair of tokens and an element of a query
-        if name.startswith("attend"):
+        if name.startswith(("attend", "_varlen_attn")):
+            self._queries = args[0].numel()
             return ATTENTION, each * args[0][0].numel() * self.pairs
         if name.startswith("_scaled_dot_product"):
             q, k = args[backward : backward + 2]
@@ -142,9 +145,9 @@ _FREE = {aten._unsafe_view.default, aten.empty.memory_format, aten.empty_like.de
 class _TracedNetwork(Network):
     tracer: _StepTracer
 
-    def attention_over(self, forest: Forest) -> Attention:
-        attention = super().attention_over(forest)
-        if isinstance(attention, Blocks):
+    def attention_over(self, forest: Forest, captured: bool = False) -> Attention:
+        attention = super().attention_over(forest, captured or self.plan.captured)
+        if isinstance(attention, Blocks | Masked):
             return attention
         seen = np.minimum(forest.positions + 1, forest.window or len(forest.ends)) * (2 - forest.causal)
         pairs = float(seen.sum())
@@ -159,9 +162,9 @@ class _TracedNetwork(Network):
 class Profiler:
     """Holds the whole model on `meta`, but runs only one layer of each kind."""
 
-    def __init__(self, blueprint: Blueprint, capability: tuple[int, int], kernels: bool = False) -> None:
+    def __init__(self, blueprint: Blueprint, abilities: Abilities, kernels: Kernels = ALL_PLAIN) -> None:
         self.kernels = kernels
-        self.network = network = _TracedNetwork(blueprint, Device("meta", capability))
+        self.network = network = _TracedNetwork(blueprint, Device("meta", abilities, kernels))
         self.objective = objective_for(network)
         self.trained = network.trained()
         self.tensors, self.unshardable = network.tensors(), network.unshardable()
@@ -196,7 +199,7 @@ class Profiler:
     def traced(self, plan: Plan, work: Callable[[], object], tokens: int) -> Profile:
         """`work` makes one pass through the network."""
         network = self.network
-        network.place(replace(plan, tokens=2**40, kernels=self.kernels))
+        network.place(replace(plan, tokens=2**40, kernels=bool(self.kernels.fast())))
         network.tracer = tracer = _StepTracer(self._outputs)
         network.stack.watch = tracer.watch
         tracer.tied = network.embedding.weight.shape if network.embedding.weight.requires_grad else None
@@ -211,12 +214,14 @@ class Profiler:
         """The temporaries of the optimizer's largest piece."""
         if not self.trained:
             return 0
-        weight = nn.Parameter(torch.empty_like(max(self.trained.values(), key=Tensor.numel)))
+        largest = max(self.trained.values(), key=Tensor.numel)
+        weight = nn.Parameter(largest.new_empty(min(PIECE, largest.numel())))
         device, job = self.network.device, self.network.blueprint.job
         optimizer, gradients = Optimizer({"": weight}, job, device, True), Gradients([weight], device, False)
         with Tracer() as tracer:
-            optimizer.begin(gradients, 0.0, 1.0)[0]()
-        return tracer.peak // (1 + self.kernels)  # the kernel needs only copies of what waits in host memory
+            optimizer.finish(optimizer.begin(gradients, 0.0, 1.0))
+        kernel = self.kernels.adamw != PLAIN and not self.exact
+        return tracer.peak // (1 + kernel)  # the kernel needs only copies of what waits in host memory
 
 
 def _signature(stage: Stage) -> Any:

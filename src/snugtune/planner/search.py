@@ -8,6 +8,7 @@ from typing import Any
 
 from snugtune.planner.estimate import COMPILE_SECONDS, Estimate, Estimator
 from snugtune.planner.generation import MOST_SEQUENCES
+from snugtune.spec.kernels import PLAIN
 from snugtune.spec.plan import Plan
 from snugtune.spec.sizes import MiB
 
@@ -100,10 +101,11 @@ class Search:
     def shapes(self, tokens: int, compiled: bool) -> Iterator[Plan]:
         """Chunks and tiles, from the fastest to the smallest."""
         chunk, small, tile = (256, 64, 256) if self.estimator.card.is_cpu else (1024, 256, 1024)
-        kernels = self.floor.kernels if self.floor else self.estimator.profiler.kernels
+        kernels = bool(self.estimator.profiler.kernels.fast())
+        logprobs = self.estimator.profiler.kernels.logprobs != PLAIN
         plan = Plan(tokens, chunk, kernels=kernels, compiled=compiled)
         if not self.estimator.profiler.network.blueprint.classifier:
-            yield from [replace(plan, chunk=4 * chunk)] * (kernels and tokens > chunk)
+            yield from [replace(plan, chunk=4 * chunk)] * (logprobs and tokens > chunk)
             yield plan
             plan = replace(plan, chunk=small)
         yield plan

@@ -13,7 +13,8 @@ from torch import Tensor
 from snugtune.data.pack import Pack
 from snugtune.model.network import Network
 from snugtune.model.stages import Attentions, Stage
-from snugtune.ops.attention import Attention, fused
+from snugtune.ops.attention import Attention, additive, over_cache
+from snugtune.spec.kernels import PLAIN
 
 
 class Cache:
@@ -60,11 +61,12 @@ class Cache:
         """For one new token in each of the first slots, at `positions`, which are all below `reach`."""
         rows, dtype = len(positions), self.network.blueprint.dtype
         slot = torch.arange(rows, device=positions.device)
+        sdpa = not self.device.is_card or self.network.kernels.decode_attention != PLAIN
 
         @cache
         def routes(places: int) -> tuple[Tensor, Tensor]:
-            ahead = torch.arange(min(places, reach), device=positions.device) > positions[:, None]
-            return positions % places, torch.zeros_like(ahead, dtype=dtype).masked_fill_(ahead, -torch.inf)
+            written = torch.arange(min(places, reach), device=positions.device) <= positions[:, None]
+            return positions % places, additive(written, dtype)
 
         def attend(stage: Stage, call: int, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
             place, mask = routes(self.places(stage))
@@ -74,11 +76,7 @@ class Cache:
             keys, values = (store[:rows, :, : mask.shape[1]] for store in stores)
             # The heads that share keys stand as that many queries, so that the cache is read once and never copied.
             queries, mask = q[0].transpose(0, 1).reshape(rows, k.shape[1], -1, q.shape[3]), mask[:, None, None]
-            if cap:
-                scores = torch.tanh((queries @ keys.mT).float() * (scale / cap)) * cap + mask
-                mixed = scores.softmax(-1).to(dtype) @ values
-            else:
-                mixed = fused(queries, keys, values, mask, False, scale, 0.0, self.device)
+            mixed = over_cache(queries, keys, values, mask, scale, cap, self.device, sdpa)
             return mixed.reshape(1, rows, q.shape[1], -1)
 
         return lambda stage: _Reading(partial(attend, stage))

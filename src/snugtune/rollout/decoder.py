@@ -1,7 +1,7 @@
 """The model's two kinds of pass while sampling: whole prompts, and one more token for each sequence in flight."""
 
 from collections.abc import Callable, Sequence
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -11,34 +11,45 @@ from torch import Tensor
 from snugtune.data.example import Example, Span
 from snugtune.model.layer import Adapters
 from snugtune.model.network import Network
-from snugtune.ops.device import Device
+from snugtune.ops.agreement import mismatch, precision
 from snugtune.ops.graphs import CaptureFailed, Recorder, refuse_waiting
 from snugtune.rollout.cache import Cache
+from snugtune.spec.kernels import PLAIN, KernelFailed
 from snugtune.spec.plan import Plan
 
 Replay = Callable[[], Tensor]
 REACH = 256  # a graph attends over a multiple of this many places
 SPARSEST = 4  # a graph serves until no more than one of this many of its rows is in use
-_CAPTURES: WeakKeyDictionary[Network, bool] = WeakKeyDictionary()  # how its latest capture went
+_CHECKED: WeakSet[Network] = WeakSet()  # those of which a graph has given what the step itself gives
 
 
-def capture(step: Replay, first: bool) -> Replay:
+def capture(step: Replay, check: bool) -> Replay:
     """Record `step`'s kernels as a CUDA graph. `step` must be safe to repeat."""
-    if first:
+    try:
+        if not check:
+            return Recorder().record(step)
         refuse_waiting(step)
-    return Recorder().record(step)
+        expected, replay = step(), Recorder().record(step)
+    except CaptureFailed as failure:
+        raise KernelFailed("decode_graphs", f"this model cannot be captured ({failure})") from failure
+    if fault := mismatch({"its output": replay()}, {"its output": expected}, precision(expected.dtype)):
+        raise KernelFailed("decode_graphs", fault)
+    return replay
 
 
-def can_capture(device: Device, plan: Plan) -> bool:
-    """A graph cannot wait for the host, which streamed layers and an embedding kept there both need."""
-    return device.is_card and not (plan.streamed or plan.host_embeddings or plan.shards > 1)
+def can_capture(network: Network, plan: Plan) -> bool:
+    """A graph cannot wait for the host, as streamed layers, an embedding kept there, and on most cards experts do."""
+    device = network.device
+    grouped = device.abilities.grouped_matmul and network.blueprint.dtype == torch.bfloat16
+    waits = plan.streamed or plan.host_embeddings or plan.shards > 1 or (network.has_experts and not grouped)
+    return plan.kernels and device.kernels.decode_graphs != PLAIN and not waits
 
 
 class Decoder:
-    def __init__(self, network: Network, slots: int, length: int, spare: bool, tell: Callable[[str], None]) -> None:
+    def __init__(self, network: Network, slots: int, length: int, spare: bool) -> None:
         """With `spare`, the cache has one more slot, after those that are decoded."""
-        self.network, self.tell = network, tell
-        self.graphs = can_capture(network.device, network.plan) and _CAPTURES.get(network, True)
+        self.network = network
+        self.graphs = can_capture(network, network.plan)
         self.cache = Cache(network, slots + spare, length)
         self._inputs = torch.zeros(2, slots, dtype=torch.int64, device=network.device.torch)  # tokens, positions
         self._rows = self._reach = 0
@@ -67,12 +78,8 @@ class Decoder:
             self._replay, self._rows = None, min(self._inputs.shape[1], 1 << (rows - 1).bit_length())
             self._reach = -(-(reach + max(REACH // 4, reach // 4)) // REACH) * REACH
         elif self._replay is None:
-            try:
-                self._replay = capture(self._forward, self.network not in _CAPTURES)
-            except CaptureFailed as failure:
-                self.graphs = False
-                self.tell(f"This model cannot be captured as a CUDA graph ({failure}), so sampling is slower.")
-            _CAPTURES[self.network] = self.graphs
+            self._replay = capture(self._forward, self.network not in _CHECKED)
+            _CHECKED.add(self.network)
         return (self._replay or self._forward)()[:rows]
 
     def _forward(self) -> Tensor:

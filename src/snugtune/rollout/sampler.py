@@ -22,9 +22,6 @@ T = TypeVar("T")
 class Retries(Protocol):
     def retrying(self, work: Callable[[], T]) -> T: ...
 
-    @property
-    def tell(self) -> Callable[[str], None]: ...
-
 
 @torch.no_grad()
 def sample(
@@ -66,7 +63,7 @@ def sample(
                 for start in range(0, len(group), network.plan.sequences):
                     _generate(drawer, group[start : start + network.plan.sequences])
         elif alike:
-            _Flight(drawer, list(alike.values()), passes.tell).run()
+            _Flight(drawer, list(alike.values())).run()
 
     passes.retrying(lambda: network.in_step(finish))
     return [draft.answer for draft in drafts if draft.answer]
@@ -75,13 +72,13 @@ def sample(
 class _Flight:
     """The drafts in flight fill the first slots of the cache, with no gaps."""
 
-    def __init__(self, drawer: Drawer, groups: list[list[Draft]], tell: Callable[[str], None]) -> None:
+    def __init__(self, drawer: Drawer, groups: list[list[Draft]]) -> None:
         """The drafts of a group have the same tokens so far."""
         self.drawer, self.network, self.waiting = drawer, drawer.network, deque(groups)
         count = sum(map(len, groups))
         self.slots = min(count, self.network.plan.sequences)
         length = max(len(group[0].prompt) for group in groups) + drawer.sampling.max_new_tokens
-        self.decoder = Decoder(self.network, self.slots, length, count > max(self.slots, len(groups)), tell)
+        self.decoder = Decoder(self.network, self.slots, length, count > max(self.slots, len(groups)))
         self.flying: list[Draft] = []
         # When only part of a group finds room, its prompt waits in the spare slot, and its hidden state here.
         self.spare: Tensor | None = None

@@ -6,6 +6,16 @@ import triton.language as tl
 from snugtune.ops.kernels.common import Number, Pointer, survives
 
 
+@triton.jit(do_not_specialize=["seed"])
+def drop(
+    x: Pointer, out: Pointer, seed: Number, salt: Pointer, rate: Number, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """Dropout alone, for a card that leaves the thin products to its own library."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    value = tl.load(x + row * WIDTH + columns, columns < WIDTH, 0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, tl.where(survives(seed, salt, row, columns, rate), value, 0), columns < WIDTH)
+
+
 @triton.jit(do_not_specialize=["tokens", "seed"])
 def widen(
     y: Pointer, low: Pointer, up: Pointer, add: Pointer, add_stride: Number, up_by_rank: Number, up_by_column: Number,

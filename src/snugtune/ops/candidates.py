@@ -1,0 +1,39 @@
+"""The kernels that may serve each operation on a card, in the order in which they are tried."""
+
+import torch
+
+from snugtune.ops import tilings
+from snugtune.spec.abilities import Abilities
+from snugtune.spec.kernels import OPERATIONS, PLAIN, Kernels
+
+
+def candidates(abilities: Abilities, dtype: torch.dtype) -> dict[str, list[str]]:
+    """A library's kernel comes first, then ours in each tiling, and last the plain twin."""
+    half = dtype.itemsize == 2
+    elementwise, matmul = abilities.triton, abilities.triton and abilities.triton_matmul and half
+    offers = {
+        "fp8_matmul": (abilities.fp8 and half, ["scaled_mm"]),
+        "fp8_codes": (abilities.fp8 and half and elementwise, ["triton"]),
+        "unpack": (elementwise, ["triton"]),
+        "norm": (elementwise, ["triton"]),
+        "rotary": (elementwise, ["triton"]),
+        "gate": (elementwise, tilings.gate(abilities)),
+        "dropout": (elementwise, ["triton"]),
+        "lora_down": (matmul, ["triton"]),
+        "lora_up": (matmul, tilings.lora_up(abilities)),
+        "lora_gate": (matmul, tilings.lora_gate(abilities, 16)),
+        "logprobs": (elementwise, ["triton"]),
+        "adamw": (elementwise, ["triton"]),
+        "attention": (matmul, tilings.attention(abilities, 128)),
+        "row_attention": (abilities.flash_attention and half, ["varlen_attn"]),
+        "even_attention": (abilities.cudnn_attention and half, ["cudnn"]),
+        "decode_attention": (abilities.card, ["sdpa"]),
+        "graphs": (abilities.card, ["graph"]),
+        "decode_graphs": (abilities.card, ["graph"]),
+    }
+    return {name: [*(offers[name][1] if offers[name][0] else ()), PLAIN] for name in OPERATIONS}
+
+
+def first_choices(abilities: Abilities, dtype: torch.dtype) -> Kernels:
+    """What a plan expects of a card that has not been tried."""
+    return Kernels(**{operation: names[0] for operation, names in candidates(abilities, dtype).items()})

@@ -1,0 +1,45 @@
+"""Telling an error that asks for a smaller Plan from one that asks for another kernel."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from snugtune.spec.errors import first_line
+from snugtune.spec.kernels import KernelFailed
+
+# Compilers, and libraries that allocate for themselves, raise a plain RuntimeError. A library that finds no memory
+# for its handle says only that it is not initialised.
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "STATUS_ALLOC_FAILED",
+    "ALLOCATION_FAILED",
+    "STATUS_NOT_INITIALIZED",
+    "miopenStatusAllocFailed",
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY)
+    )
+
+
+def cause_of(error: BaseException) -> str:
+    """One line. Triton's errors quote the kernel's source first, and say what is wrong at the end of the chain."""
+    while type(error).__module__.startswith("triton") and error.__cause__:
+        error = error.__cause__
+    message = str(getattr(error, "error_message", None) or "").strip().partition("\n")[0][:200]
+    return f"{type(error).__name__}: {message or first_line(error)}"
+
+
+@contextmanager
+def blaming(operation: str) -> Iterator[None]:
+    """Any error within, other than running out of memory, is the fault of this operation's kernel."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, KernelFailed) or is_out_of_memory(error):
+            raise
+        raise KernelFailed(operation, f"it failed ({cause_of(error)})") from error
