@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -20,7 +21,10 @@ def scores(runner: Runner, examples: Sequence[Example]) -> list[Tensor]:
     """For each example, a classifier's logits: (its sequences, labels)."""
 
     def each(pack: Pack) -> Sequence[Tensor]:
-        return runner.network.scores(pack).cpu().split([len(example.branches) or 1 for example in pack.examples])
+        logits = runner.network.scores(pack).cpu()
+        if runner.network.blueprint.dtype == torch.float16 and not logits.isfinite().all():
+            raise runner.network.blueprint.not_finite("The model's scores are not finite.")
+        return logits.split([len(example.branches) or 1 for example in pack.examples])
 
     return runner.map(examples, each)
 

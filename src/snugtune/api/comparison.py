@@ -16,6 +16,7 @@ from snugtune.planner.workload import Workload
 from snugtune.report.plan import PlanReport
 from snugtune.rollout.sampler import Sampling
 from snugtune.spec.errors import first_line
+from snugtune.spec.kernels import in_words
 from snugtune.spec.sizes import MiB
 
 ROWS, AMONG = 4, 16  # the shortest of the first rows
@@ -38,7 +39,9 @@ class Comparison:
         """Of the weights as they stand. There are fewer than rows where memory is short."""
         if not self.examples:
             return []
-        runner, plan = Runner(self.network), self.network.plan  # it has no smaller Plan: the run's must stay as it is
+        # It has no smaller Plan: the run's must stay as it is.
+        runner, plan, fallbacks = Runner(self.network), self.network.plan, self.network.device.fallbacks
+        known = len(fallbacks)
         runner.follow(replace(plan, compiled=False, captured=False))  # so little work would not repay either
         try:
             return self._scored(runner) if self.network.blueprint.classifier else self._generated(runner)
@@ -46,7 +49,9 @@ class Comparison:
             say(f"There are no answers to compare before and after: {first_line(error)}")
             return []
         finally:
-            runner.follow(plan)
+            if fallbacks[known:]:
+                say(in_words(fallbacks[known:]))
+            runner.follow(replace(plan, captured=plan.captured and self.network.can_capture()))
             self.network.device.release()
 
     def _scored(self, runner: Runner) -> list[str]:

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from snugtune.api.loading import loaded, within_budget
+from snugtune.api.loading import Ladder, device_for, goes_on_in_float32, loaded, rehearse_for_use, within_budget
 from snugtune.api.trained import Trained
 from snugtune.data.dataset import Data, Split
 from snugtune.data.example import Example
-from snugtune.engine import hardware
 from snugtune.engine.loop import in_batches
 from snugtune.model.adapter import Adapter
 from snugtune.model.loading import restore
@@ -21,7 +20,7 @@ from snugtune.ops.device import Device
 from snugtune.planner.workload import Workload
 from snugtune.report.plan import PlanReport
 from snugtune.report.progress import Display
-from snugtune.spec.errors import InputError
+from snugtune.spec.errors import InputError, Overflowed
 from snugtune.spec.job import PYTHON_OBJECT, Job
 
 _ENDLESS = 10**9  # updates: a stream must state a number, and no row is to be left out of the plan
@@ -36,15 +35,25 @@ def evaluate(trained: Trained, rows: Any, job: Job) -> dict[str, Any]:
     rows_in_all = split.rows or 1
     updates = ceil(rows_in_all / (job.batch_size or 1) / 3)  # with no backward pass, three batches are an update's work
     workload = replace(Workload.of(data), batches=(), updates=updates, copies=1, held_out=rows_in_all)
-    # PPO is evaluated as GRPO is, by the reward of one answer a prompt, and so needs no value head.
-    report = trained.plan(job.but(tune="lora", task="grpo" if job.task == "ppo" else job.task), workload)
     display = Display()
-    for note in (*(data.notes if rows is not None else ()), *report.notes):
+    for note in data.notes if rows is not None else ():
         display.say(note)
-    device = hardware.device_for(report.planning.card)
-    with within_budget(report, device):
-        metrics = _measure(trained, job, start, split, report, device, display)
-    return {"loss": metrics["loss"]} | metrics | {"rows": split.rows}
+    while True:
+        # PPO is evaluated as GRPO is, by the reward of one answer a prompt, and so needs no value head.
+        report = trained.plan(
+            job.but(tune="lora", task="grpo" if job.task == "ppo" else job.task), workload, display.say
+        )
+        for note in report.notes:
+            display.say(note)
+        device = device_for(report.planning)
+        try:
+            with within_budget(report, device):
+                metrics = _measure(trained, job, start, split, report, device, display)
+            return {"loss": metrics["loss"]} | metrics | {"rows": split.rows}
+        except Overflowed:
+            if not goes_on_in_float32(job, display.say):
+                raise
+        trained = trained.overflowed()
 
 
 def _measure(
@@ -52,14 +61,16 @@ def _measure(
 ) -> dict[str, Any]:
     # DPO's loss has a reference, so it retraces the run: the starting weights first, then the trained ones over them.
     retraced = replace(report.planning.blueprint, job=job, source=start, trainable=True) if start else None
-    runner = loaded(report, device, display.say, retraced)
+    runner = loaded(Ladder(report.planning, device), report.estimate.plan, display.say, retraced)
+    rehearse_for_use(runner, report.planning.workload)
     network = runner.network
     network.tokenizer, network.end_tokens = trained.tokenizer, trained.end_tokens
     objective = objective_for(network)
+    runner.movers.append(objective.place)
     if retraced:
         with display.counting("The starting model:", split.rows or 1) as count:
             objective.begin(_counted(in_batches(split), count), runner)
-        restore(network, trained.folder)
+        runner.retrying(lambda: restore(network, trained.folder))
     with display.counting("Evaluated", split.rows or 1) as count:
         return runner.evaluate(objective, in_batches(split), count)
 

@@ -8,13 +8,17 @@ from dataclasses import replace
 from functools import partial
 
 from snugtune.engine import hardware
+from snugtune.engine.rehearsal import Rehearsal
 from snugtune.engine.runner import Runner
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.loading import load
 from snugtune.model.network import Network
+from snugtune.objectives.objective import Objective
 from snugtune.ops.device import Device
 from snugtune.planner.planning import Planning
+from snugtune.planner.workload import Workload
 from snugtune.report.plan import PlanReport
+from snugtune.spec.job import Job
 from snugtune.spec.plan import Plan
 
 
@@ -31,16 +35,69 @@ def within_budget(report: PlanReport, device: Device) -> Iterator[None]:
             gc.collect()
 
 
-def loaded(
-    report: PlanReport, device: Device, say: Callable[[str], None], blueprint: Blueprint | None = None
-) -> Runner:
+def device_for(planning: Planning) -> Device:
+    """With the kernels that the Plan counts on."""
+    device = hardware.device_for(planning.card, planning.kernels)
+    device.fallbacks += planning.fallbacks
+    return device
+
+
+class Ladder:
+    """Plans for a model that is already running, from what is known by now: the kernels that remain, the memory that
+    is free, and what the hard pass took."""
+
+    def __init__(self, planning: Planning, device: Device) -> None:
+        self._planning, self.device = planning, device
+
+    @property
+    def planning(self) -> Planning:
+        if self._planning.kernels != self.device.kernels:
+            self._planning = replace(self._planning, chosen=self.device.kernels)
+        return self._planning
+
+    def runner(self, network: Network, say: Callable[[str], None]) -> Runner:
+        return Runner(network, self.smaller, say, lambda plan: self.planning.refitted(plan))
+
+    def smaller(self, plan: Plan) -> Plan | None:
+        planning = self.planning
+        free = min(planning.budget.card, hardware.card_memory(planning.card))
+        found = planning.search.below(plan, replace(planning.budget, card=free))
+        return found.plan if found else None
+
+    def corrected(self, plan: Plan, may_speed_up: bool) -> Plan:
+        """Once the hard pass of `plan` has run. All processes take the correction of the one that needed most."""
+        own = self.planning.search.estimator.correction_for(plan, *self.device.measured())
+        correction = max(self.device.group.gather(own))
+        if correction != self.planning.correction:
+            self._planning = replace(self.planning, correction=correction)
+        return self.planning.refitted(plan, may_speed_up and correction < 0)
+
+    def replanned(self, workload: Workload) -> Planning:
+        """For other work by the same model."""
+        self._planning = replace(self.planning, workload=workload)
+        return self._planning
+
+
+def loaded(ladder: Ladder, plan: Plan, say: Callable[[str], None], blueprint: Blueprint | None = None) -> Runner:
     """The planned model, or another `blueprint` of the same size, with its weights and under the safety net."""
-    network = Network(blueprint or report.planning.blueprint, device)
-    load(network, report.estimate.plan)
-    return Runner(network, partial(smaller, report.planning), say)
+    network = Network(blueprint or ladder.planning.blueprint, ladder.device)
+    runner = ladder.runner(network, say)
+    # Until the weights are in, following a Plan means loading them where it wants them.
+    movers, runner.movers = runner.movers, [partial(load, network)]
+    runner.change_to(plan)
+    runner.movers = movers
+    return runner
 
 
-def smaller(planning: Planning, plan: Plan) -> Plan | None:
-    free = min(planning.budget.card, hardware.card_memory(planning.card))
-    found = planning.search.below(plan, replace(planning.budget, card=free))
-    return found.plan if found else None
+def rehearse_for_use(runner: Runner, workload: Workload) -> None:
+    """Check the fast paths of a model that is only evaluated or asked."""
+    if runner.network.device.is_card:
+        prompts = replace(workload, new_tokens=0)
+        Rehearsal(runner, Objective(runner.network)).check(prompts.worst_pass)
+
+
+def goes_on_in_float32(job: Job, say: Callable[[str], None]) -> bool:
+    """After an `Overflowed`. A dtype that the user chose is never changed."""
+    if job.dtype == "auto":
+        say("This model overflows float16, so it is loaded again in float32.")
+    return job.dtype == "auto"

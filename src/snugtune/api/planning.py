@@ -1,10 +1,13 @@
 """`snugtune plan`, and the same planning for `train`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
+from typing import Any
 
 import torch
 
+from snugtune.api.card import this_card, tuned
 from snugtune.api.launch import processes_for
 from snugtune.api.setup import Inputs, open_inputs
 from snugtune.engine import hardware
@@ -20,6 +23,7 @@ from snugtune.report.plan import PlanReport
 from snugtune.spec.cards import Card, card_named
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
+from snugtune.spec.kernels import Fallback
 from snugtune.spec.plan import Plan
 
 CARDS_A_MACHINE = 8  # assumed when planning for more
@@ -54,9 +58,7 @@ def plan(job: Job) -> PlanReport:
     return plan_workload(job, source, workload, card, labels=labels, vocabulary=vocabulary, notes=notes, group=group)
 
 
-def plan_inputs(
-    inputs: Inputs, card: Card | None = None, earlier: Plan | None = None, group: Group = ALONE
-) -> PlanReport:
+def plan_inputs(inputs: Inputs, card: Card | None = None, **options: Any) -> PlanReport:
     data = inputs.data
     return plan_workload(
         data.job,
@@ -66,8 +68,7 @@ def plan_inputs(
         labels=data.labels,
         vocabulary=len(inputs.tokenizer),
         notes=data.notes,
-        earlier=earlier,
-        group=group,
+        **options,
     )
 
 
@@ -83,12 +84,23 @@ def plan_workload(
     earlier: Plan | None = None,
     trainable: bool = True,
     group: Group = ALONE,
+    saved: dict[str, Any] | None = None,
+    say: Callable[[str], None] | None = None,
 ) -> PlanReport:
-    """With no `card`, for this machine and what is free on it now."""
+    """With no `card`, for this machine and what is free on it now.
+
+    `say` is given where the job is about to run, and the card then first tries its kernels; see `card.tuned`.
+    """
     here = card is None
-    dtype = hardware.dtype_for(job, card or hardware.this_card(), source)
+    dtype = hardware.dtype_for(job, card or this_card(), source)
     blueprint, note = checked(Blueprint(job, source, dtype, labels, vocabulary, trainable), workload.longest)
     notes = [*notes, *filter(None, [note])]
+    path = "transformers' own layer, packed" if blueprint.packed else "transformers' own layer, a row at a time"
+    fallbacks = (Fallback("layer", "fused" if blueprint.packed else "packed", note, path),) if note else ()
+    if job.dtype == "auto" and dtype == torch.float32 and (card.abilities.card if card else torch.cuda.is_available()):
+        notes.append(
+            "This model overflows float16 and the card has no bfloat16, so it runs in float32, which is slower."
+        )
     if blueprint.kind and job.quantize == "none" and not blueprint.full:
         notes.append(f"The frozen weights stay in {blueprint.kind}, as {job.model} has them.")
     if (
@@ -97,7 +109,7 @@ def plan_workload(
         and (blueprint.kind not in (None, "fp8") or job.optimizer == "adamw_8bit")
     ):
         import_module("bitsandbytes")
-    card = card or hardware.this_card()  # again: on a CPU, what the process holds by now counts
+    card = card or this_card()  # again: on a CPU, what the process holds by now counts
     if blueprint.kind == "fp8" and not blueprint.full and (not card.abilities.fp8 or dtype.itemsize != 2):
         chip = "A CPU" if card.is_cpu else f"The {card.name}"
         why = f"{chip} has no FP8 products" if not card.abilities.fp8 else "FP8 products need a 16-bit dtype"
@@ -111,6 +123,10 @@ def plan_workload(
     budget = Budget(min(memory, host // group.per_machine) if card.is_cpu else int(memory), int(host))
     if group.joined:  # all follow one Plan, so it must fit the one that has least
         budget = Budget(min(group.gather(budget.card)), min(group.gather(budget.host)))
-    planning = Planning(blueprint, workload, card, budget, here, group)
+    planning = Planning(blueprint, workload, card, budget, here, group, fallbacks=fallbacks)
+    if here and not card.is_cpu and not job.plain:
+        if obstacle := hardware.triton_obstacle():
+            notes.append(f"snugtune's own kernels cannot run here, since {obstacle}. The job is slower without them.")
+        planning = tuned(planning, earlier, saved, say)
     estimate = planning.verdict(earlier)
     return PlanReport(planning, group.gather(estimate)[0] if group.joined else estimate, notes)

@@ -4,22 +4,20 @@ import gc
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from snugtune.api import answers
-from snugtune.api.loading import loaded, smaller
-from snugtune.api.trained import Trained, replanned
+from snugtune.api.loading import Ladder, device_for, goes_on_in_float32, loaded, rehearse_for_use
+from snugtune.api.trained import Trained, fitting
 from snugtune.data.example import Example
 from snugtune.data.records import counted
-from snugtune.engine import hardware
 from snugtune.engine.loop import EVALUATION_ROWS, in_batches
 from snugtune.engine.runner import Runner
-from snugtune.ops.device import Device
 from snugtune.planner.workload import Workload
 from snugtune.report.plan import PlanReport
 from snugtune.report.progress import Display
 from snugtune.rollout.sampler import Sampling
+from snugtune.spec.errors import Overflowed
 from snugtune.spec.job import Job
 
 NEW_TOKENS = 256
@@ -45,7 +43,7 @@ class Predictor:
         # Whatever its objective was, a model is used in one of two ways: a reward model is a classifier of one score.
         self.job = job.but(task="sft" if self.generates else "classify", tune="lora", reward=None)
         self._need = _Need()
-        self._ready: tuple[PlanReport, Device, Runner] | None = None
+        self._ready: tuple[PlanReport, Ladder, Runner] | None = None
 
     def predict(
         self, rows: Any, job: Job, temperature: float, on_text: Callable[[str], None] | None = None
@@ -56,19 +54,34 @@ class Predictor:
         if isinstance(rows, os.PathLike):  # a bad row, or one too long to fit, is found before the first answer
             need = self._needed(self.trained.inputs(rows, job), most)
         for number, batch in enumerate(in_batches(self.trained.inputs(rows, job))):
-            report, device, runner = self._prepared(need | self._needed(batch, most))
-            with device.limited(report.budget_bytes, report.estimate.between_layers(report.budget_bytes)):
-                if self.generates:
-                    room = min(most, self.trained.context - max(map(len, batch)))
-                    sampling = Sampling(room, self.trained.end_tokens, temperature, job.top_p, job.top_k, job.seed)
-                    prompts = [example.trunk.tokens for example in batch]
-                    results = answers.generate(runner, self.trained.format, prompts, sampling, (number,), on_text)
-                else:
-                    results = self._scored(runner, batch)
+            need |= self._needed(batch, most)
+            try:
+                results = self._answered(batch, need, job, temperature, number, on_text)
+            except Overflowed:
+                if not goes_on_in_float32(self.job, self.display.say):
+                    raise
+                results = None
+            if results is None:  # only here, past the handler, can the model be freed
+                self.unload()
+                self.trained = self.trained.overflowed()
+                results = self._answered(batch, need, job, temperature, number, on_text)
             cut += sum(example.cut for example in batch)
             yield from results
         if cut:
             self.display.say(f"Cut {counted(cut, 'row')} to the length that this model takes.")
+
+    def _answered(
+        self, batch: Sequence[Example], need: _Need, job: Job, temperature: float, number: int,
+        on_text: Callable[[str], None] | None,
+    ) -> list[dict[str, Any]]:  # fmt: skip
+        report, ladder, runner = self._prepared(need)
+        with ladder.device.limited(report.budget_bytes, report.estimate.between_layers(report.budget_bytes)):
+            if not self.generates:
+                return self._scored(runner, batch)
+            room = min(job.max_new_tokens or NEW_TOKENS, self.trained.context - max(map(len, batch)))
+            sampling = Sampling(room, self.trained.end_tokens, temperature, job.top_p, job.top_k, job.seed)
+            prompts = [example.trunk.tokens for example in batch]
+            return answers.generate(runner, self.trained.format, prompts, sampling, (number,), on_text)
 
     def _scored(self, runner: Runner, batch: Sequence[Example]) -> list[dict[str, Any]]:
         logits, trained = [each[0] for each in answers.scores(runner, batch)], self.trained
@@ -88,30 +101,31 @@ class Predictor:
         new_tokens = min(new_tokens, context - longest) * self.generates
         return _Need(min(-(-longest // _STEP) * _STEP, context - new_tokens), rows, new_tokens)
 
-    def _prepared(self, need: _Need) -> tuple[PlanReport, Device, Runner]:
+    def _prepared(self, need: _Need) -> tuple[PlanReport, Ladder, Runner]:
         need |= self._need
         if self._ready and need == self._need:
             return self._ready
         shapes = ((max(2, need.longest),),) * need.rows
         workload = Workload(shapes, need.longest, need.rows, updates=1, new_tokens=need.new_tokens)
         if self._ready:
-            report, device, runner = self._ready
-            report = replanned(report, workload)
-            runner.smaller = partial(smaller, report.planning)
-            runner.follow(report.estimate.plan)
+            _, ladder, runner = self._ready
+            planning = ladder.replanned(workload)  # the model is already loaded, and so counts as memory in use
+            report = fitting(PlanReport(planning, planning.verdict()))
+            runner.change_to(report.estimate.plan)
         else:
-            report = self.trained.plan(self.job, workload)
+            report = self.trained.plan(self.job, workload, self.display.say)
             for note in report.notes:
                 self.display.say(note)
-            device = hardware.device_for(report.planning.card)
-            with device.limited(report.budget_bytes, report.estimate.between_layers(report.budget_bytes)):
-                runner = loaded(report, device, self.display.say)
+            ladder = Ladder(report.planning, device_for(report.planning))
+            with ladder.device.limited(report.budget_bytes, report.estimate.between_layers(report.budget_bytes)):
+                runner = loaded(ladder, report.estimate.plan, self.display.say)
+                rehearse_for_use(runner, workload)
             runner.network.tokenizer = self.trained.tokenizer
-        self._need, self._ready = need, (report, device, runner)
+        self._need, self._ready = need, (report, ladder, runner)
         return self._ready
 
     def unload(self) -> None:
         if self._ready:
-            device, self._ready = self._ready[1], None
+            device, self._ready = self._ready[1].device, None
             gc.collect()  # layers and their stages refer to each other
             device.release()

@@ -1,6 +1,6 @@
 """A saved model with the job that made it: what `eval`, `predict` and `export` start from."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -72,19 +72,16 @@ class Trained:
     def inputs(self, rows: Any, job: Job) -> Iterator[Example]:
         return open_queries(rows, job, self.tokenizer, **self._reading())
 
-    def plan(self, job: Job, workload: Workload) -> PlanReport:
+    def plan(self, job: Job, workload: Workload, say: Callable[[str], None]) -> PlanReport:
         """For this machine, with nothing to train."""
         shape: dict[str, Any] = {"labels": self.labels, "vocabulary": len(self.tokenizer), "trainable": False}
-        return _fitting(plan_workload(job, self.source, workload, None, notes=[], **shape))
+        return fitting(plan_workload(job, self.source, workload, None, notes=[], say=say, **shape))
+
+    def overflowed(self) -> "Trained":
+        return replace(self, source=replace(self.source, overflowed=True))
 
 
-def replanned(report: PlanReport, workload: Workload) -> PlanReport:
-    """For other work by a model that is already loaded, and so counts as memory in use."""
-    planning = replace(report.planning, workload=workload)
-    return _fitting(PlanReport(planning, planning.verdict()))
-
-
-def _fitting(report: PlanReport) -> PlanReport:
+def fitting(report: PlanReport) -> PlanReport:
     if not report.fits:
         raise DoesNotFit(report.short())
     return report

@@ -1,26 +1,31 @@
 """`snugtune train`: plan, load, train, save."""
 
 import copy
+import gc
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
+import torch
+
+from snugtune.api.card import card_record, identity_of
 from snugtune.api.launch import launch, launched, processes_for
-from snugtune.api.loading import loaded, within_budget
+from snugtune.api.loading import Ladder, device_for, goes_on_in_float32, loaded, within_budget
 from snugtune.api.planning import plan_inputs
 from snugtune.api.reporting import Reporter
 from snugtune.api.run import Run
 from snugtune.api.setup import Inputs, open_inputs
 from snugtune.data.format import end_tokens, export_template
-from snugtune.engine import hardware
 from snugtune.engine.checkpoints import Checkpoints
 from snugtune.engine.folder import RESTART, FollowedFolder, RunFolder
 from snugtune.engine.learner import Learner
 from snugtune.engine.loop import SAVE_SECONDS, Loop
 from snugtune.engine.processes import joined
+from snugtune.engine.rehearsal import Rehearsal
 from snugtune.engine.runner import Restart, Runner
 from snugtune.model.network import Network
 from snugtune.model.saving import save_model
@@ -28,14 +33,16 @@ from snugtune.model.source import open_source
 from snugtune.objectives import check_job, objective_for
 from snugtune.ops.device import Device
 from snugtune.ops.group import ALONE, Group
-from snugtune.report.plan import PlanReport
+from snugtune.report.plan import PlanReport, in_words
 from snugtune.report.progress import Display
 from snugtune.report.trackers import check_installed, tracking
-from snugtune.spec.errors import DoesNotFit, InputError
+from snugtune.spec.errors import DoesNotFit, InputError, Overflowed
 from snugtune.spec.job import Job
 from snugtune.spec.plan import Plan
 from snugtune.spec.schedule import Schedule
 from snugtune.spec.sizes import show_size
+
+PROBED_ROWS = 16  # the shortest two of these show whether a model overflows float16
 
 
 def train(job: Job, plan: Plan | None = None) -> Run:
@@ -51,39 +58,61 @@ def train(job: Job, plan: Plan | None = None) -> Run:
 def train_here(job: Job, group: Group, plan: Plan | None = None) -> Run:
     """This process's part of the run. Every process of `group` calls it."""
     inputs, display = open_inputs(job), Display(quiet=not group.leads)
-    data, job = inputs.data, inputs.data.job
+    job = inputs.data.job
     check_job(job)
     folder = (RunFolder if group.leads else FollowedFolder)(job.out or ".")
-    schedule = Schedule(job, data.train.rows)
-    updates = schedule.updates
     with ExitStack() as held:
         group.together(lambda: held.enter_context(folder.claimed()))
-        state, restart = group.together(lambda: (folder.resume_from(job, data.fingerprint), folder.restart(job)))[0]
-        done = state["progress"]["step"] if state else 0
-        if done > updates:
-            raise InputError(
-                f"{folder.path} has already made {done:,} updates, and this job has {updates:,}. "
-                "Raise epochs or max_steps to extend it, or give another --out."
-            )
-        if done == updates and group.gather(folder.summary.exists())[0]:
-            display.say(f"The run in {folder.path} is finished. Raise epochs or max_steps to extend it.")
-            return Run(folder.path)
-        if state and folder.origin.is_dir():
-            inputs = replace(inputs, source=open_source(str(folder.origin)))
-        report = plan_inputs(inputs, earlier=plan or _earlier_plan(restart or state, job, group), group=group)
-        for note in report.notes:
-            display.say(note)
-        if not group.gather(report.fits)[0]:
-            raise DoesNotFit(report.short())
-        display.say(report.short())
-        group.together(lambda: folder.check_room(_disk_needed(report, schedule)))
-        if done:
-            display.say(f"Resuming from update {done:,}.")
-        device = hardware.device_for(report.planning.card)
-        device.group = group
-        with within_budget(report, device):
-            _Training(inputs, report, folder, display, device).run(state, restart["retries"] if restart else 0)
+        while training := _prepared(job, inputs, folder, display, group, plan):
+            try:
+                with within_budget(training.report, training.device):
+                    training.run()
+                break
+            except Overflowed:
+                spent = training.began and isinstance(job.data, Iterator)  # its rows cannot be read again
+                if spent or not goes_on_in_float32(job, display.say):
+                    raise
+            inputs, plan = replace(inputs, source=replace(inputs.source, overflowed=True)), None
+            job = job.but(overwrite=job.overwrite and not training.began)  # once the old run is gone
+            del training
+            gc.collect()
     return Run(folder.path)
+
+
+def _prepared(
+    job: Job, inputs: Inputs, folder: RunFolder, display: Display, group: Group, plan: Plan | None
+) -> "_Training | None":
+    """The run, planned from where its folder stands; or None if it is finished."""
+    data = inputs.data
+    schedule = Schedule(job, data.train.rows)
+    state, restart = group.together(lambda: (folder.resume_from(job, data.fingerprint), folder.restart(job)))[0]
+    done = state["progress"]["step"] if state else 0
+    if done > schedule.updates:
+        raise InputError(
+            f"{folder.path} has already made {done:,} updates, and this job has {schedule.updates:,}. "
+            "Raise epochs or max_steps to extend it, or give another --out."
+        )
+    if done == schedule.updates and group.gather(folder.summary.exists())[0]:
+        display.say(f"The run in {folder.path} is finished. Raise epochs or max_steps to extend it.")
+        return None
+    source = open_source(str(folder.origin)) if state and folder.origin.is_dir() else inputs.source
+    overflowed = inputs.source.overflowed or bool(state and state["progress"].get("overflowed"))
+    inputs = replace(inputs, source=replace(source, overflowed=overflowed or source.overflowed))
+    saved = restart or state
+    earlier = plan or _earlier_plan(saved, job, group)
+    report = plan_inputs(inputs, earlier=earlier, group=group, saved=saved and saved.get("card"), say=display.say)
+    for note in report.notes:
+        display.say(note)
+    if not group.gather(report.fits)[0]:
+        raise DoesNotFit(report.short())
+    display.say(report.short())
+    group.together(lambda: folder.check_room(_disk_needed(report, schedule)))
+    if done:
+        display.say(f"Resuming from update {done:,}.")
+    device = device_for(report.planning)
+    device.group = group
+    retries, settled = restart["retries"] if restart else 0, report.estimate.plan == earlier
+    return _Training(inputs, report, folder, display, device, state, retries, settled)
 
 
 def _earlier_plan(saved: dict[str, Any] | None, job: Job, group: Group) -> Plan | None:
@@ -109,9 +138,16 @@ class _Training:
     folder: RunFolder
     display: Display
     device: Device
+    state: dict[str, Any] | None  # of the checkpoint to go on from
+    retries: int  # before the processes were started again
+    settled: bool  # whether the Plan is an earlier one, which must be kept for the run to go on exactly
     track: Callable[[dict[str, Any]], None] = lambda line: None
     reporter: Reporter = field(init=False)
     began: bool = False
+
+    def __post_init__(self) -> None:
+        self.ladder = Ladder(self.report.planning, self.device)
+        self.identity = identity_of(self.report.planning, self.device.group)
 
     def say(self, message: str) -> None:
         self.display.say(message)
@@ -121,30 +157,60 @@ class _Training:
         self.track(line)
         self.reporter.logged(line)
 
-    def run(self, state: dict[str, Any] | None, retries: int) -> None:
-        runner = loaded(self.report, self.device, self.say)
-        runner.retries = retries
+    def card_record(self) -> dict[str, Any] | None:
+        return card_record(self.identity, self.ladder.planning, self.device)
+
+    def run(self) -> None:
         try:
-            self._run(runner, state)
+            runner = loaded(self.ladder, self.report.estimate.plan, self.say)
+            runner.retries += self.retries
+            self.retries = 0
+            self._run(runner, self.state)
         except Restart as restart:
-            self.folder.note_restart(self.inputs.data.job, restart.plan, self.device.group.size, runner.retries)
-            Display().say(f"{restart} The processes start again from the last checkpoint, on a smaller plan.")
+            job, processes = self.inputs.data.job, self.device.group.size
+            self.folder.note_restart(job, restart.plan, processes, self.retries + restart.retries, self.card_record())
+            Display().say(f"{restart} The processes start again from the last checkpoint, on a new plan.")
             restart.began = self.began
             raise
 
+    def _check_on_the_card(self, rehearsal: Rehearsal) -> None:
+        runner, workload = rehearsal.runner, self.report.planning.search.estimator.workload
+        rehearsal.check(workload.worst_pass)
+        if runner.network.plan.compiled and workload.mean_tokens < sum(workload.largest[0]):
+            rehearsal.check_compiled(workload.cut_to(workload.longest // 2).worst_pass)  # ragged passes compile anew
+        if runner.network.blueprint.dtype == torch.float16:
+            runner.check_range(sorted(islice(self.inputs.data.whole, PROBED_ROWS), key=len)[:2])
+
+    def _lay_out_memory(self, rehearsal: Rehearsal) -> None:
+        """Run the hard pass, and replan on the difference between its peak and the prediction."""
+        runner, passes = rehearsal.runner, self.report.planning.search.estimator.workload.worst_pass
+        rehearsal.hard_pass(passes)
+        plan = runner.network.plan
+        better = self.ladder.corrected(plan, may_speed_up=not runner.retries)
+        if better != plan and not self.settled:
+            planning = self.ladder.planning
+            difference = f"{show_size(abs(planning.correction))} {'more' if planning.correction > 0 else 'less'}"
+            how = in_words(better, planning.search.estimator.depth)
+            self.say(f"The largest pass took {difference} than predicted, so the plan changes. {how}")
+            runner.change_to(better)
+            rehearsal.hard_pass(passes)
+            estimate = planning.search.estimator(runner.network.plan, every_phase=True)
+            self.report = self.reporter.page.report = PlanReport(planning, estimate, self.report.notes)
+
     def _run(self, runner: Runner, state: dict[str, Any] | None) -> None:
-        data, folder, planning = self.inputs.data, self.folder, self.report.planning
+        data, folder = self.inputs.data, self.folder
         runner.network.tokenizer = self.inputs.tokenizer
         runner.network.end_tokens = end_tokens(self.inputs.tokenizer, data.format)
         learner = Learner(runner, objective_for(runner.network))
-        if self.device.is_card:  # a CPU has no error to catch, so there it would only cost time
-            workload = planning.search.estimator.workload
-            learner.rehearse(workload.worst_pass)
-            if runner.network.plan.compiled and workload.mean_tokens < sum(workload.largest[0]):
-                learner.rehearse(workload.cut_to(workload.longest // 2).worst_pass)  # ragged passes get another graph
-        checkpoints = Checkpoints(folder, learner, self._saver(runner.network), data.fingerprint)
-        loop = Loop(learner, data, checkpoints, self)
+        # A CPU has no fast path to check and no error to catch, so there a rehearsal would only cost time.
+        rehearsal = Rehearsal(runner, learner.objective, learner.gradients) if self.device.is_card else None
+        if rehearsal:
+            self._check_on_the_card(rehearsal)
         self.reporter = Reporter(data, runner.network, self.report, folder, self.say, resuming=state is not None)
+        if rehearsal:  # last, so that the run keeps the graphs that the hard pass has laid memory out with
+            self._lay_out_memory(rehearsal)
+        checkpoints = Checkpoints(folder, learner, self._saver(runner.network), data.fingerprint, self.card_record)
+        loop = Loop(learner, data, checkpoints, self)
         loop.start(state)
         self.device.group.together(lambda: folder.start(data.job, state))
         self.began = True
@@ -178,12 +244,13 @@ class _Training:
             "labels": list(data.labels),
             "label_values": list(data.label_values),
             "job": data.job.record(),
+            "overflowed": self.inputs.source.overflowed,
             "origin": str(self.folder.origin.absolute()) if self.inputs.source.record else None,
         }
         return partial(save_model, network, tokenizer, record)
 
     def _summary(self, loop: Loop) -> dict[str, Any]:
-        data, progress = self.inputs.data, loop.progress
+        data, progress, network = self.inputs.data, loop.progress, loop.runner.network
         held_out = data.held_out.rows if data.held_out else 0
         final = loop.final_step
         evaluation = next((line for line in self.folder.lines() if line["step"] == final and "eval_loss" in line), {})
@@ -194,11 +261,15 @@ class _Training:
             "measured_peak_bytes": max(self.device.group.gather(self.device.peak())),
             "processes": self.device.group.size,
             "retries": loop.runner.retries,
+            "fallbacks": [
+                asdict(each) for each in dict.fromkeys(chain(*self.device.group.gather(self.device.fallbacks)))
+            ],
+            "kernels": {name: network.kernels[name] for name in network.kernels.fast()},
             "rows": data.train.rows and data.train.rows + ((held_out or 0) if data.job.eval_data is None else 0),
             "rows_held_out": held_out,
             "rows_cut": data.rows_cut,
             "rows_dropped": data.rows_dropped,
             "final_step": final,
             **{name: value for name, value in evaluation.items() if name != "step"},
-            "settings": self.report.settings | asdict(loop.runner.network.plan),
+            "settings": self.report.settings | asdict(network.plan),
         }

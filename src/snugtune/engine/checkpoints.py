@@ -32,6 +32,7 @@ class Progress:
     tokens: int = 0
     seconds: float = 0.0
     retries: int = 0
+    overflowed: bool = False  # float16, so that with dtype auto the run goes on in float32
 
 
 @dataclass
@@ -40,6 +41,7 @@ class Checkpoints:
     learner: Learner
     save_model: Callable[[Path], None]
     fingerprint: str
+    card: Callable[[], dict[str, Any] | None] = lambda: None  # the kernels in use, and what they were chosen for
     saved: Progress | None = field(default=None, init=False)
 
     def path(self, step: int) -> Path:
@@ -56,6 +58,7 @@ class Checkpoints:
             "optimizer_steps": learner.optimizer.steps,
             "loss_scale": learner.loss_scale if learner.scaled else None,
             "plan": asdict(learner.network.plan),
+            "card": self.card(),
             "processes": group.size,
             "job": learner.job.record(),
             "fingerprint": self.fingerprint,

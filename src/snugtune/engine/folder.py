@@ -110,9 +110,9 @@ class RunFolder:
         """Whether `path`, which lies in this folder, is among the files of a run."""
         return path.relative_to(self.path).parts[0] in _OURS and self._is_a_run()
 
-    def note_restart(self, job: Job, plan: Plan, processes: int, retries: int) -> None:
+    def note_restart(self, job: Job, plan: Plan, processes: int, retries: int, card: dict[str, Any] | None) -> None:
         """Leave word of the Plan to start again on. Any process may, so each writes a file of its own first."""
-        note = {"job": job.record(), "plan": asdict(plan), "processes": processes, "retries": retries}
+        note = {"job": job.record(), "plan": asdict(plan), "processes": processes, "retries": retries, "card": card}
         own = self.partial(self.path / f"{uuid4().hex}.json")
         own.write_text(json.dumps(note))
         own.replace(self.path / RESTART)

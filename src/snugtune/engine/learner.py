@@ -1,6 +1,6 @@
 """One optimizer step: the gradient over all its passes, checked, clipped and applied."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import isfinite, sqrt
 
 import torch
@@ -8,12 +8,10 @@ import torch
 from snugtune.data.example import Example
 from snugtune.engine.gradients import Gradients
 from snugtune.engine.optimizer import Optimizer
-from snugtune.engine.rehearsal import Rehearsal, Shapes
 from snugtune.engine.runner import Runner, added
 from snugtune.objectives.objective import Objective
 from snugtune.spec.errors import TrainingStopped, rows_in_words
 from snugtune.spec.kernels import PLAIN
-from snugtune.spec.plan import Plan
 
 # float16 gradients underflow unless the loss is scaled up first.
 FIRST_SCALE, LEAST_SCALE, MOST_SCALE, GROW_EVERY = 2.0**12, 2.0**-6, 2.0**20, 200
@@ -24,17 +22,19 @@ class Learner:
 
     def __init__(self, runner: Runner, objective: Objective) -> None:
         self.runner, self.objective, self.network = runner, objective, runner.network
-        self.job, plan, weights = objective.job, self.network.plan, self.network.trained()
-        self.gradients = Gradients(list(weights.values()), self.network.device, plan.host_gradients)
-        self.optimizer = Optimizer(weights, self.job, self.network.device, plan.host_optimizer)
-        self.scaled = self.network.blueprint.dtype == torch.float16
+        self.job, network, weights = objective.job, self.network, self.network.trained()
+        self.scaled = network.blueprint.dtype == torch.float16
         self.loss_scale = FIRST_SCALE if self.scaled else 1.0
-        runner.movers.append(self._place)
-
-    def _place(self, plan: Plan) -> None:
-        self.gradients.place(plan.host_gradients)
-        self.optimizer.place(plan.host_optimizer)
-        self.objective.place(plan)
+        # Each follows the Plan from the moment that it exists, since making the next may run out of memory.
+        runner.movers.append(objective.place)
+        self.gradients = runner.retrying(
+            lambda: Gradients(list(weights.values()), network.device, network.plan.host_gradients)
+        )
+        runner.movers.append(lambda plan: self.gradients.place(plan.host_gradients))
+        self.optimizer = runner.retrying(
+            lambda: Optimizer(weights, self.job, network.device, network.plan.host_optimizer)
+        )
+        runner.movers.append(lambda plan: self.optimizer.place(plan.host_optimizer))
 
     def gradient(self, examples: Sequence[Example]) -> dict[str, float]:
         """Leave the gradient in `gradients`, and return the step's metrics. The weights do not change."""
@@ -59,14 +59,14 @@ class Learner:
             if isfinite(metrics["loss"] + metrics["grad_norm"]):
                 return metrics
             if not (self.scaled and isfinite(metrics["loss"]) and self.loss_scale > LEAST_SCALE):
-                raise TrainingStopped(self._not_finite(metrics, examples))
+                raise self._not_finite(metrics, examples)
             self.loss_scale /= 2  # and redo it: a skipped update would be rows never learned
 
-    def _not_finite(self, metrics: dict[str, float], examples: Sequence[Example]) -> str:
+    def _not_finite(self, metrics: dict[str, float], examples: Sequence[Example]) -> TrainingStopped:
         what = "gradient" if isfinite(metrics["loss"]) else "loss"
         rows = rows_in_words(example.row for example in examples)
-        fix = "This model may overflow float16: try dtype: float32, or a" if self.scaled else "Try a"
-        return f"The {what} is not finite on {rows}; it has not reached the weights. {fix} lower learning_rate."
+        message = f"The {what} is not finite on {rows}; it has not reached the weights."
+        return self.network.blueprint.not_finite(message, "A lower learning_rate may help.")
 
     def apply(self, norm: float, rate: float) -> None:
         clip = max(1.0, (norm + 1e-6) / self.job.max_grad_norm) if self.job.max_grad_norm else 1.0
@@ -74,6 +74,3 @@ class Learner:
         self.runner.retrying(lambda: self.optimizer.finish(step, self.network.kernels.adamw != PLAIN))
         if self.scaled and self.optimizer.steps % GROW_EVERY == 0:
             self.loss_scale = min(2 * self.loss_scale, MOST_SCALE)
-
-    def rehearse(self, passes: Callable[[int], Shapes]) -> None:
-        Rehearsal(self.runner, self.objective, self.gradients).run(passes)

@@ -13,7 +13,7 @@ from snugtune.engine.checkpoints import Checkpoints, Progress
 from snugtune.engine.interrupts import Interrupted, Interrupts
 from snugtune.engine.learner import Learner
 from snugtune.engine.runner import Restart
-from snugtune.spec.errors import InputError, TrainingStopped
+from snugtune.spec.errors import InputError, Overflowed, TrainingStopped
 from snugtune.spec.job import how_to_resume
 from snugtune.spec.schedule import Schedule
 
@@ -52,7 +52,7 @@ class Loop:
             coming = islice(self._batches(first), 2 * (self.schedule.per_epoch or 0))
             self.objective.begin(chain(coming, in_batches(self.data.held_out or ())), self.runner)
         if state:
-            self.progress = self.checkpoints.load(state)
+            self.progress = self.runner.retrying(lambda: self.checkpoints.load(state))
             self.runner.retries = max(self.runner.retries, self.progress.retries)
             if self.job.keep_best and not self.checkpoints.path(self.progress.best_step or 0).exists():
                 self.progress.best_step = self.progress.best_score = None  # it was not kept, so choose from here on
@@ -153,6 +153,7 @@ class Loop:
         # Shards can only be saved by all processes at once, and so only after what stops them all at the same point.
         alone = isinstance(error, Restart) or not isinstance(error, Interrupted | TrainingStopped | InputError)
         network = self.learner.network
+        self.progress.overflowed |= isinstance(error, Overflowed)
         if self.progress.step and self._whole and not network.swapped and not (alone and network.sharding):
             try:
                 self._save()

@@ -7,7 +7,7 @@ stochastically on the way back, or most small updates would vanish.
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -186,7 +186,7 @@ class Optimizer:
         first, second = (1 - beta**step.number for beta in BETAS)
         launch(
             "adamw.adamw", (blocks(len(weight), 4 * BYTE_BLOCK),), weight, grad, *state,
-            *(self._byte_values if coded else [None] * 4), len(weight), start, seed, 1 / step.divisor, *BETAS,
+            *(byte_values(weight.device) if coded else [None] * 4), len(weight), start, seed, 1 / step.divisor, *BETAS,
             step.rate / first, second**-0.5, EPSILON, 1 - step.rate * self._decay(index), BLOCKS=4, BLOCK=BYTE_BLOCK,
         )  # fmt: skip
         for home, value in zip(homes, (weight, *state), strict=True):
@@ -219,11 +219,13 @@ class Optimizer:
         weight, first, second, scale1, scale2 = tensors
         optimizer_update_8bit_blockwise(
             "adam", grad, weight, first, second, *BETAS, 0.0, 0.0, EPSILON, step.number, step.rate,
-            *self._byte_values, scale1, scale2, decay,
+            *byte_values(weight.device), scale1, scale2, decay,
         )  # fmt: skip
 
-    @cached_property
-    def _byte_values(self) -> list[Tensor]:
-        from bitsandbytes.functional import create_dynamic_map
 
-        return [create_dynamic_map(signed=signed).to(self.device.torch) for signed in (True, False)]
+@cache
+def byte_values(device: torch.device) -> list[Tensor]:
+    """What each byte of an 8-bit first moment stands for, and each byte of a second."""
+    from bitsandbytes.functional import create_dynamic_map
+
+    return [create_dynamic_map(signed=signed).to(device) for signed in (True, False)]

@@ -1,8 +1,14 @@
-"""Before the first update: check the Plan's fast paths against plain PyTorch, and run a hard pass."""
+"""Before any real work: a Plan's fast paths on the model's own weights, beside the plainer paths that they replace.
+
+Each kernel has already passed alone, on random values. This shows that they, the graphs and the compiled layers are
+also right when put together.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from math import sqrt
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,71 +16,125 @@ from torch import Tensor
 from snugtune.engine.gradients import Gradients
 from snugtune.engine.runner import Runner
 from snugtune.objectives.objective import Objective
+from snugtune.ops.agreement import CODED, drift, precision
 from snugtune.ops.attention import EVEN_LENGTH
-from snugtune.spec.errors import first_line
+from snugtune.ops.failures import cause_of, is_out_of_memory
+from snugtune.spec.kernels import KernelFailed, Kernels
 
 Shapes = Iterable[Sequence[int]]
-TOLERANCE = 0.2  # far above rounding's noise, far below a gradient that is wrong
-DEEP_FP8_TOLERANCE = 0.6  # the same, for FP8's rounding through every layer
-CHECKED_TOKENS = 160  # of each span; more than one tile of any kernel
+CHECKED_TOKENS, CHECKED_CHUNK = 140, 64  # of an example, which is more than one tile of any kernel; and of logits
+SAMPLED = 4096  # elements of each gradient
+FLOAT16_SCALE = 256.0  # of the loss, or small gradients would be mostly rounding
+_PLAINER = {"compiled": False, "captured": False}
 
 
 class Rehearsal:
-    def __init__(self, runner: Runner, objective: Objective, gradients: Gradients) -> None:
+    """With `gradients` it compares those, tensor by tensor. Without, it compares the model's outputs."""
+
+    def __init__(self, runner: Runner, objective: Objective, gradients: Gradients | None = None) -> None:
         self.runner, self.network, self.objective, self.gradients = runner, runner.network, objective, gradients
 
-    def run(self, passes: Callable[[int], Shapes]) -> None:
-        """`passes` gives the shapes of the hard pass's examples for a pass size, which shrinks if memory runs out."""
+    def check(self, passes: Callable[[int], Shapes]) -> None:
+        """Give up each fast path that is wrong. `passes` gives the shapes of the hard pass's examples for a pass size."""
         network = self.network
-        shapes = list(passes(network.plan.tokens))
-        if network.plan.compiled:  # on the shape that the layers will be compiled for
-            self._check(shapes)
-        elif network.plan.kernels:  # which serve any shape, so a small one does
-            most = EVEN_LENGTH if shapes[0][0] % EVEN_LENGTH == 0 else CHECKED_TOKENS
-            self._check([[min(most, span) for span in shapes[0][:3]]])
-            self.runner.follow(network.plan)  # which drops that pass's graphs, so that the hard one lays out memory
-        if not network.plan.compiled:
-            self.runner.retrying(lambda: self._sketch(passes(network.plan.tokens)))
-
-    def _check(self, shapes: Shapes) -> None:
-        network = self.network
+        first = next(iter(passes(network.plan.tokens)))[:3]
+        long = [min(CHECKED_TOKENS // len(first), span) for span in first]
+        small = [long, [min(7, span) for span in first]]
         with self._adapters_astir(), network.stack.first_layer_alone():  # rounding's noise grows with depth
-            expected = self._plainly(shapes)
-            while network.plan != network.plan.plainer() and (fault := self._fault(shapes, expected)):
-                self.runner.uncompile(fault)
+            if network.plan.kernels:
+                self._check_kernels(small)
+            if network.plan.kernels and len(first) == 1 and first[0] % EVEN_LENGTH == 0:
+                self._check_kernels([[EVEN_LENGTH]] * ("even_attention" in network.kernels.fast()))
+            if network.plan.captured and (fault := self._fault(lambda: small, {})):
+                self.runner.give_up("graphs", fault)
+        self.check_compiled(passes)
 
-    def _plainly(self, shapes: Shapes) -> Tensor:
-        runner, plan, depth = self.runner, self.network.plan, len(self.network.stack.stages)
-        kernels = plan.kernels and plan.compiled  # which on so large a pass need less memory
-        lean = replace(plan, kernels=kernels, compiled=False, captured=False, recomputed=depth)
-        runner.follow(lean)
-        expected = runner.retrying(lambda: self._sketch(shapes))
-        now = self.network.plan  # memory may have run out meanwhile
-        recomputed = max(plan.recomputed, now.offloaded, now.streamed)
-        runner.follow(
-            plan if now == lean else replace(now, kernels=plan.kernels, compiled=plan.compiled, recomputed=recomputed)
-        )
-        return expected
-
-    def _fault(self, shapes: Shapes, expected: Tensor) -> str | None:
+    def check_compiled(self, passes: Callable[[int], Shapes]) -> None:
+        """On the very shape that the layers will be compiled for."""
         network = self.network
+        with self._adapters_astir():
+            if network.plan.compiled and (fault := self._fault(lambda: passes(network.plan.tokens), {})):
+                self.runner.give_up("compile", fault)
+
+    def hard_pass(self, passes: Callable[[int], Shapes]) -> None:
+        """The largest pass of the run, which shrinks if memory runs out. The device measures what it takes."""
+
+        def work() -> None:
+            self.network.device.begin_measuring()
+            self._gradients(passes(self.network.plan.tokens), (0,))
+
+        self.runner.retrying(work)
+
+    def _check_kernels(self, shapes: Sequence[Sequence[int]]) -> None:
+        def fault_of(kernels: Kernels | None = None) -> str | None:
+            return self._fault(lambda: shapes, {"kernels": False}, _PLAINER, kernels)
+
+        while shapes and (together := fault_of()):
+            kernels = self.network.kernels
+            alone = {name: fault_of(Kernels().using(name, kernels[name])) for name in kernels.fast()}
+            culprits = {name: fault for name, fault in alone.items() if fault} or dict.fromkeys(alone, together)
+            for operation, fault in culprits.items():
+                self.runner.give_up(operation, fault)
+            if not culprits:
+                return
+
+    def _fault(
+        self,
+        shapes: Callable[[], Shapes],
+        plainer: dict[str, Any],
+        faster: dict[str, Any] | None = None,
+        kernels: Kernels | None = None,
+    ) -> str | None:
+        """What the Plan with the `faster` changes, and with `kernels`, gets wrong beside that with the `plainer` ones."""
+        network = self.network
+        key = (0,) if faster else ()  # graphs and compiled layers draw other masks, so they go without dropout
+
+        def compare() -> str | None:
+            # Both passes are made here, so that running out of memory redoes both under the same smaller Plan.
+            lean = _PLAINER | {"chunk": CHECKED_CHUNK, "recomputed": len(network.stack.stages)}
+            with self._changed(lean | plainer, None):
+                expected = self._sample(shapes(), key)
+            try:
+                with self._changed(faster or {}, kernels):
+                    found = self._sample(shapes(), key)
+            except KernelFailed as failure:
+                if kernels is None or network.sharding:  # the safety net then gives up that one
+                    raise
+                return failure.reason
+            except RuntimeError as error:  # the plainer pass went through, so this is the fast path's own
+                if network.sharding or is_out_of_memory(error):  # with shards, the other processes wait in this pass
+                    raise
+                return f"it failed ({cause_of(error)})"
+            fault = drift(found, expected, self._unit())
+            return fault and f"it gave wrong results in the model ({fault})"
+
+        # Processes that share a model must run it equally often, so a fault in one is a fault in all.
+        faults = self.runner.jointly(compare) if network.sharding else [self.runner.retrying(compare)]
+        return next(filter(None, faults), None)
+
+    def _unit(self) -> float:
+        """The precision of a pass: that of its dtype, less what the layers that run lose of it."""
+        blueprint, stages = self.network.blueprint, self.network.stack.stages
+        depth = 1 + sum(not stage.fused for stage in stages[1:])
+        return (2 * CODED if blueprint.kind == "fp8" else precision(blueprint.dtype)) * sqrt(depth)
+
+    @contextmanager
+    def _changed(self, changes: dict[str, Any], kernels: Kernels | None) -> Iterator[None]:
+        device, plan = self.network.device, self.network.plan
+        before, device.kernels = device.kernels, kernels or device.kernels
         try:
-            found = self.runner.retrying(lambda: self._sketch(shapes))
-        except RuntimeError as error:  # the plain pass went through, so this is the fast path's own
-            if network.sharding:  # the other processes wait in this pass
-                raise
-            return f"The fast path failed ({first_line(error)})"
-        deep_fp8 = network.blueprint.kind == "fp8" and not network.blueprint.fused
-        close = bool((found - expected).norm() <= (DEEP_FP8_TOLERANCE if deep_fp8 else TOLERANCE) * expected.norm())
-        # Processes that share a model must run it equally often.
-        agreed = all(network.device.group.gather(close)) if network.sharding else close
-        return None if agreed else "The compiled layers gave other gradients than the plain ones"
+            self.runner.follow(replace(plan, **changes))
+            yield
+        finally:
+            device.kernels = before
+            self.runner.follow(plan)
 
     @contextmanager
     def _adapters_astir(self) -> Iterator[None]:
         """New adapters start at zero, where a fault in their products would not show. Move the first layer's."""
         layer, generator = self.network.stack.stages[0].layer, self.network.device.generator(0)
-        factors = {weight: weight.detach().clone() for name, weight in layer.named_parameters() if "lora_b" in name}
+        weights = [weight for name, weight in layer.named_parameters() if "lora_b" in name]
+        factors = {weight: weight.detach().to("cpu", copy=True) for weight in weights}
         try:
             for weight in factors:
                 weight.detach().normal_(std=0.01, generator=generator)
@@ -83,11 +143,27 @@ class Rehearsal:
             for weight, values in factors.items():
                 weight.detach().copy_(values)
 
-    def _sketch(self, shapes: Shapes) -> Tensor:
-        """A sample of each weight's gradient, without dropout."""
-        gradients = self.gradients
-        gradients.clear(self.network.plan.captured)
-        self.runner.backward(self.objective, [self.objective.stand_in(shape) for shape in shapes], 1.0, ())
+    def _sample(self, shapes: Shapes, key: Sequence[int]) -> dict[str, Tensor]:
+        network = self.network
+        if self.gradients is None:
+            packed = network.pack([self.objective.stand_in(shape) for shape in shapes])
+            with torch.no_grad():
+                outputs = {"the output": network.outputs(packed).cpu()}
+                return outputs | (
+                    {} if network.blueprint.classifier else {"the loss": network.logprobs(packed)[0].cpu()}
+                )
+        self._gradients(shapes, key)
+        sums = zip(network.trained(), self.gradients.sums, strict=True)
+        # An odd step does not keep to one column.
+        return {
+            f"the gradient of {name}": x.view(-1)[:: x.numel() // SAMPLED | 1].to("cpu", copy=True) for name, x in sums
+        }
+
+    def _gradients(self, shapes: Shapes, key: Sequence[int]) -> None:
+        gradients, network = self.gradients, self.network
+        assert gradients
+        gradients.clear(network.plan.captured)
+        scale = FLOAT16_SCALE if network.blueprint.dtype == torch.float16 else 1.0
+        self.runner.backward(self.objective, [self.objective.stand_in(shape) for shape in shapes], scale, key)
         gradients.finish()
-        self.network.device.release()  # which also waits for copies to the host
-        return torch.cat([total.view(-1)[:: max(1, total.numel() // 509)] for total in gradients.sums]).cpu()
+        network.device.release()  # which also waits for copies to the host

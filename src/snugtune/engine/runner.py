@@ -1,11 +1,11 @@
 """Passes through the model under a Plan, and the safety net that redoes them under a smaller one."""
 
 import gc
-import traceback
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from math import isfinite
 from typing import Any, TypeVar
 
 import torch
@@ -14,12 +14,15 @@ from snugtune.data.example import Example
 from snugtune.data.pack import Pack, split
 from snugtune.model.network import Network
 from snugtune.objectives.objective import Objective, Term
+from snugtune.ops.failures import cause_of, is_out_of_memory
 from snugtune.ops.graphs import CaptureFailed
 from snugtune.spec.errors import DoesNotFit, TrainingStopped, first_line
+from snugtune.spec.kernels import PLAIN, Fallback, KernelFailed, in_words
 from snugtune.spec.plan import Plan
 from snugtune.spec.sizes import show_size
 
 T = TypeVar("T")
+LAST_CHANCES = 2  # further tries on the smallest Plan, since whoever took the memory may give it back
 
 
 @dataclass
@@ -56,20 +59,24 @@ def added(shares: Sequence[dict[str, float]]) -> dict[str, float]:
 class Restart(TrainingStopped):
     """A sharded pass cannot be abandoned, since the other processes wait in it. The run must start again on `plan`."""
 
-    def __init__(self, message: str, plan: Plan) -> None:
+    def __init__(self, message: str, plan: Plan, retries: int) -> None:
         super().__init__(message)
-        self.plan = plan
+        self.plan, self.retries = plan, retries
         self.began = False  # whether the run had taken over its folder
 
 
 class Runner:
+    """Runs a Network's passes. `smaller` gives the Plan below one that has run out of memory, and `refit` one that
+    still fits after a fast path has been given up."""
+
     def __init__(
         self,
         network: Network,
         smaller: Callable[[Plan], Plan | None] = lambda plan: None,
         tell: Callable[[str], None] = lambda message: None,
+        refit: Callable[[Plan], Plan] = lambda plan: plan,
     ) -> None:
-        self.network, self.smaller, self.tell = network, smaller, tell
+        self.network, self.smaller, self.tell, self.refit = network, smaller, tell, refit
         self.retries = 0
         self.movers: list[Callable[[Plan], None]] = [network.place]  # each puts its tensors where a Plan wants them
 
@@ -77,49 +84,92 @@ class Runner:
         for move in self.movers:
             move(plan)
 
-    def retrying(self, work: Callable[[], T]) -> T:
-        """Do `work`, which must be safe to start again, stepping down the ladder while memory runs out."""
-        last_chance = False
+    def retrying(self, work: Callable[[], T], plan: Plan | None = None) -> T:
+        """Do `work`, which must be safe to start again, after moving to `plan` if one is given.
+
+        It steps down the ladder while memory runs out, and gives up any fast path that fails.
+        """
+        chances = LAST_CHANCES
         while True:
-            plan = self.network.plan
+            tried = plan or self.network.plan
             try:
+                if plan:
+                    self.follow(plan)
+                    plan = None
                 return work()
             except Exception as error:
-                cause = first_line(error).partition(". GPU")[0]
-                memory = isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-                    isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY)
-                )
-                compiler = not memory and (isinstance(error, CaptureFailed) or _from_a_compiler(error))
-                if not (memory or (compiler and (plan.compiled or plan.kernels))):
+                failure = None if is_out_of_memory(error) else self._failed_path(error)
+                if not (failure or is_out_of_memory(error)):
                     raise
+                cause = first_line(error).partition(". GPU")[0]
             # Only here, past the handler, are the failed pass's tensors free.
             self.network.stack.settle()
             gc.collect()
             self.network.device.release()
-            if compiler and self.network.sharding:
-                raise Restart(f"Compiling failed ({cause}).", plan.plainer())
-            if compiler:
-                self.uncompile(f"Compiling failed ({cause})")
+            if failure:
+                plan = self._without(tried, *failure)
+                if self.network.sharding:
+                    raise Restart("A fast path failed.", plan, self.retries)
                 continue
             self.retries += 1
-            smaller = self.smaller(plan)
+            smaller = self.smaller(tried)
             if smaller and self.network.sharding:
-                raise Restart("Memory ran out.", smaller)
-            if smaller is None and (last_chance or self.network.sharding):
+                raise Restart("Memory ran out.", smaller, self.retries)
+            if smaller is None and (not chances or self.network.sharding):
                 raise DoesNotFit(
                     f"Memory ran out on the smallest plan there is ({cause}). This process held at most "
                     f"{show_size(self.network.device.peak())}. Free some memory, or see `snugtune plan` for a "
                     "smaller job."
                 )
-            last_chance = smaller is None
+            chances -= smaller is None
             self.tell("Memory ran out. Redoing the same work " + ("in smaller pieces." if smaller else "once more."))
-            self.follow(smaller or plan)
+            plan = smaller or tried
 
-    def uncompile(self, reason: str) -> None:
-        plan = self.network.plan
-        how = "without CUDA graphs" if plan.captured else "uncompiled" if plan.compiled else "in plain PyTorch"
-        self.tell(f"{reason}, so the layers run {how}.")
-        self.follow(plan.plainer())
+    def _failed_path(self, error: Exception) -> tuple[str, str] | None:
+        """The operation whose fast path is to blame for `error`, and the reason in words."""
+        if isinstance(error, KernelFailed):
+            operation, reason = error.operation, error.reason
+        elif isinstance(error, CaptureFailed):
+            operation, reason = "graphs", f"this model cannot be captured ({error})"
+        elif type(error).__module__.startswith(("torch._dynamo", "torch._inductor", "triton")):
+            return ("compile", f"it failed ({cause_of(error)})") if self.network.plan.compiled else None
+        elif isinstance(error, RuntimeError) and "cudnn" in str(error).lower():  # autograd runs its backward pass
+            operation, reason = "even_attention", f"it failed ({cause_of(error)})"
+        else:
+            return None
+        return (operation, reason) if self.network.kernels[operation] != PLAIN else None
+
+    def give_up(self, operation: str, reason: str) -> None:
+        """Go on without one fast path. Processes that share a model must all do so at the same point."""
+        self.change_to(self._without(self.network.plan, operation, reason))
+
+    def change_to(self, plan: Plan) -> None:
+        """`follow`, under the safety net."""
+        if self.network.sharding and plan.streamed != self.network.plan.streamed:  # FSDP2 cannot move its shards
+            raise Restart("The plan has changed.", plan, self.retries)
+        self.retrying(lambda: None, plan)
+
+    def _without(self, plan: Plan, operation: str, reason: str) -> Plan:
+        """Note and tell that the operation is plain from now on. Returns a Plan with room for what that takes."""
+        device = self.network.device
+        if operation == "compile":
+            fallback, plan = Fallback(operation, "torch.compile", reason), replace(plan, compiled=False)
+        else:
+            fallback = Fallback(operation, device.kernels[operation], reason)
+            device.kernels = device.kernels.using(operation, PLAIN)
+        device.fallbacks.append(fallback)
+        self.tell(in_words([fallback]))
+        return self.refit(replace(plan, captured=plan.captured and self.network.can_capture()))
+
+    def check_range(self, examples: Sequence[Example]) -> None:
+        """Find out from a few rows, before any is trained on, whether the model overflows its dtype."""
+        network = self.network
+
+        def finite(pack: Pack) -> list[bool]:
+            return [bool(network.outputs(pack).isfinite().all())] * len(pack.examples)
+
+        if not all(self.map(examples, finite)):
+            raise network.blueprint.not_finite("The model's output is not finite.")
 
     def jointly(self, work: Callable[[], T]) -> list[T]:
         """Do work that runs the model, under the safety net, in every process; and give each one's result."""
@@ -206,15 +256,7 @@ class Runner:
             examples = objective.prepare(rows, self, None)
             totals.counts += objective.counts(examples)
             self.jointly(partial(remaining, {index: examples[index] for index in self.share(examples)}))
-        return objective.summarise(added(self.jointly(totals.means)))
-
-
-def _from_a_compiler(error: Exception) -> bool:
-    """Triton's errors come in many types, so they are known by where they were raised."""
-    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    raised = (type(error).__module__, *(module for module in modules if module.startswith("triton")))
-    return any(module.startswith(("torch._dynamo", "torch._inductor", "triton")) for module in raised)
-
-
-# The compiler, and libraries that allocate for themselves, raise a plain RuntimeError.
-_OUT_OF_MEMORY = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "can't allocate memory")
+        metrics = objective.summarise(added(self.jointly(totals.means)))
+        if self.network.blueprint.dtype == torch.float16 and not isfinite(metrics.get("loss", 0.0)):
+            raise self.network.blueprint.not_finite("The held-out loss is not finite.")
+        return metrics

@@ -13,7 +13,7 @@ from snugtune.model.adapter import Adapter
 from snugtune.model.projection import Projection, Quantized, quantize_experts
 from snugtune.model.source import Source
 from snugtune.ops import fp8
-from snugtune.spec.errors import InputError, nearest
+from snugtune.spec.errors import InputError, Overflowed, TrainingStopped, nearest
 from snugtune.spec.job import Job
 
 
@@ -66,6 +66,12 @@ class Blueprint:
         if "none" not in (given, asked) and (given == "fp8") != (asked == "fp8"):
             raise InputError(f"The frozen weights of {self.job.model} are already in {given}. Leave out --quantize.")
         return next((kind for kind in (given, asked) if kind != "none"), None)
+
+    def not_finite(self, what: str, advice: str = "") -> TrainingStopped:
+        """The error for a value that is not finite. `what` is a sentence that says which."""
+        if self.dtype == torch.float16:
+            return Overflowed(f"{what} This model may overflow float16: try dtype: float32. {advice}".rstrip())
+        return TrainingStopped(f"{what} {advice}".rstrip())
 
     def as_used(self) -> "Blueprint":
         """The source as it stands, with nothing to train."""

@@ -3,6 +3,7 @@
 A family that fails it takes a plainer path, and is then slower but never wrong.
 """
 
+import copy
 from dataclasses import replace
 from typing import Any
 
@@ -31,6 +32,7 @@ _SMALL = {
     **dict.fromkeys(("sliding_window", "local_attention", "attention_chunk_size", "window_size"), 6),
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping"), 1.0),
 }
+_TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
 _MOST_WEIGHTS = 50_000_000
 
 
@@ -42,6 +44,7 @@ def checked(blueprint: Blueprint, longest: int) -> tuple[Blueprint, str | None]:
     reason = f"rows of {longest:,} tokens change its rotations" if families.rotation_switches(config, longest) else None
     paths = [(True, True, True)] * (not reason and families.has_llama_layers(config))
     paths += [(True, True, False)] * (not reason) + [(False, True, False)] * (not blueprint.classifier)
+    unfused = None
     for packed, chunked, fused in paths:
         try:
             with cpu.randomness(cpu.generator(0).get_state()), torch.enable_grad():
@@ -49,13 +52,33 @@ def checked(blueprint: Blueprint, longest: int) -> tuple[Blueprint, str | None]:
         except InputError:
             raise
         except Exception as error:  # whatever goes wrong in an unknown family, the answer is the plain path
-            reason = reason or first_line(error)
+            if fused:
+                unfused = first_line(error)
+            else:
+                reason = reason or first_line(error)
             continue
         break
     else:
         packed, chunked, fused = False, blueprint.classifier, False
     note = None if packed else f"{config.model_type} takes the plain path, a row at a time: {reason}."
+    if packed and unfused:
+        note = f"{config.model_type} runs transformers' own layers, which are slower than the fused ones: {unfused}."
     return replace(blueprint, packed=packed, chunked=chunked, fused=fused), note
+
+
+def _clone_config(config: Any, classifier: bool) -> Any:
+    """A wrapper that the run would build is built here too, since it has a forward pass of its own."""
+    text = config.get_text_config()
+    if not families.is_wrapped(config, classifier):
+        return _shrunk(config)
+    clone = copy.deepcopy(config)
+    vars(clone).pop("quantization_config", None)
+    for name in clone.sub_configs:
+        if getattr(config, name) is text:
+            setattr(clone, name, _shrunk(config))
+        elif tower := getattr(clone, name):  # it never runs, and must not be taken for the model's layers
+            tower.update({field: value for field, value in _TOWER.items() if hasattr(tower, field)})
+    return clone
 
 
 def _shrunk(config: Any) -> Any:
@@ -96,7 +119,7 @@ def _compare(blueprint: Blueprint, cpu: Device) -> None:
     job = blueprint.job.but(
         tune="full", quantize="none", add_tokens=(), task="reward" if blueprint.classifier else "sft"
     )
-    source = Source("clone", _shrunk(blueprint.source.config))
+    source = Source("clone", _clone_config(blueprint.source.config, blueprint.classifier))
     small = replace(blueprint, job=job, source=source, dtype=torch.float32, labels=(), vocabulary=0, trainable=True)
     network = Network(small, cpu)
     if sum(weight.numel() for weight in network.model.parameters()) > _MOST_WEIGHTS:
@@ -114,7 +137,9 @@ def _compare(blueprint: Blueprint, cpu: Device) -> None:
     network.place(Plan(chunk=8, recomputed=int(small.packed)))
 
     def span(length: int, trained: bool = True) -> Span:
-        tokens = torch.randint(3, min(VOCABULARY, source.config.vocab_size), (length,), dtype=torch.int32).numpy()
+        tokens = torch.randint(
+            3, min(VOCABULARY, source.config.get_text_config().vocab_size), (length,), dtype=torch.int32
+        ).numpy()
         return Span(tokens, np.full(length, trained))
 
     examples = [Example(span(3, False), (span(11),)), Example(span(9, False), (span(4), span(7)))]

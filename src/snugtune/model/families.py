@@ -35,14 +35,21 @@ def model_class(config: Any, classifier: bool) -> Any:
         raise InputError(f"{name} is an encoder-decoder model. snugtune trains decoders, and encoders as classifiers.")
     if is_encoder(config) and not classifier:
         raise InputError(f"{name} is an encoder, which cannot generate. Use it for classify or reward.")
-    known = (
-        modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
-        if classifier
-        else modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    )
-    if name not in known:
+    if name not in _class_names(classifier):
         raise InputError(f"transformers has no {'classifier' if classifier else 'language model'} of type {name}.")
     return transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
+
+
+def _class_names(classifier: bool) -> Any:
+    if classifier:
+        return modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    return modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+
+def is_wrapped(config: Any, classifier: bool) -> bool:
+    """Whether the class that is built holds the language model beside others, such as a vision tower."""
+    names = _class_names(classifier)
+    return names.get(config.model_type) != names.get(config.get_text_config().model_type)
 
 
 def layers_of(model: nn.Module) -> nn.ModuleList:

@@ -288,6 +288,10 @@ class Network:
         """For each trained token, the hidden state that predicts it."""
         return self._rows(packed, packed.readers)
 
+    def outputs(self, packed: Pack) -> Tensor:
+        """A classifier's scores, or the hidden state of every token."""
+        return self.scores(packed) if self.blueprint.classifier else self._rows(packed, np.arange(len(packed)))
+
     def head(self, temperature: float = 1.0) -> Head:
         if not self.blueprint.chunked:
             return Head(None, None, LogitShape(temperature=temperature), self.stack.ops)

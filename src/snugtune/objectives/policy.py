@@ -79,7 +79,7 @@ class Policy(Objective):
         self, rows: Sequence[Example], copies: int, passes: Passes, update: int
     ) -> tuple[list[Answer], list[str], list[float]]:
         """Each process scores the answers to its share of the rows, and all get everyone's."""
-        job, network, reward = self.job, self.network, self.reward
+        job, network, reward = self.job, self.network, passes.retrying(lambda: self.reward)  # which may load a model
         own = passes.share(rows)
         sampled = list(range(len(rows))) if network.sharding else own  # a sharded model needs all to run it alike
         asked = [rows[row] for row in own for _ in range(copies)]

@@ -1,14 +1,18 @@
 """Whether a fast path's tensors are its twin's, up to the rounding that their dtype allows."""
 
 from collections.abc import Mapping
+from math import isfinite
+from statistics import median
 
 import torch
 from torch import Tensor
 
 # In units of a dtype's precision. Rounding once gives about 0.2 overall, and 0.5 in the worst place.
 OVERALL, WORST = 3, 16
+SCATTER = 24  # of a whole pass through one layer
 CODED = 2**-6  # the precision that is asked of values in 8 bits
 _FINEST = 2**-15  # float32 sums differ by their order, and a card's exp and rsqrt are approximations
+_NEGLIGIBLE, _LEAST_SCATTER = 0.1, 0.01
 _AT_ONCE = 2**22  # elements
 
 
@@ -16,21 +20,45 @@ def precision(dtype: torch.dtype) -> float:
     return max(torch.finfo(dtype).eps, _FINEST)
 
 
-def mismatch(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], unit: float) -> str | None:
-    """What is wrong with the first tensor that is wrong. `unit` is the `precision` of the work that made them.
+def mismatch(name: str, found: Tensor, expected: Tensor, unit: float) -> str | None:
+    """What is wrong with one operation's result, if anything. `unit` is the `precision` of the work that made it.
 
-    Each tensor is judged alone, both as a whole and element by element, since one wrong tile is lost in a norm.
+    It is judged both as a whole and element by element, since one wrong tile is lost in a norm.
     """
-    for name, wanted in expected.items():
-        if name not in found or found[name].shape != wanted.shape:
-            return f"{name} has the wrong shape"
-        overall, worst = _errors(found[name], wanted)
-        if not overall < torch.inf:
+    if found.shape != expected.shape:
+        return f"{name} has the wrong shape"
+    overall, worst = _errors(found, expected)
+    if not overall < torch.inf:
+        return f"{name} is not finite"
+    if overall > OVERALL * unit:
+        return f"{name} is off by {overall:.1%}, where rounding explains {OVERALL * unit:.2%}"
+    if worst > WORST * unit:
+        return f"part of {name} is off by {worst:.1%}, where rounding explains {WORST * unit:.2%}"
+    return None
+
+
+def drift(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], unit: float) -> str | None:
+    """The same for each tensor that a whole pass gives, where both sides have been rounded many times over.
+
+    That noise points every way, so a tensor may scatter much further from its twin than it may be scaled along it.
+    """
+    sizes = {name: float(x.double().square().mean().sqrt()) for name, x in expected.items() if x.numel()}
+    if not (any(sizes.values()) and isfinite(sum(sizes.values()))):  # the plain pass itself shows nothing
+        return None
+    # What is zero but for rounding, such as the gradient of the keys' bias, is all noise.
+    floor = _NEGLIGIBLE * median(filter(None, sizes.values()))
+    for name, size in sizes.items():
+        wanted, squares = expected[name].double(), max(size, floor) ** 2
+        error = found[name].double() - wanted
+        scatter, scaling = (
+            float((error.square().mean() / squares).sqrt()),
+            abs(float((error * wanted).mean() / squares)),
+        )
+        if not isfinite(scatter):
             return f"{name} is not finite"
-        if overall > OVERALL * unit:
-            return f"{name} is off by {overall:.1%}, where rounding explains {OVERALL * unit:.2%}"
-        if worst > WORST * unit:
-            return f"part of {name} is off by {worst:.1%}, where rounding explains {WORST * unit:.2%}"
+        allowed = max(SCATTER * unit, _LEAST_SCATTER)
+        if scatter > allowed or scaling > allowed / 4:
+            return f"{name} is off by {scatter:.1%}"
     return None
 
 

@@ -20,7 +20,9 @@ from snugtune.ops.group import ALONE
 from snugtune.ops.plain import Plain
 from snugtune.spec.abilities import CPU, Abilities
 from snugtune.spec.kernels import ALL_PLAIN, Fallback, Kernels
-from snugtune.spec.sizes import MiB
+from snugtune.spec.sizes import GiB, MiB
+
+MOST_CONTEXT_GROWTH = GiB  # anything more is another process's
 
 
 @dataclass
@@ -108,6 +110,13 @@ class Device:
     def release(self) -> None:
         """Finish queued work and give unused memory back."""
 
+    def begin_measuring(self) -> None:
+        """Start the stretch of work that `measured` reports on."""
+
+    def measured(self) -> tuple[int, int]:
+        """The most that the process has needed since `begin_measuring`, and the most that it has held."""
+        return self.peak(), self.peak()
+
     def peak(self) -> int:
         """The most that the process has held here since `limited` began."""
         return 0
@@ -169,6 +178,7 @@ class Cuda(Device):
     def __init__(self, abilities: Abilities, context: int, kernels: Kernels = ALL_PLAIN) -> None:
         super().__init__(f"cuda:{torch.cuda.current_device()}", abilities, kernels)
         self.context = context
+        self._budget = self._earlier_peak = self._others = 0
         if _may_expand_segments():  # ragged passes fragment fixed segments badly
             torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
@@ -216,22 +226,45 @@ class Cuda(Device):
 
     @contextmanager
     def limited(self, budget: int, settled: int) -> Iterator[None]:
-        total, before = torch.cuda.mem_get_info()[1], torch.cuda.get_per_process_memory_fraction()
-        torch.cuda.set_per_process_memory_fraction(min(1.0, max(0, budget - self.context) / total))
-        self.release()
-        torch.cuda.reset_peak_memory_stats()
+        before, self._budget = torch.cuda.get_per_process_memory_fraction(), budget
+        self._hold_to_budget()
+        self.begin_measuring()
+        self._earlier_peak, self._others = 0, self.held_by_others()
         try:
             yield
         finally:
             torch.cuda.set_per_process_memory_fraction(before)
             torch.cuda.empty_cache()
 
+    def _hold_to_budget(self) -> None:
+        total = torch.cuda.mem_get_info()[1]
+        torch.cuda.set_per_process_memory_fraction(min(1.0, max(0, self._budget - self.context) / total))
+
+    def held_by_others(self) -> int:
+        """All that is in use on the card outside this process's allocator: contexts, and other processes."""
+        free, total = torch.cuda.mem_get_info()
+        return total - free - torch.cuda.memory_reserved()
+
+    def begin_measuring(self) -> None:
+        self.release()
+        self._earlier_peak = max(self._earlier_peak, torch.cuda.max_memory_reserved())
+        torch.cuda.reset_peak_memory_stats()
+
+    def measured(self) -> tuple[int, int]:
+        """Loaded kernels and graphs have made the context grow, which from here on counts against the budget too."""
+        others = self.held_by_others()
+        if self._budget and 0 < others - self._others < MOST_CONTEXT_GROWTH:
+            self.context += others - self._others
+            self._hold_to_budget()
+        self._others = others
+        return torch.cuda.max_memory_allocated() + self.context, torch.cuda.max_memory_reserved() + self.context
+
     def release(self) -> None:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
 
     def peak(self) -> int:
-        return torch.cuda.max_memory_reserved() + self.context
+        return max(self._earlier_peak, torch.cuda.max_memory_reserved()) + self.context
 
 
 def _may_expand_segments() -> bool:

@@ -49,6 +49,7 @@ class Estimate:
     host: int  # for all the processes of one machine
     seconds: float  # an update
     on_cpu: bool = False
+    gaps: int = 0  # the allowance, within the training phase, for the allocator's gaps
     burst: int = 0  # the most that one layer, the head or the ends take while they run
 
     @property
@@ -71,9 +72,19 @@ class Estimate:
 
 class Estimator:
     def __init__(
-        self, profiler: Profiler, workload: Workload, card: Card, judge: "Estimator | None" = None, group: Group = ALONE
+        self,
+        profiler: Profiler,
+        workload: Workload,
+        card: Card,
+        judge: "Estimator | None" = None,
+        group: Group = ALONE,
+        correction: int = 0,
     ) -> None:
-        """`workload` is one process's. `judge` estimates the run that serves as the reward, if one does."""
+        """`workload` is one process's. `judge` estimates the run that serves as the reward, if one does.
+
+        `correction` is how many bytes more than predicted a training pass was seen to take.
+        """
+        self.correction = correction
         self.profiler, self.workload, self.card, self.judge, self.group = profiler, workload, card, judge, group
         self.generation = Generation(profiler, workload) if workload.new_tokens else None
         self.learning = profiler.network.blueprint.trainable
@@ -152,7 +163,9 @@ class Estimator:
         if judged:
             held["reward model"] = judged.parts["weights"]
         resting = base + sum(held.values())
-        overhead = base + int(slack * (activations + working))
+        gaps = int(slack * (activations + working))
+        overhead = base + gaps + max(0, self.correction)
+        working = max(0, working + min(0, self.correction))
         parts = held | {"activations": activations, "working space": working, "overhead": overhead}
         phases = {
             "load": base + held["weights"] + (32 if card.is_cpu else 16 * READERS) * self._slice,
@@ -189,8 +202,18 @@ class Estimator:
             host,
             total + self._sampling_seconds(plan),
             card.is_cpu,
+            gaps,
             int(max(peak.max(), head, ends)),
         )
+
+    def correction_for(self, plan: Plan, needed: int, held: int) -> int:
+        """From what the hard pass of `plan` really `needed` and `held` at most. No reward model was loaded by then.
+
+        One pass does not fragment memory as many do, so the allowances are never corrected away.
+        """
+        estimate = self(plan)
+        over = max(held, needed + estimate.gaps) - (estimate.phases["train"] - estimate.parts.get("reward model", 0))
+        return self.correction + (over if over > 0 else min(0, over + CARD_WORKSPACE + plan.captured * GRAPHS))
 
     def _sampling_bytes(self, plan: Plan) -> tuple[int, int]:
         """The cache, and what the passes need beside it."""

@@ -10,13 +10,13 @@ from snugtune.ops.candidates import first_choices
 from snugtune.ops.group import ALONE, Group
 from snugtune.planner.estimate import Estimate, Estimator
 from snugtune.planner.profile import Profiler
-from snugtune.planner.search import Budget, Search
+from snugtune.planner.search import WORTH, Budget, Search
 from snugtune.planner.workload import Workload
 from snugtune.rollout.judge import RewardRun
 from snugtune.rollout.rewards import names_a_run
 from snugtune.spec.cards import Card
 from snugtune.spec.errors import InputError
-from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Kernels
+from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Fallback, Kernels
 from snugtune.spec.plan import Plan
 
 SHORTEST = 128
@@ -40,6 +40,8 @@ class Planning:
     group: Group = ALONE
     rough: bool = False
     chosen: Kernels | None = None  # by this machine's card, once it has tried them
+    fallbacks: tuple[Fallback, ...] = ()  # the fast paths that were given up on the way there
+    correction: int = 0  # bytes that the hard pass took beyond its prediction
     _profilers: dict[object, Profiler] = field(default_factory=dict, repr=False, compare=False)
 
     @cached_property
@@ -62,7 +64,7 @@ class Planning:
     @cached_property
     def search(self) -> Search:
         blueprint, own = self.blueprint, self.workload.dealt(self.group.size)
-        estimator = Estimator(self.profiler, own, self.card, self.judge, self.group)
+        estimator = Estimator(self.profiler, own, self.card, self.judge, self.group, self.correction)
         compiles = self.card.abilities.triton_matmul and not blueprint.job.plain
         return Search(estimator, compiles and blueprint.packed and not blueprint.fused, rough=self.rough)
 
@@ -95,6 +97,17 @@ class Planning:
             return estimator(earlier, every_phase=True)
         return estimator((self.best or self.search.smallest(self.budget.host)).plan, every_phase=True)
 
+    def refitted(self, plan: Plan, or_faster: bool = False) -> Plan:
+        """`plan` if it still fits, now that more is known. What it keeps in host memory stays there in any case."""
+        current = self.search.estimator(plan)
+        if self.budget.allows(current) and not or_faster:
+            return plan
+        search = replace(self.search, floor=plan, may_compile=plan.compiled)
+        best = search.fastest(self.budget)
+        if self.budget.allows(current) and not (best and best.seconds < WORTH * current.seconds):
+            return plan
+        return (best or search.smallest(self.budget.host)).plan
+
     def on(self, card: Card) -> "Planning | None":
         """The same job on the whole of another card, if it has the job's dtype."""
         try:
@@ -102,7 +115,9 @@ class Planning:
         except InputError:
             return None
         budget = Budget(card.usable, self.budget.host)
-        return replace(self, blueprint=blueprint, card=card, budget=budget, here=False, rough=True, chosen=None)
+        return replace(
+            self, blueprint=blueprint, card=card, budget=budget, here=False, rough=True, chosen=None, correction=0
+        )
 
     def changes(self) -> list[Change]:
         """Single changes that fit; failing those, the same ones piled up."""

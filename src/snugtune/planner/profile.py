@@ -1,7 +1,8 @@
 """The engine's real step, traced on `meta`: what each layer keeps, needs at its peak, and costs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
@@ -19,8 +20,10 @@ from snugtune.model.blueprint import Blueprint
 from snugtune.model.network import Network
 from snugtune.model.stages import Stage
 from snugtune.objectives import objective_for
-from snugtune.ops.attention import Attention, Blocks, Forest, Masked
+from snugtune.ops.attention import Attention, Forest
 from snugtune.ops.device import Device
+from snugtune.ops.fast import Fast
+from snugtune.ops.plain import Plain
 from snugtune.planner.tracer import Tracer
 from snugtune.planner.workload import Shape
 from snugtune.spec.abilities import Abilities
@@ -142,21 +145,38 @@ class _StepTracer(Tracer):
 _FREE = {aten._unsafe_view.default, aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default}
 
 
+@dataclass(frozen=True)
+class _OverheardOps(Fast):
+    hear: Callable[..., None] = print
+
+    def calling(self, operation: str, method: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        self.hear(operation, method, arguments, options)
+
+
+class _TracedDevice(Device):
+    hear: Callable[..., None] | None = None  # is told of each call of a kernel
+
+    def operations(self, kernels: bool) -> Plain:
+        ops = super().operations(kernels)
+        return _OverheardOps(**vars(ops), hear=self.hear) if kernels and self.hear else ops
+
+
 class _TracedNetwork(Network):
     tracer: _StepTracer
+    hear: Callable[[Tensor, Tensor, float | None], None] | None = None  # is told of each attention's queries and keys
 
     def attention_over(self, forest: Forest, captured: bool = False) -> Attention:
         attention = super().attention_over(forest, captured or self.plan.captured)
-        if isinstance(attention, Blocks | Masked):
-            return attention
         seen = np.minimum(forest.positions + 1, forest.window or len(forest.ends)) * (2 - forest.causal)
         pairs = float(seen.sum())
 
-        def counted(*arguments: Any) -> Tensor:
+        def counted(q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float) -> Tensor:
             self.tracer.pairs = pairs
-            return attention(*arguments)
+            if self.hear:
+                self.hear(q, k, cap)
+            return attention(q, k, v, scale, cap, dropout)
 
-        return counted  # type: ignore[return-value]
+        return counted
 
 
 class Profiler:
@@ -164,7 +184,8 @@ class Profiler:
 
     def __init__(self, blueprint: Blueprint, abilities: Abilities, kernels: Kernels = ALL_PLAIN) -> None:
         self.kernels = kernels
-        self.network = network = _TracedNetwork(blueprint, Device("meta", abilities, kernels))
+        self._device = _TracedDevice("meta", abilities, kernels)
+        self.network = network = _TracedNetwork(blueprint, self._device)
         self.objective = objective_for(network)
         self.trained = network.trained()
         self.tensors, self.unshardable = network.tensors(), network.unshardable()
@@ -184,6 +205,17 @@ class Profiler:
 
     def stand_ins(self, shapes: Sequence[Shape]) -> list[Example]:
         return [self.objective.stand_in(shape) for shape in shapes]
+
+    @contextmanager
+    def overheard(
+        self, kernels: Kernels, hear: Callable[..., None], hear_attention: Callable[..., None]
+    ) -> Iterator[None]:
+        """Trace with `kernels`, telling of each call of one and of each attention."""
+        self._device.kernels, self._device.hear, self.network.hear = kernels, hear, hear_attention
+        try:
+            yield
+        finally:
+            self._device.kernels, self._device.hear, self.network.hear = self.kernels, None, None
 
     def _profile(self, shapes: tuple[Shape, ...], plan: Plan, learning: bool) -> Profile:
         """One pass over `shapes`. `plan` recomputes all layers or none."""

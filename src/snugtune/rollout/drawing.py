@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from snugtune.model.network import Network
-from snugtune.spec.errors import TrainingStopped
 
 NUCLEUS = 512  # top_p looks among this many tokens before it sorts them all
 
@@ -98,9 +97,9 @@ class Drawer:
     def extend(self, drafts: Sequence[Draft], chosen: Tensor) -> None:
         for draft, (token, logprob, entropy) in zip(drafts, chosen.tolist(), strict=True):
             if not isfinite(logprob):
-                raise TrainingStopped(
-                    "The model's logits are not finite, so nothing can be sampled. In float16 it may overflow: try "
-                    "dtype: float32. If training led here, lower learning_rate."
+                raise self.network.blueprint.not_finite(
+                    "The model's logits are not finite, so nothing can be sampled.",
+                    "If training led here, lower learning_rate.",
                 )
             draft.add(int(token), logprob, entropy)
             if self.on_token:

@@ -20,7 +20,7 @@ from snugtune.model.loading import load
 from snugtune.model.network import Network
 from snugtune.model.source import RECORD, open_source, saved_model
 from snugtune.ops.device import Device
-from snugtune.spec.errors import InputError, TrainingStopped, nearest
+from snugtune.spec.errors import InputError, nearest
 from snugtune.spec.job import Job
 from snugtune.spec.plan import Plan
 
@@ -97,8 +97,7 @@ class Judge:
             scores.update(zip(indices, values.tolist(), strict=True))
         for index, row in enumerate(rows):
             if not isfinite(scores[index]):
-                raise TrainingStopped(
-                    f"The reward run, row {row.row}: it scored the answer {responses[index][:80]!r} as "
-                    f"{scores[index]}.\nIn float16 it may overflow: try dtype: float32."
+                raise network.blueprint.not_finite(
+                    f"The reward run, row {row.row}: it scored the answer {responses[index][:80]!r} as {scores[index]}."
                 )
         return [scores[index] for index in range(len(rows))]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-KiB = 1024
+from snugtune.spec.sizes import KiB
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,10 @@ class TrainingStopped(SnugtuneError):
     """A run ended early, with its weights as the last whole update left them."""
 
 
+class Overflowed(TrainingStopped):
+    """A value was not finite in float16. Where the dtype was left to snugtune, the work goes on in float32."""
+
+
 def nearest(word: str, known: Iterable[str]) -> str:
     """A sentence offering the known word most like `word`, or nothing."""
     close = get_close_matches(word, list(known), n=1)

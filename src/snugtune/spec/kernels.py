@@ -79,9 +79,6 @@ class Fallback:
     reason: str
     instead: str = PLAIN
 
-    def __str__(self) -> str:
-        return in_words([self])
-
 
 def in_words(fallbacks: Sequence[Fallback]) -> str:
     """A line for each cause, and then what to do."""

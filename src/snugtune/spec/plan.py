@@ -1,6 +1,6 @@
 """The Plan: how to fit a Job. Any two Plans give the same update, up to rounding and dropout's draws."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Plan:
     host_optimizer: bool = False
     host_reward: bool = False  # a reward run's layers wait in host memory, and are streamed when it scores
     shards: int = 1  # processes that one copy of the weights and their state is spread over
-    kernels: bool = False  # Triton's, in place of plain PyTorch
+    kernels: bool = False  # those that the card has passed, in place of plain PyTorch
     compiled: bool = False  # for layers that `model.layer` does not cover
     captured: bool = False  # passes are replayed as CUDA graphs
     sequences: int = 64  # sampled at once, each with its keys and values in the cache
@@ -27,7 +27,3 @@ class Plan:
             raise ValueError("Offloaded and streamed layers must be among the recomputed ones.")
         if self.captured and (self.recomputed or self.host_embeddings or self.host_gradients or not self.kernels):
             raise ValueError("A captured pass runs kernels, and neither recomputes nor waits for the host.")
-
-    def plainer(self) -> "Plan":
-        """Without the last of its ways to be fast that may not work on every card."""
-        return replace(self, captured=False, compiled=False, kernels=self.kernels and (self.captured or self.compiled))

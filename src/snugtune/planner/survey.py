@@ -1,0 +1,152 @@
+"""The calls that a job will make of its fast operations, found by running its own passes on `meta`.
+
+The card is then tried on exactly these. An operation that no pass calls gets no case, and so never gets a kernel.
+"""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import cycle
+from typing import Any
+
+from torch import Tensor
+
+from snugtune.engine.gradients import PIECE
+from snugtune.engine.optimizer import SMALLEST_8BIT, is_exact
+from snugtune.engine.runner import Runner
+from snugtune.model import families
+from snugtune.ops import choice
+from snugtune.ops.attention import EVEN_LENGTH
+from snugtune.ops.kernels import padded
+from snugtune.ops.tiles import SIZES
+from snugtune.planner.profile import Profiler
+from snugtune.planner.workload import Shape, Workload
+from snugtune.spec.job import PAIR_TASKS, SAMPLING_TASKS
+from snugtune.spec.kernels import PLAIN
+from snugtune.spec.plan import Plan
+from snugtune.tuning.cases import AdamWCase, AttentionCase, Case, DecodeCase, Heads, MethodCase
+
+# The small cases run a little past one tile of any kernel, so that each has a last tile that is partly empty.
+SMALL_TOKENS, SMALL_WINDOW = 70, 32
+SMALL_ROWS, SMALL_TREES = ((137,), (5,), (23,)), ((70,), (5,), (33, 40, 17))
+LEAST_LARGE, MOST_LARGE, LONGEST_ROW = 256, 4096, 16384  # tokens of the large cases
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Sizes are rounded to powers of two, so that jobs which are alike share a verdict."""
+
+    profiler: Profiler
+    workload: Workload
+
+    def cases(self, large: bool) -> list[Case]:
+        """Without `large`, only those that are quick to check."""
+        kernels = self.profiler.kernels
+        found = dict.fromkeys([*self._overheard(large), *self._optimizer_cases()])
+        return [case for case in found if kernels[case.operation] != PLAIN and (large or not case.large)]
+
+    @property
+    def _learning(self) -> bool:
+        return self.profiler.network.blueprint.trainable
+
+    @property
+    def _tokens(self) -> int:
+        return min(MOST_LARGE, padded(int(self.workload.tokens), LEAST_LARGE))
+
+    def _shape(self, tokens: int) -> Shape:
+        task = self.profiler.network.blueprint.job.task
+        branches = 2 if task in PAIR_TASKS else int(task in SAMPLING_TASKS)
+        return (tokens - branches * (tokens // 4), *[tokens // 4] * branches)
+
+    def _overheard(self, large: bool) -> Iterator[Case]:
+        profiler, network = self.profiler, self.profiler.network
+        calls: list[MethodCase] = []
+        heads: dict[Heads, None] = {}
+
+        def hear(large: bool, operation: str, *call: Any) -> None:
+            calls.append(MethodCase.of(operation, large, *call))
+
+        def hear_attention(q: Tensor, k: Tensor, cap: float | None) -> None:
+            for window in dict.fromkeys(stage.window for stage in profiler.stages):
+                heads[Heads(q.shape[1], k.shape[1], q.shape[3], bool(cap), window, not network.blueprint.encoder)] = (
+                    None
+                )
+
+        # Where an operation that fuses others is given up, those others take its place, so they are checked too.
+        unfused = replace(profiler.kernels, lora_down=PLAIN, lora_gate=PLAIN)
+        sizes = [(False, SMALL_TOKENS), *[(True, self._tokens - 1)] * large]
+        for kernels in dict.fromkeys([profiler.kernels, unfused]):
+            for is_large, tokens in sizes:
+                with profiler.overheard(kernels, partial(hear, is_large), hear_attention):
+                    self._passes(tokens, is_large)
+        yield from calls
+        if network.can_capture():
+            yield from (replace(call, salted=True) for call in calls if call.drops and not call.large)
+        for each in heads:
+            yield from self._attention_cases(each)
+
+    def _passes(self, tokens: int, large: bool) -> None:
+        profiler, network = self.profiler, self.profiler.network
+        context = families.context_of(network.config)
+        examples = profiler.stand_ins([self._shape(min(tokens, context))] * max(1, tokens // context))
+
+        def forward(examples: Any, reference: bool = False) -> object:
+            with network.reference() if reference else nullcontext():
+                packed = network.pack(examples)
+                return network.scores(packed) if network.blueprint.classifier else network.logprobs(packed)
+
+        passes = [partial(forward, examples)] * (not (large and self._learning))
+        if self._learning:
+            passes.append(partial(Runner(network).backward, profiler.objective, examples, 1.0, (0,)))
+        if not large and not network.blueprint.classifier:  # as few tokens as a step of decoding has
+            passes.append(partial(forward, profiler.stand_ins([(2,)])))
+        if not large and network.blueprint.earlier and self._learning:  # without the new adapter, ranks differ
+            passes.append(partial(forward, examples, reference=True))
+        for each in passes:
+            profiler.traced(Plan(), each, tokens)
+
+    def _attention_cases(self, heads: Heads) -> Iterator[Case]:
+        network, workload, learning = self.profiler.network, self.workload, self._learning
+        small = replace(heads, window=heads.window and SMALL_WINDOW)
+        if not network.blueprint.classifier:
+            sequences, places = min(64, padded(workload.answers)), min(MOST_LARGE, padded(workload.longest, 64))
+            yield DecodeCase("decode_graphs", False, small, 3, 45)
+            if not heads.capped:
+                yield DecodeCase("decode_attention", False, small, 3, 45)
+                yield from [DecodeCase("decode_attention", True, heads, sequences, places)] * bool(workload.new_tokens)
+        if families.head_size(network.config) not in SIZES:
+            return
+        row = min(LONGEST_ROW, padded(int(workload.tokens / workload.answers), 16))
+        branched = len(workload.worst_pass(self._tokens)[0]) > 1 and network.shares_prompts
+        trees = SMALL_TREES if heads.causal else SMALL_ROWS
+        yield AttentionCase("attention", False, small, trees, learning)
+        yield AttentionCase("attention", True, heads, _ragged(row, self._tokens, branched), learning)
+        if network.can_capture():  # whose packs are filled up to a multiple of 64
+            yield AttentionCase("graphs", False, small, (*SMALL_TREES, (27,)), True)
+        if heads.capped:
+            return
+        yield AttentionCase("row_attention", False, small, SMALL_ROWS, learning)
+        yield AttentionCase("row_attention", True, heads, _ragged(row, self._tokens, False), learning)
+        if workload.longest % EVEN_LENGTH == 0 and heads.size <= choice.MOST_CUDNN_SIZE:
+            whole, length = replace(heads, window=None), min(LONGEST_ROW, workload.longest)
+            yield AttentionCase("even_attention", False, whole, ((EVEN_LENGTH,),) * 2, learning)
+            yield AttentionCase("even_attention", True, whole, ((length,),) * max(1, self._tokens // length), learning)
+
+    def _optimizer_cases(self) -> Iterator[Case]:
+        job = self.profiler.network.blueprint.job
+        for weight in self.profiler.trained.values():
+            if not is_exact(weight, job):
+                tiny = weight.numel() < SMALLEST_8BIT  # whose moments are float32
+                yield AdamWCase("adamw", False, 1200 if tiny else SMALLEST_8BIT + 1200, weight.dtype, job.optimizer)
+                yield from [AdamWCase("adamw", True, PIECE, weight.dtype, job.optimizer)] * (not tiny)
+
+
+def _ragged(row: int, tokens: int, branched: bool) -> tuple[Shape, ...]:
+    """Rows on both sides of `row` tokens, until there are `tokens`."""
+    lengths: list[int] = []
+    for length in cycle((row - 3, row // 2 + 1)):
+        if sum(lengths) >= tokens - 3:
+            break
+        lengths.append(length)
+    return tuple((n - 2 * (n // 4), n // 4, n // 4) if branched else (n,) for n in lengths)

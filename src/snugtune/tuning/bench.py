@@ -1,0 +1,122 @@
+"""The work that touches the card: measuring its rates, and checking and timing one candidate."""
+
+import gc
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+
+import torch
+
+from snugtune.ops.agreement import mismatch
+from snugtune.ops.device import Cuda
+from snugtune.ops.failures import cause_of, is_out_of_memory
+from snugtune.spec.cards import Card
+from snugtune.spec.kernels import ALL_PLAIN, KernelFailed, Kernels
+from snugtune.spec.sizes import GiB, MiB
+from snugtune.tuning.cases import Case, Noise
+
+SIDE, COPIED = 4096, 128 * MiB  # of the matmul and the copies that measure the card
+SUSTAINED_SECONDS = 1.0  # long enough for a card to reach its power limit
+ROUNDS, ROUND_SECONDS = 3, 0.01  # of timing a case; the fastest round counts
+PLAUSIBLE_CONTEXT = range(64 * MiB, 2 * GiB)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How a candidate fared on an operation's cases."""
+
+    fault: str | None = None
+    seconds: float | None = None  # for all the large cases, if they were timed
+    lasting: bool = True  # off where the fault may be the moment's, so that it is not remembered
+
+
+@dataclass(frozen=True)
+class Bench:
+    card: Card
+    index: int  # among the visible cards
+    budget: int  # bytes that it may take on the card, its own context included
+
+    def start(self) -> None:
+        torch.cuda.set_device(self.index)
+        ones = torch.ones(64, 64, dtype=torch.float16, device=self._device().torch)
+        (ones @ ones).sum().item()  # cuBLAS's handle is part of the context
+
+    def wait(self) -> None:
+        """It raises once a kernel has spoilt the context, after which nothing in this process can use the card."""
+        torch.cuda.synchronize()
+
+    def _device(self, kernels: Kernels = ALL_PLAIN) -> Cuda:
+        return Cuda(self.card.abilities, self.card.context, kernels)
+
+    def measured(self, used_before: int, timed: bool) -> Card:
+        """The card with its own figures. `used_before` is what all processes held on it before this one began."""
+        device, card = self._device(), self.card
+        held = device.held_by_others()
+        card = replace(
+            card, context=next((x for x in (held - used_before, held) if x in PLAUSIBLE_CONTEXT), card.context)
+        )
+        if timed:
+            with suppress(torch.OutOfMemoryError):  # on a card that is this full, the estimates stay
+                matrix = torch.randn(SIDE, SIDE, device=device.torch, dtype=torch.float16)
+                _seconds(lambda: matrix @ matrix, 1, SUSTAINED_SECONDS)
+                card = replace(card, flops=2 * SIDE**3 / _seconds(lambda: matrix @ matrix, 1, SUSTAINED_SECONDS / 4))
+                here, there, host = (device.empty((COPIED,), torch.uint8, host=host) for host in (False, False, True))
+                card = replace(card, link=COPIED / _seconds(lambda: here.copy_(host, non_blocking=True)))
+                # A card's listed bandwidth, which the planner expects here, is about a tenth above a copy's.
+                card = replace(card, bandwidth=1.1 * 2 * COPIED / _seconds(lambda: there.copy_(here)))
+        return card
+
+    def trial(self, kernels: Kernels, dtype: torch.dtype, cases: Sequence[Case], timed: bool) -> Trial:
+        """`kernels` has the candidate, and those of the operations that its twin calls."""
+        times = []
+        for case in cases:
+            device = self._device(kernels)
+            try:
+                with device.limited(self.budget, 0) if case.large else nullcontext():
+                    if fault := self._fault(case, device, dtype):
+                        return Trial(f"it gave wrong results ({fault})")
+                    if timed and case.large:
+                        times.append(_seconds(case.prepare(_noise(device, dtype, False)).run))
+            except KernelFailed as failure:
+                return Trial(failure.reason)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    return Trial(f"it failed ({cause_of(error)})")
+                if not case.large:
+                    return Trial("there was no room on the card to check it", lasting=False)
+                timed = False  # the small cases have checked it, but part of a time would flatter it
+                gc.collect()
+        return Trial(seconds=sum(times) if timed and times else None)
+
+    def _fault(self, case: Case, device: Cuda, dtype: torch.dtype) -> str | None:
+        # The twin rounds to FP8 wherever the candidate does. In float32 its FP8 matmul is the simulated one.
+        twins = self._device(Kernels(fp8_matmul=device.kernels.fp8_matmul))
+        prepared = case.prepare(_noise(twins, dtype, True))
+        expected = prepared.outputs(prepared.run())
+        prepared = case.prepare(_noise(device, dtype, False))
+        found = prepared.outputs(prepared.run())
+        if found.keys() != expected.keys():
+            return "it gave other tensors than its twin"
+        faults = (mismatch(name, values, expected[name].values, unit) for name, (values, unit) in found.items())
+        return next(filter(None, faults), None)
+
+
+def _noise(device: Cuda, dtype: torch.dtype, exact: bool) -> Noise:
+    return Noise(device, dtype, exact, device.generator(0))
+
+
+def _seconds(work: Callable[[], object], rounds: int = ROUNDS, each: float = ROUND_SECONDS) -> float:
+    """By the host's clock, so that launching counts wherever it is the slower part."""
+
+    def timed(calls: int) -> float:
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        for _ in range(calls):
+            work()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - started) / calls
+
+    timed(1)
+    calls = max(1, int(each / timed(1)))
+    return min(timed(calls) for _ in range(rounds))

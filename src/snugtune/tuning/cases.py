@@ -1,0 +1,259 @@
+"""The calls that a job makes of its fast operations, described without data so that another process can make them.
+
+A case is prepared twice from the same random values: in the job's dtype on a device that has the candidate, and in
+float32 on one that has only the plain twins.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map, tree_map_only
+
+from snugtune.data.example import Example, Span
+from snugtune.data.pack import pack
+from snugtune.engine.gradients import Gradients
+from snugtune.engine.optimizer import BYTE_BLOCK, Optimizer, byte_values
+from snugtune.ops import choice, fp8
+from snugtune.ops.agreement import CODED, precision
+from snugtune.ops.attention import Forest, additive, over_cache
+from snugtune.ops.device import Device
+from snugtune.ops.graphs import Recorder
+from snugtune.ops.plain import Dropout
+from snugtune.spec.job import Job
+from snugtune.spec.kernels import PLAIN
+
+
+class Output(NamedTuple):
+    values: Tensor
+    unit: float  # the precision that is asked of it
+
+
+class Prepared(NamedTuple):
+    run: Callable[[], Any]  # the work, which is what gets timed
+    outputs: Callable[[Any], dict[str, Output]]  # from what `run` returned
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Random tensors that are exact in the job's `dtype`, and so the same values in float32."""
+
+    device: Device
+    dtype: torch.dtype
+    exact: bool  # whether this is for the float32 twin
+    generator: torch.Generator
+
+    def widened(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if self.exact and dtype == self.dtype else dtype
+
+    def normal(self, *shape: int, size: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
+        values = torch.empty(shape, device=self.device.torch).normal_(std=size, generator=self.generator)
+        return values.to(dtype or self.dtype).to(self.widened(dtype or self.dtype))
+
+    def integers(self, *shape: int, below: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device.torch).random_(below, generator=self.generator)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call of one operation. The `large` ones have the size of the job's passes, and are the ones timed."""
+
+    operation: str
+    large: bool
+
+    def prepare(self, noise: Noise) -> Prepared:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Blank:
+    """A tensor without its values."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    trained: bool
+
+
+@dataclass(frozen=True)
+class MethodCase(Case):
+    """A call of one of `ops.plain.Plain`'s methods, as the survey overheard it."""
+
+    method: str
+    arguments: tuple[Any, ...]
+    options: tuple[tuple[str, Any], ...]
+    salted: bool  # as within a CUDA graph
+
+    @classmethod
+    def of(
+        cls, operation: str, large: bool, method: str, arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> "MethodCase":
+        seedless = tuple(each._replace(seed=7) if isinstance(each, Dropout) else each for each in arguments)
+        blanks = tree_map_only(Tensor, lambda x: Blank(tuple(x.shape), x.stride(), x.dtype, x.requires_grad), seedless)
+        return cls(operation, large, method, blanks, tuple(options.items()), False)
+
+    @property
+    def drops(self) -> bool:
+        return any(isinstance(each, Dropout) for each in self.arguments)
+
+    def prepare(self, noise: Noise) -> Prepared:
+        device = noise.device
+        arguments = tree_map(lambda leaf: self._filled(leaf, noise), self.arguments)
+        salt = noise.integers(1, below=2**30, dtype=torch.int64) if self.salted else None
+        method = getattr(replace(device.operations(True), salt=salt), self.method)
+
+        def outputs(result: Any) -> dict[str, Output]:
+            written = (result, arguments[1]) if self.method == "gate_backward" else result  # it overwrites `gu`
+            tensors = enumerate(self._tensors(written, noise.dtype), 1)
+            return {f"result {number} of {self.method}": output for number, output in tensors}
+
+        return Prepared(torch.no_grad()(lambda: method(*arguments, **dict(self.options))), outputs)
+
+    def _filled(self, leaf: Any, noise: Noise) -> Any:
+        if isinstance(leaf, torch.dtype):
+            return noise.widened(leaf)
+        if not isinstance(leaf, Blank):
+            return leaf
+        size = max(length * stride for length, stride in zip(leaf.shape, leaf.stride, strict=True))
+        if leaf.dtype == torch.int64:  # the targets among the logits
+            flat = noise.integers(size, below=self.arguments[0].shape[1], dtype=leaf.dtype)
+        elif self.method == "unpacked" and leaf.dtype == torch.uint8:
+            flat = noise.integers(size, below=256, dtype=leaf.dtype)
+        elif leaf.dtype.itemsize == 1:
+            flat = noise.normal(size, dtype=fp8.DTYPE).view(leaf.dtype)
+        else:  # wide logits, or the softmax is flat; otherwise small enough that long sums stay within float16
+            flat = noise.normal(size, size=4.0 if self.method == "logprobs" else 0.5, dtype=leaf.dtype)
+        return flat.as_strided(leaf.shape, leaf.stride).requires_grad_(leaf.trained)
+
+    def _tensors(self, result: Any, dtype: torch.dtype) -> Iterator[Output]:
+        if isinstance(result, Tensor):
+            # Log-probabilities pass through no 16-bit step. The card's FP8 matmul sums in fewer bits than float32.
+            own = precision(result.dtype if self.operation == "logprobs" else dtype)
+            yield Output(result, CODED if self.operation == "fp8_matmul" else own)
+        elif result and isinstance(result[0], Tensor) and result[0].dtype == fp8.DTYPE:
+            yield Output(fp8.values(result[0]) * result[1][:, None], CODED)
+        else:
+            for each in result or ():
+                yield from self._tensors(each, dtype)
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The attention of one kind of layer."""
+
+    queries: int
+    keys: int
+    size: int
+    capped: bool
+    window: int | None
+    causal: bool
+
+    @property
+    def scale(self) -> float:
+        return 1.5 * self.size**-0.5
+
+    @property
+    def cap(self) -> float | None:
+        """Low enough to bend random scores."""
+        return 2.0 if self.capped else None
+
+
+@dataclass(frozen=True)
+class AttentionCase(Case):
+    """Attention over a pack. With the operation `graphs`, it is recorded as a CUDA graph and replayed."""
+
+    heads: Heads
+    trees: tuple[tuple[int, ...], ...]  # the lengths of each one's trunk and branches
+    backward: bool
+
+    def prepare(self, noise: Noise) -> Prepared:
+        heads, device, dtype = self.heads, noise.device, noise.widened(noise.dtype)
+        spans = [[Span(np.zeros(length, np.int32), np.zeros(length, bool)) for length in tree] for tree in self.trees]
+        packed = pack([Example(trunk, tuple(branches)) for trunk, *branches in spans])
+        forest = Forest(packed.positions, packed.ends, packed.trees, heads.causal, heads.window)
+        captured = self.operation == "graphs" and not noise.exact
+        choose = choice.captured_attention if captured else choice.attention_over
+        attention = choose(forest, device, dtype, heads.size, heads.capped)
+        counts = [heads.queries, heads.keys, heads.keys]
+        qkv = noise.normal(1, len(packed), sum(counts), heads.size).transpose(1, 2).split(counts, 1)
+        grad = noise.normal(1, len(packed), heads.queries, heads.size)
+
+        @torch.set_grad_enabled(self.backward)
+        def run() -> list[Tensor]:
+            q, k, v = (x.detach().requires_grad_(self.backward) for x in qkv)
+            mixed = attention(q, k, v, heads.scale, heads.cap, 0.0)
+            return [mixed.detach(), *(torch.autograd.grad(mixed, (q, k, v), grad) if self.backward else ())]
+
+        def outputs(tensors: list[Tensor]) -> dict[str, Output]:
+            names = "the output", "the queries' gradient", "the keys' gradient", "the values' gradient"
+            return {name: Output(x, precision(noise.dtype)) for name, x in zip(names, tensors, strict=False)}
+
+        return Prepared(_replayed(run) if captured else run, outputs)
+
+
+@dataclass(frozen=True)
+class DecodeCase(Case):
+    """One token of each sequence attending to its cache. With the operation `decode_graphs`, as a CUDA graph."""
+
+    heads: Heads
+    sequences: int
+    places: int
+
+    def prepare(self, noise: Noise) -> Prepared:
+        heads, device = self.heads, noise.device
+        queries = noise.normal(self.sequences, heads.keys, heads.queries // heads.keys, heads.size)
+        keys, values = (noise.normal(self.sequences, heads.keys, self.places, heads.size) for _ in range(2))
+        lasts = noise.integers(self.sequences, 1, below=self.places, dtype=torch.int64)
+        mask = additive(torch.arange(self.places, device=device.torch) <= lasts, queries.dtype)[:, None, None]
+        sdpa = device.kernels.decode_attention != PLAIN
+
+        def run() -> Tensor:
+            return over_cache(queries, keys, values, mask, heads.scale, heads.cap, device, sdpa)
+
+        captured = self.operation == "decode_graphs" and not noise.exact
+        return Prepared(
+            _replayed(run) if captured else run, lambda x: {"the output": Output(x, precision(noise.dtype))}
+        )
+
+
+def _replayed(run: Callable[[], Any]) -> Callable[[], Any]:
+    run()  # which compiles kernels, and has libraries make the handles that a capture cannot
+    return Recorder().record(run)
+
+
+@dataclass(frozen=True)
+class AdamWCase(Case):
+    """Two steps of one weight, so that the second reads the moments that the first has stored."""
+
+    size: int
+    dtype: torch.dtype
+    optimizer: str
+
+    def prepare(self, noise: Noise) -> Prepared:
+        device, kernel = noise.device, noise.device.kernels.adamw != PLAIN
+        # The weight is as small as its steps, and its decay as large, so that a fault in either shows in it.
+        weight = nn.Parameter(noise.normal(1, self.size, size=0.01, dtype=self.dtype))
+        job = Job.read(model="none", optimizer=self.optimizer, weight_decay=20)
+        gradients, optimizer = Gradients([weight], device, False), Optimizer({"w": weight}, job, device, False)
+        # Kept away from zero, where a step is all rounding.
+        grads = [x.sign() + 0.2 * x for x in (noise.normal(1, self.size, dtype=torch.float32) for _ in range(2))]
+
+        def run() -> None:
+            for grad in grads:
+                gradients.sums[0].copy_(grad)
+                optimizer.finish(optimizer.begin(gradients, 0.01, 3.0), kernel)
+
+        def outputs(_: None) -> dict[str, Output]:
+            state = optimizer.moments["w"]
+            moments, unit = [state["first"], state["second"]], precision(torch.bfloat16)
+            if "scale1" in state:
+                scales = (state[name].repeat_interleave(BYTE_BLOCK)[: self.size] for name in ("scale1", "scale2"))
+                coded = zip(moments, byte_values(device.torch), scales, strict=True)
+                moments, unit = [values[codes.long()] * scale for codes, values, scale in coded], CODED
+            names = "the weight", "the first moment", "the second moment"
+            return {name: Output(x, unit) for name, x in zip(names, (weight, *moments), strict=True)}
+
+        return Prepared(run, outputs)

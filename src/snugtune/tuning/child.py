@@ -1,0 +1,101 @@
+"""A Bench in a process of its own, so that a kernel that crashes or hangs costs a candidate and not the run.
+
+Requests and answers are pickled, and pass only through the pipes between this process and its own child.
+"""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import ExitStack
+from typing import Any
+
+from snugtune.tuning.bench import Bench
+
+PATIENCE = 600  # seconds for one request; compiling a kernel on a slow host takes a small part of that
+
+
+class Died(Exception):
+    """The child ended before it answered."""
+
+    def __init__(self, how: str, lasting: bool) -> None:
+        super().__init__(how)
+        self.lasting = lasting  # whether the same request would end it again
+
+
+class Child:
+    """It starts on the first request, and again after it has died."""
+
+    def __init__(self, bench: Bench) -> None:
+        self.bench = bench
+        self._process: subprocess.Popen[bytes] | None = None
+        self._cleanup = ExitStack()
+        self._here = False
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        """Call one of the Bench's methods."""
+        if self._process is None and not self._here:
+            try:
+                self._start()
+            except (OSError, Died):  # a card in exclusive mode, for one, admits no second process
+                self._here = True
+                self.bench.start()
+        return getattr(self.bench, method)(*arguments) if self._here else self._exchange(method, arguments)
+
+    def _start(self) -> None:
+        self._errors = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        # It imports from where this process does, and from nowhere else.
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}
+        self._process = subprocess.Popen([sys.executable, "-P", "-m", __name__], env=environment, **pipes)
+        self._exchange("start", ())
+
+    def _exchange(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        process = self._process
+        assert process and process.stdin and process.stdout
+        alarm = threading.Timer(PATIENCE, process.kill)
+        alarm.start()
+        try:
+            pickle.dump((self.bench, method, arguments), process.stdin)
+            process.stdin.flush()
+            return pickle.load(process.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            died = self._died(process.wait())
+            self.close()
+            raise died from None
+        finally:
+            alarm.cancel()
+
+    def _died(self, status: int) -> Died:
+        if status < 0:
+            name = signal.Signals(-status).name
+            if name in ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP"):
+                return Died(f"it hung, or the process that checked it was stopped ({name})", False)
+            return Died(f"it crashed the process that checked it ({name})", True)
+        self._errors.seek(0)
+        lines = self._errors.read().decode(errors="replace").strip().splitlines() or [f"status {status}"]
+        return Died(f"it crashed the process that checked it ({lines[-1][:200]})", True)
+
+    def close(self) -> None:
+        """End the process, which gives back all that it held on the card."""
+        if self._process:
+            self._process.kill()
+            self._process.communicate()
+        self._process = None
+        self._cleanup.close()
+
+
+def _serve() -> None:
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever libraries print
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+        bench, method, arguments = pickle.load(sys.stdin.buffer)
+        pickle.dump(getattr(bench, method)(*arguments), answers)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    _serve()
