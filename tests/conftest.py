@@ -1,18 +1,29 @@
+import gc
 import os
+import tempfile
 from functools import cache
+from pathlib import Path
 
 import pytest
-import torch
+import simcard
 from hypothesis import settings
 
-if not torch.cuda.is_available():  # before anything imports Triton, whose kernels then run on the CPU
-    os.environ["TRITON_INTERPRET"] = "1"
+# With SIMULATED_CARD set, this run is for the card tests alone. The card must be there before torch is imported.
+DEFAULT_CARD = os.environ.get("SIMULATED_CARD")
+if DEFAULT_CARD and not simcard.why_unavailable():
+    simcard.start()
+    simcard.state.listen_to_children()
 
-import tiny
-import transformers
+# The tests neither read nor change the user's caches, except for Hugging Face's downloads.
+CACHE = tempfile.TemporaryDirectory(prefix="snugtune-cache-")
+os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")))
+os.environ["XDG_CACHE_HOME"] = CACHE.name
 
-from snugtune.engine import hardware
-from snugtune.ops.device import Device
+import tiny  # noqa: E402
+import torch  # noqa: E402
+import transformers  # noqa: E402
+
+from snugtune.engine import hardware  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
@@ -20,9 +31,63 @@ torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-card-tests", action="store_true", help="leave out the tests that need a card")
+
+
+def pytest_unconfigure():
+    CACHE.cleanup()
+    gc.unfreeze()
+
+
+@pytest.hookimpl(tryfirst=True)  # The marks must be there before `-m` looks at them.
+def pytest_collection_modifyitems(config, items):
+    kept, left_out = [], []
+    for item in items:
+        if "simulate" in item.fixturenames:
+            item.add_marker("simulated")
+        if "triton" in item.fixturenames or any(map(item.get_closest_marker, ("real_card", "simulated"))):
+            item.add_marker("gpu")
+        unwanted = config.getoption("--no-card-tests") if item.get_closest_marker("gpu") else DEFAULT_CARD
+        (left_out if unwanted else kept).append(item)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = kept
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA card")
+    if not item.get_closest_marker("gpu"):
+        return
+    if item.get_closest_marker("real_card") and (simcard.running() or not torch.cuda.is_available()):
+        pytest.skip("needs a real card: true speed, Inductor, a rival process or the real allocator's figures")
+    if not torch.cuda.is_available():
+        pytest.skip(f"needs a card: {simcard.why_unavailable() or 'use ./run test, or set SIMULATED_CARD=h100'}")
+    if item.get_closest_marker("simulated") and not simcard.running():
+        pytest.skip("needs the simulated card")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_card():
+    if simcard.running():
+        gc.collect()  # An earlier test's models would still count as used memory.
+        gc.freeze()  # The next collection can skip all that is alive now.
+        simcard.use(DEFAULT_CARD)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A test on the simulated card fails if the card has noticed a fault. One that expects faults clears them."""
+    result = yield
+    if simcard.running():
+        torch.cuda.synchronize()
+        if simcard.faults:
+            pytest.fail("\n  ".join(["The simulated card noticed faults:", *simcard.faults]), pytrace=False)
+    return result
+
+
+@pytest.fixture
+def simulate():
+    """simulate(name, memory=None) switches to that simulated card."""
+    return simcard.use
 
 
 @pytest.fixture(scope="session")
@@ -38,14 +103,10 @@ def shared():
     return tiny.SHARED
 
 
-@pytest.fixture(params=["interpreted", pytest.param("card", marks=pytest.mark.gpu)])
-def triton(request):
-    """A device that runs Triton's kernels, and a 16-bit dtype for them. The interpreter has no bfloat16 products."""
+@pytest.fixture
+def triton():
+    """The card, real or simulated, and the 16-bit dtype for its Triton kernels."""
     pytest.importorskip("triton")
-    if request.param == "card":
-        if not hardware.this_card().ampere:
-            pytest.skip("needs Ampere or newer")
-        return hardware.device_for(hardware.this_card()), torch.bfloat16
-    if torch.cuda.is_available():
-        pytest.skip("runs on the card instead")
-    return Device("cpu", (8, 0)), torch.float16
+    if not hardware.this_card().ampere:
+        pytest.skip("needs Ampere or newer")
+    return hardware.device_for(hardware.this_card()), torch.bfloat16

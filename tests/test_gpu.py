@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import jobs
 import pytest
+import simcard
 import tiny
 import torch
 import torch.distributed as dist
@@ -59,6 +60,7 @@ def test_the_card_gives_the_cpus_gradient(family, task, fields, plan, card, tiny
         ("modernbert", "classify", {"tune": "full"}),
     ],
 )
+@pytest.mark.real_card
 def test_compiled_layers_give_the_plain_gradient(family, task, fields, plan, card, tiny_model):
     if card.capability < (8, 0):
         pytest.skip("cards before Ampere run uncompiled")
@@ -75,10 +77,11 @@ def test_compiled_layers_give_the_plain_gradient(family, task, fields, plan, car
 @pytest.mark.parametrize("dtype", ["auto", "float16"])
 def test_state_in_host_memory_takes_the_same_steps(optimizer, dtype, card, tiny_model):
     dtype = str(hardware.dtype_for(snugtune.Job(model="m", dtype=dtype), hardware.this_card())).removeprefix("torch.")
+    model = tiny_model(hidden_size=256, intermediate_size=512) if simcard.running() else tiny_model(**WIDE)
 
     def losses(plan):
         learner, found = (
-            tiny.learner(tiny_model(**WIDE), "sft", plan, card, tune="full", optimizer=optimizer, dtype=dtype),
+            tiny.learner(model, "sft", plan, card, tune="full", optimizer=optimizer, dtype=dtype),
             [],
         )
         for _ in range(4):
@@ -97,6 +100,7 @@ def long_job(model, out, **fields):
     return jobs.job("sft", model, out, data=[{"text": f"{n} " * 1500} for n in range(8)], dtype="auto", **fields)
 
 
+@pytest.mark.real_card
 def test_a_budget_holds_and_the_prediction_is_within_a_twentieth(tiny_model, tmp_path):
     job = long_job(tiny_model(**WIDE), tmp_path, memory="2GiB")
     summary = snugtune.train(**job).summary
@@ -104,6 +108,7 @@ def test_a_budget_holds_and_the_prediction_is_within_a_twentieth(tiny_model, tmp
     assert summary["predicted_peak_bytes"] == pytest.approx(summary["measured_peak_bytes"], rel=0.05)
 
 
+@pytest.mark.real_card
 def test_another_process_that_takes_memory_slows_the_run_and_does_not_end_it(tiny_model, tmp_path, monkeypatch):
     code = "import torch; x = torch.empty(torch.cuda.mem_get_info()[0] - 2**29, dtype=torch.uint8, device='cuda'); print(flush=True); input()"  # noqa: E501
     apply, others = Learner.apply, []
@@ -129,6 +134,7 @@ class Pretended(Group):
         return [value] * self.size
 
 
+@pytest.mark.real_card
 def test_the_peak_of_one_of_eight_shards_is_predicted_within_a_twentieth(card, tiny_model):
     """torch's fake process group allocates what the real one does, and sends nothing."""
     model, fields = tiny_model(**WIDE), {"tune": "full", "dtype": "float16"}

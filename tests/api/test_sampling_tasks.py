@@ -123,7 +123,7 @@ def test_the_arithmetic_example(tiny_model, tmp_path, capsys):
     assert exact(["12", "3 + 9 = 12.", "12, or 13", "112", "", "12.5"], [12] * 6) == [1, 1, 0, 0, 0, 0]
 
 
-@pytest.mark.gpu
+@pytest.mark.real_card
 def test_ppo_stays_under_its_budget_on_the_card(tiny_model, tmp_path):
     wide = tiny_model(hidden_size=1024, intermediate_size=4096, num_hidden_layers=8, max_position_embeddings=8192)
     rows = [{"prompt": f"{number} " + "x" * 1900} for number in range(64)]

@@ -43,7 +43,8 @@ def test_its_bytes_are_all_but_the_nearest_in_bitsandbytes_code(triton):
     for moment, scale, signed in (("w.first", "w.scale1", True), ("w.second", "w.scale2", False)):
         code, shares = create_dynamic_map(signed), (exact[moment] / state[scale].repeat_interleave(256)[:9100]).cpu()
         apart = (state[moment].cpu() - (shares[:, None] - code).abs().argmin(1)).abs()
-        assert shares.abs().max() == pytest.approx(1) and apart.max() <= 1 and apart.float().mean() < 0.03
+        # The kernel takes 1 - beta2 in float32, which is 1.3e-5 of itself too small.
+        assert shares.abs().max() == pytest.approx(1, abs=2e-5) and apart.max() <= 1 and apart.float().mean() < 0.03
 
 
 def test_state_in_host_memory_takes_exactly_the_same_steps(triton):

@@ -16,7 +16,7 @@ from snugtune.ops.fast import Fast, GateAdapters
 from snugtune.ops.plain import Dropout, Frozen, LogitShape, Norm, Plain, Rotation
 
 TOKENS = 70
-FP8_ERROR = 0.04 if torch.cuda.is_available() else 0.1  # Triton's interpreter loses a carry when it rounds to FP8
+FP8_ERROR = 0.03  # e4m3 has three bits of mantissa
 
 
 @pytest.fixture

@@ -219,7 +219,10 @@ def test_compiled_layers_give_the_same_answers_and_compile_once_for_all_layers(t
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("plan", [Plan(sequences=5), Plan(compiled=True), Plan(recomputed=2, streamed=2)])
+@pytest.mark.parametrize(
+    "plan",
+    [Plan(sequences=5), pytest.param(Plan(compiled=True), marks=pytest.mark.real_card), Plan(recomputed=2, streamed=2)],
+)
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3_text", "falcon", "qwen3_moe", "lfm2"])
 def test_the_card_samples_what_the_cpu_does(family, plan, tiny_model):
     card, said = hardware.device_for(hardware.this_card()), []
