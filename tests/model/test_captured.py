@@ -1,4 +1,4 @@
-"""Passes replayed as CUDA graphs. Without a card, a replay runs the recorded function again."""
+"""Passes replayed as CUDA graphs."""
 
 from dataclasses import replace
 
@@ -15,16 +15,9 @@ from snugtune.spec.plan import Plan
 CAPTURED = Plan(128, kernels=True, captured=True)
 
 
-class Repeating:
-    def record(self, step):
-        return step
-
-
 @pytest.fixture
-def learner(triton, tiny_model, monkeypatch):
+def learner(triton, tiny_model):
     device, dtype = triton
-    if device.torch.type == "cpu":
-        monkeypatch.setattr(captured, "Recorder", Repeating)
 
     def make(family, task, plan, **fields):
         model = tiny_model(

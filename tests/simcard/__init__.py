@@ -25,6 +25,7 @@ To read it, start with imports.py, which puts the parts in place:
     kernels, interpreter  Triton's launches, and its language in NumPy; floats has the narrow formats
     facade                the functions of `torch.cuda`
     plants                faults that a test plants in a kernel
+    samples               small kernels for the simulator's own tests
 """
 
 import os

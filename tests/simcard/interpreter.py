@@ -98,6 +98,7 @@ class Builder(stock.InterpreterBuilder):
     def __init__(self) -> None:
         super().__init__()
         self.options = stock.InterpreterOptions(sanitize_overflow=False)
+        self.codegen_fns["min_dot_size"] = lambda a, b: (1, 1, 32 if a.scalar.primitive_bitwidth == 8 else 16)
         self.programs = np.zeros((1, 3), np.int32)  # Each row has a running program's three indices.
         self.buffers: list[Buffer] = []
 
@@ -193,7 +194,10 @@ class Builder(stock.InterpreterBuilder):
         return self.unary_op(x, lambda data: torch.from_numpy(data.copy()).erf_().numpy())
 
     def create_dot(self, a, b, total, input_precision, max_num_imprecise_acc):
-        return rounded(np.matmul(a.data, b.data, dtype=total.data.dtype) + total.data, total.dtype)
+        factors = a.data, b.data
+        if a.dtype.is_fp32() and input_precision == stock._ir.INPUT_PRECISION.TF32 and state.card.major >= 8:
+            factors = ((x.view(np.uint32) & 0xFFFFE000).view(np.float32) for x in factors)  # It has 10 mantissa bits.
+        return rounded(np.matmul(*factors, dtype=total.data.dtype) + total.data, total.dtype)
 
     def cast_impl(self, x, target):
         check_type(target.scalar)

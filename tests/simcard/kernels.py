@@ -15,6 +15,9 @@ from simcard import interpreter, plants, state
 from simcard.interpreter import ARGUMENT_SHIFT, Buffer, Regroup, Value, builder
 
 MOST_PROGRAMS = (2**31 - 1, 65535, 65535)
+# These keywords are for the compiler.
+OPTIONS = {"num_warps", "num_stages", "num_ctas", "enable_fp_fusion", "launch_cooperative_grid", "debug"}
+NVIDIA_OPTIONS, AMD_OPTIONS = {"maxnreg", "launch_pdl"}, {"waves_per_eu", "matrix_instr_nonkdim", "kpack"}
 _one_at_a_time = threading.RLock()  # There is one builder, and the backward pass has a thread of its own.
 
 
@@ -51,8 +54,8 @@ def _argument(name: str, value, buffers: list[Buffer]):
 def _launch(kernel: InterpretedFunction, *args, grid, warmup, **kwargs) -> None:
     name = f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}"
     signature, constexprs = _signature(kernel.fn)
-    # The other keywords, such as num_warps, are for the compiler.
-    bound = signature.bind(*args, **{key: value for key, value in kwargs.items() if key in signature.parameters})
+    options = (OPTIONS | (AMD_OPTIONS if state.card.hip else NVIDIA_OPTIONS)) - signature.parameters.keys()
+    bound = signature.bind(*args, **{key: value for key, value in kwargs.items() if key not in options})
     bound.apply_defaults()
     given, buffers = bound.arguments, []
     plant = plants.at_launch(name)
