@@ -107,6 +107,6 @@ def shared():
 def triton():
     """The card, real or simulated, and the 16-bit dtype for its Triton kernels."""
     pytest.importorskip("triton")
-    if not hardware.this_card().ampere:
+    if not hardware.this_card().abilities.triton_matmul:
         pytest.skip("needs Ampere or newer")
-    return hardware.device_for(hardware.this_card()), torch.bfloat16
+    return tiny.card(torch.bfloat16), torch.bfloat16

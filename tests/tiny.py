@@ -8,7 +8,9 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from snugtune.data.example import Example, Span
+from snugtune.engine import hardware
 from snugtune.engine.learner import Learner
+from snugtune.engine.rehearsal import Rehearsal
 from snugtune.engine.runner import Runner
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.check import checked
@@ -16,6 +18,7 @@ from snugtune.model.loading import load
 from snugtune.model.network import Network
 from snugtune.model.source import open_source
 from snugtune.objectives import objective_for
+from snugtune.ops.candidates import first_choices
 from snugtune.ops.device import Device
 from snugtune.spec.job import Job
 from snugtune.spec.plan import Plan
@@ -110,6 +113,19 @@ def sequences(example):
         )
         for path in paths
     ]
+
+
+def card(dtype=torch.float16):
+    """This machine's card, with every operation's first candidate."""
+    found = hardware.this_card()
+    return hardware.device_for(found, first_choices(found.abilities, dtype))
+
+
+def rehearse(learner, shapes):
+    """What a run does before its first update, with `shapes` as its hard pass."""
+    rehearsal = Rehearsal(learner.runner, learner.objective, learner.gradients)
+    rehearsal.check(lambda tokens: shapes)
+    rehearsal.hard_pass(lambda tokens: shapes)
 
 
 def network(model, task="sft", plan=None, device=None, **fields):

@@ -13,9 +13,21 @@ from snugtune.spec.job import Job
 if TYPE_CHECKING:
     from snugtune.api.run import Run
     from snugtune.doctor import diagnose
+    from snugtune.report.check import CheckReport
     from snugtune.report.plan import PlanReport
 
-__all__ = ["DoesNotFit", "InputError", "Job", "Run", "SnugtuneError", "TrainingStopped", "diagnose", "plan", "train"]
+__all__ = [
+    "DoesNotFit",
+    "InputError",
+    "Job",
+    "Run",
+    "SnugtuneError",
+    "TrainingStopped",
+    "check",
+    "diagnose",
+    "plan",
+    "train",
+]
 _LATER = {"Run": "snugtune.api.run", "diagnose": "snugtune.doctor"}
 
 
@@ -29,6 +41,11 @@ def plan(job: Job | str | PathLike[str] | None = None, /, **fields: Any) -> "Pla
     """Whether a job fits, how, and how long it would take. It needs no GPU and no weights."""
     chosen = _job(job, fields)
     return imported("snugtune.api.planning").plan(chosen)
+
+
+def check() -> "CheckReport":
+    """Measure this machine's card, try all its fast paths afresh, and train a tiny model on each rung."""
+    return imported("snugtune.api.checking").check()
 
 
 def _job(job: Job | str | PathLike[str] | None, fields: dict[str, Any]) -> Job:

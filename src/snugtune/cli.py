@@ -73,6 +73,13 @@ def _export(arguments: argparse.Namespace) -> Outcome:
     return Outcome(lambda: result, partial(results.show_export, result))
 
 
+def _check(arguments: argparse.Namespace) -> Outcome:
+    report = snugtune.check()
+    return Outcome(
+        report.to_json, lambda console: console.print(plain(str(report)), soft_wrap=True), int(not report.ok)
+    )
+
+
 def _doctor(arguments: argparse.Namespace) -> Outcome:
     from snugtune.doctor import MAX_ERROR_BYTES, diagnose
     from snugtune.report.diagnosis import show
@@ -155,6 +162,8 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     export.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="(default: that of training)")
     export.add_argument("--overwrite", action="store_true", help="replace the model that is in --out")
     export.add_argument("--no-check", dest="check", action="store_false", help="do not compare its loss with the run's")
+
+    command("check", _check, "test and time this machine's fast paths, and print a report for a bug report")
 
     doctor = command("doctor", _doctor, "why your own script ran out of memory, or trains wrongly")
     doctor.add_argument("script", nargs="?", metavar="SCRIPT", help="a .py file or a notebook; it is read, never run")

@@ -22,6 +22,7 @@ from snugtune.tuning.cases import Case
 from snugtune.tuning.child import Child, Died
 from snugtune.tuning.verdict import Verdict, agreed, judge
 
+COLD_SECONDS = 45  # after which no further rival is timed; finding a right candidate has no limit
 REPAYS_TIMING = 900  # seconds of a job from which a gain of a twentieth is worth the time to find it
 
 
@@ -56,7 +57,7 @@ class Tryout:
     def remembered(self) -> Verdict | None:
         return self.cache.verdict(self.dtype, self.cases)
 
-    def verdict(self, timed: bool, say: Callable[[str], None]) -> Verdict:
+    def verdict(self, timed: bool, say: Callable[[str], None], seconds: float = COLD_SECONDS) -> Verdict:
         """The remembered one if it serves. The card's own figures are measured too, unless they have been."""
         card, cache, timed = self.card, self.cache, timed and not is_interpreted()
         # This process's context stays on the card beside the child's.
@@ -68,8 +69,8 @@ class Tryout:
                     cache.keep_measured(child.ask("measured", used, not is_interpreted()))
             verdict = self.remembered()
             if verdict is None or timed > verdict.timed:
-                say(f"Checking {'and timing ' * timed}the fast paths on the {card.name}, once for jobs of this shape.")
-                verdict = judge(child, self.dtype, self.cases, timed)
+                say(f"Checking {'and timing ' * timed}the fast paths on the {card.name}. The result is remembered.")
+                verdict = judge(child, self.dtype, self.cases, timed, seconds)
                 cache.keep_verdict(self.dtype, self.cases, verdict)
         return verdict
 

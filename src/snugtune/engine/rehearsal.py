@@ -35,7 +35,7 @@ class Rehearsal:
         self.runner, self.network, self.objective, self.gradients = runner, runner.network, objective, gradients
 
     def check(self, passes: Callable[[int], Shapes]) -> None:
-        """Give up each fast path that is wrong. `passes` gives the shapes of the hard pass's examples for a pass size."""
+        """Give up each fast path that is wrong. `passes` gives the hard pass's shapes for a pass size."""
         network = self.network
         first = next(iter(passes(network.plan.tokens)))[:3]
         long = [min(CHECKED_TOKENS // len(first), span) for span in first]
@@ -85,7 +85,7 @@ class Rehearsal:
         faster: dict[str, Any] | None = None,
         kernels: Kernels | None = None,
     ) -> str | None:
-        """What the Plan with the `faster` changes, and with `kernels`, gets wrong beside that with the `plainer` ones."""
+        """What the Plan gets wrong with the `faster` changes and `kernels`, beside itself with the `plainer` ones."""
         network = self.network
         key = (0,) if faster else ()  # graphs and compiled layers draw other masks, so they go without dropout
 

@@ -152,14 +152,14 @@ class Plain:
         self, gu: Tensor, adapters: GateAdapters, kind: Activation, coded: bool
     ) -> tuple[Tensor | Coded, Tensor]:
         """`gate` for a `gu` that lacks its adapters' term: the result, and the result times `adapters.a`."""
-        gated = self.gate(self.product(adapters.low, adapters.b.T, gu), kind)
+        gated = self.gate(self.product(adapters.low, _diagonal(adapters).T, gu), kind)
         return self.coded(gated) if coded and self.multiplies_fp8 else gated, self.product(gated, adapters.a.T)
 
     def adapted_gate_backward(
         self, grad: Tensor, d_low: Tensor, gu: Tensor, adapters: GateAdapters, kind: Activation, scales: Tensor | None
     ) -> GateGradients:
         """`grad` lacks the term `d_low` times `adapters.a`. With FP8 weights' `scales`, the result may be coded."""
-        low, b, a = adapters
+        low, b, a = adapters.low, _diagonal(adapters), adapters.a
         gated = self.gate_backward(self.product(d_low, a, grad), self.product(low, b.T, gu), kind)
         d_gate, d_up = gu.chunk(2, 1)
         d_b = torch.cat([self.product(d_gate.T, low[:, : len(a)]), self.product(d_up.T, low[:, -len(a) :])])
@@ -274,6 +274,12 @@ class LogitShape(NamedTuple):
 
 
 _APPROXIMATIONS = {"gelu": "none", "gelu_tanh": "tanh"}
+
+
+def _diagonal(adapters: GateAdapters) -> Tensor:
+    """`b` as the kernels read it: where gate and up have ranks of their own, only the blocks on its diagonal."""
+    rank, (gate, up) = len(adapters.a), adapters.b.chunk(2)
+    return adapters.b if adapters.b.shape[1] == rank else torch.block_diag(gate[:, :rank], up[:, rank:])
 
 
 def _activated(x: Tensor, kind: Activation) -> Tensor:

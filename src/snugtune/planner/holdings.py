@@ -65,7 +65,7 @@ def holdings(profiler: Profiler, card: Card, group: Group, shards: int) -> Holdi
         learning = [tensor for tensor in chosen if tensor.requires_grad]
         return sum(t.nbytes for t in chosen), sum(t.nbytes for t in learning), sum(4 * t.numel() for t in learning)
 
-    def rounding(tensors: list[Tensor]) -> int:
+    def rounding(tensors: Iterable[Tensor]) -> int:
         """As `Sharding` does, it leaves a layer with trained weights unpinned."""
         chosen = spread.intersection(tensors)
         sizes = [] if any(tensor.requires_grad for tensor in chosen) else [held([tensor]) for tensor in chosen]

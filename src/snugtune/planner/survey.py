@@ -3,7 +3,7 @@
 The card is then tried on exactly these. An operation that no pass calls gets no case, and so never gets a kernel.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -96,9 +96,11 @@ class Survey:
                 packed = network.pack(examples)
                 return network.scores(packed) if network.blueprint.classifier else network.logprobs(packed)
 
-        passes = [partial(forward, examples)] * (not (large and self._learning))
+        passes: list[Callable[[], object]] = [partial(forward, examples)] * (not (large and self._learning))
         if self._learning:
             passes.append(partial(Runner(network).backward, profiler.objective, examples, 1.0, (0,)))
+        if not large and network.blueprint.job.lora_dropout and network.can_capture():  # as graphs are checked
+            passes.append(partial(Runner(network).backward, profiler.objective, examples, 1.0, ()))
         if not large and not network.blueprint.classifier:  # as few tokens as a step of decoding has
             passes.append(partial(forward, profiler.stand_ins([(2,)])))
         if not large and network.blueprint.earlier and self._learning:  # without the new adapter, ranks differ

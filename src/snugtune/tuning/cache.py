@@ -100,8 +100,8 @@ class CardCache:
         if verdict.lasting:
             self._write(_name(dtype, cases), asdict(verdict))
 
-    def forget_verdicts(self) -> None:
-        for file in self.folder.glob(f"verdict-{'[0-9a-f]' * 16}.json"):
+    def forget(self) -> None:
+        for file in (self.folder / "card.json", *self.folder.glob(f"verdict-{'[0-9a-f]' * 16}.json")):
             with suppress(OSError):
                 file.unlink()
 

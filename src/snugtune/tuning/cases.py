@@ -221,7 +221,8 @@ class DecodeCase(Case):
 
 def _replayed(run: Callable[[], Any]) -> Callable[[], Any]:
     run()  # which compiles kernels, and has libraries make the handles that a capture cannot
-    return Recorder().record(run)
+    replay = Recorder().record(run)
+    return lambda inputs=run: replay()  # `run` keeps alive the tensors that the graph reads
 
 
 @dataclass(frozen=True)

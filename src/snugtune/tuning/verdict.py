@@ -13,7 +13,6 @@ from snugtune.tuning.bench import Trial
 from snugtune.tuning.cases import Case
 from snugtune.tuning.child import Child, Died
 
-COLD_SECONDS = 45  # after which no further rival is timed; finding a right candidate has no limit
 WORTH = 0.97  # a later candidate must take less than this share of the time, or noise would choose
 # Rivals are timed first where they differ most.
 _TIMED_FIRST = ("attention", "row_attention", "even_attention", "lora_gate", "lora_up")
@@ -67,9 +66,9 @@ def agreed(verdicts: Sequence[Verdict]) -> Kernels:
     return Kernels(**chosen)
 
 
-def judge(child: Child, dtype: torch.dtype, cases: Sequence[Case], timed: bool) -> Verdict:
-    """First find a right candidate for every operation. Then, if `timed`, try its rivals while there is time."""
-    offered, deadline = candidates(child.bench.card.abilities, dtype), time.monotonic() + COLD_SECONDS
+def judge(child: Child, dtype: torch.dtype, cases: Sequence[Case], timed: bool, seconds: float) -> Verdict:
+    """First find a right candidate for every operation. Then, if `timed`, try its rivals until `seconds` are up."""
+    offered, deadline = candidates(child.bench.card.abilities, dtype), time.monotonic() + seconds
     operations = [name for name in OPERATIONS if any(case.operation == name for case in cases)]
     verdict = Verdict(timed, {operation: {} for operation in operations})
 
