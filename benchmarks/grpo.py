@@ -146,13 +146,13 @@ def snugtune_sampling(work):
     import torch
 
     import snugtune
-    from snugtune.api.training import loaded
-    from snugtune.engine import hardware
+    from snugtune.api.loading import Ladder, device_for, loaded
     from snugtune.rollout.sampler import Sampling, sample
 
     planned = snugtune.plan(**job_fields(work))
-    device, estimator = hardware.device_for(planned.planning.card), planned.planning.search.estimator
-    runner, block, reads = loaded(planned, device, print), torch.ones(2**27, device=device.torch), []
+    device, estimator = device_for(planned.planning), planned.planning.search.estimator
+    runner = loaded(Ladder(planned.planning, device), planned.estimate.plan, print)
+    block, reads = torch.ones(2**27, device=device.torch), []
     for _ in range(5):
         started = work.clock()
         block.sum()

@@ -13,7 +13,6 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import snugtune
-from snugtune.engine import hardware
 from snugtune.engine.learner import Learner
 from snugtune.ops.group import Group
 from snugtune.spec.plan import Plan
@@ -25,7 +24,7 @@ WIDE = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8, 
 
 @pytest.fixture
 def card():
-    yield hardware.device_for(hardware.this_card())
+    yield tiny.card()
     torch.compiler.reset()
 
 
@@ -45,7 +44,7 @@ def test_the_card_gives_the_cpus_gradient(family, task, fields, plan, card, tiny
     reference = tiny.learner(tiny_model(family), task, **fields)
     plan = replace(plan, host_embeddings=plan.host_embeddings and reference.network.can_host_embeddings())
     learner = tiny.learner(tiny_model(family), task, plan, card, **fields)
-    learner.rehearse(lambda tokens: [(60, 30, 30) if task in ("dpo", "reward") else (120,)])
+    tiny.rehearse(learner, [(60, 30, 30) if task in ("dpo", "reward") else (120,)])
     assert learner.network.plan == plan
     tiny.assert_same(*(tiny.gradient(each, tiny.rows(task))[1] for each in (learner, reference)), 2e-3)
 
@@ -62,7 +61,7 @@ def test_the_card_gives_the_cpus_gradient(family, task, fields, plan, card, tiny
 )
 @pytest.mark.real_card
 def test_compiled_layers_give_the_plain_gradient(family, task, fields, plan, card, tiny_model):
-    if card.capability < (8, 0):
+    if not card.abilities.triton_matmul:
         pytest.skip("cards before Ampere run uncompiled")
     plan, rows = replace(plan, kernels=True, compiled=True), tiny.rows(task, (60, 41))
     learners = [
@@ -76,7 +75,7 @@ def test_compiled_layers_give_the_plain_gradient(family, task, fields, plan, car
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw_8bit"])
 @pytest.mark.parametrize("dtype", ["auto", "float16"])
 def test_state_in_host_memory_takes_the_same_steps(optimizer, dtype, card, tiny_model):
-    dtype = str(hardware.dtype_for(snugtune.Job(model="m", dtype=dtype), hardware.this_card())).removeprefix("torch.")
+    dtype = "bfloat16" if dtype == "auto" and card.abilities.bfloat16 else "float16"
     model = tiny_model(hidden_size=256, intermediate_size=512) if simcard.running() else tiny_model(**WIDE)
 
     def losses(plan):
@@ -91,9 +90,7 @@ def test_state_in_host_memory_takes_the_same_steps(optimizer, dtype, card, tiny_
 
     plain = losses(Plan())
     assert plain[-1] < plain[0]
-    assert losses(replace(EVERY_RUNG, host_embeddings=False, kernels=card.capability >= (8, 0))) == pytest.approx(
-        plain, rel=0.02
-    )
+    assert losses(replace(EVERY_RUNG, host_embeddings=False, kernels=True)) == pytest.approx(plain, rel=0.02)
 
 
 def long_job(model, out, **fields):
@@ -139,13 +136,13 @@ def test_the_peak_of_one_of_eight_shards_is_predicted_within_a_twentieth(card, t
     """torch's fake process group allocates what the real one does, and sends nothing."""
     model, fields = tiny_model(**WIDE), {"tune": "full", "dtype": "float16"}
     planned = snugtune.plan(model=model, max_length=2048, gpus=8, **fields).planning
-    estimate = planned.search.estimator(Plan(2048, recomputed=8, shards=8, kernels=card.capability >= (8, 0)))
+    estimate = planned.search.estimator(Plan(2048, recomputed=8, shards=8, kernels=True))
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
     try:
         card.group = Pretended(0, 8, 8)
         with card.limited(planned.budget.card, estimate.peak):
             learner = tiny.learner(model, "sft", estimate.plan, card, **fields)
-            learner.rehearse(lambda tokens: [(2048,)])
+            tiny.rehearse(learner, [(2048,)])
             assert estimate.peak == pytest.approx(card.peak(), rel=0.05)
     finally:
         dist.destroy_process_group()

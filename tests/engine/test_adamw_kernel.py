@@ -22,8 +22,7 @@ def stepped(device, dtype, kernels, optimizer="adamw", on_host=False, steps=6):
     made = Optimizer({"w": weight}, Job(model="m", optimizer=optimizer, weight_decay=0.5), device, on_host)
     for _ in range(steps):
         gradients.sums[0].copy_(torch.randn(SHAPE, generator=generator) * torch.logspace(-1, 0, SHAPE[1]))
-        for work in made.begin(gradients, RATE, 3.0, kernels):
-            work()
+        made.finish(made.begin(gradients, RATE, 3.0), kernels)
     device.release()
     return weight.detach().float().cpu() - start, made
 

@@ -92,7 +92,7 @@ def traced(monkeypatch):
 def test_compiled_layers_pass_the_rehearsal_and_give_the_plain_gradient(tiny_model, traced):
     fields = {"quantize": "nf4"}
     learner = tiny.learner(tiny_model("granite"), "dpo", Plan(compiled=True), **fields)
-    learner.rehearse(lambda tokens: [(60, 30, 30)])
+    tiny.rehearse(learner, [(60, 30, 30)])
     assert learner.network.plan == Plan(compiled=True)
     expected = tiny.gradient(tiny.learner(tiny_model("granite"), "dpo", **fields), tiny.rows("dpo"))[1]
     tiny.assert_same(tiny.gradient(learner, tiny.rows("dpo"))[1], expected)
@@ -114,9 +114,9 @@ def test_a_compiler_that_fails_or_is_silently_wrong_is_dropped(broken, tiny_mode
     monkeypatch.setattr(stages, "_compiled", broken)
     learner, said = tiny.learner(tiny_model("granite"), "dpo", Plan(compiled=True)), []
     learner.runner.tell = said.append
-    learner.rehearse(lambda tokens: [(60, 30, 30)])
+    tiny.rehearse(learner, [(60, 30, 30)])
     assert learner.network.plan == Plan()
-    assert len(said) == 1 and "uncompiled" in said[0]
+    assert len(said) == 1 and "compiled layers" in said[0]
 
 
 @pytest.mark.parametrize(("family", "fields"), [("falcon", {}), ("qwen3_moe", {"quantize": "nf4"})])

@@ -128,11 +128,11 @@ def test_running_out_of_memory_anywhere_leaves_the_same_weights_and_evaluation(j
     tiny.assert_same(found, expected, 2e-3)
 
 
-def test_the_last_rung_is_tried_twice_and_then_explained(tiny_model):
+def test_the_last_rung_is_tried_thrice_and_then_explained(tiny_model):
     learner = tiny.learner(tiny_model())
     with pytest.raises(DoesNotFit, match="smallest plan"), RunsOut(range(10**4)):
         learner.gradient(tiny.rows("sft"))
-    assert learner.runner.retries == 2
+    assert learner.runner.retries == 3
 
 
 @given(st.lists(st.integers(2, 120), min_size=2, max_size=6), st.integers(8, 110), st.integers(1, 400))

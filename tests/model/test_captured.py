@@ -64,14 +64,14 @@ def test_a_capture_that_fails_is_reported_and_training_goes_on(learner, monkeypa
     ours, said = learner("llama", "sft", CAPTURED), []
     monkeypatch.setattr(captured.Recorder, "record", fail)
     ours.runner.tell = said.append
-    ours.rehearse(lambda tokens: [(20,)])
+    tiny.rehearse(ours, [(20,)])
     assert ours.network.plan == replace(CAPTURED, captured=False)
-    assert len(said) == 1 and "without CUDA graphs" in said[0]
+    assert len(said) == 1 and "CUDA graphs" in said[0] and "it waits for the host" in said[0]
 
 
 @pytest.mark.gpu
 def test_even_rows_and_four_bit_weights_pass_the_rehearsal_as_graphs(learner):
     plan = replace(CAPTURED, tokens=1024)
     ours = learner("qwen3", "sft", plan, quantize="nf4")
-    ours.rehearse(lambda tokens: [(512,), (512,)])
+    tiny.rehearse(ours, [(512,), (512,)])
     assert ours.network.plan == plan

@@ -7,7 +7,6 @@ import tiny
 import torch
 
 from snugtune.model import families
-from snugtune.ops.fast import Fast
 from snugtune.ops.joined import joined
 from snugtune.spec.plan import Plan
 
@@ -87,16 +86,3 @@ def test_kernels_give_the_float32_gradient(family, task, fields, plan, triton, t
 def test_fp8_is_much_nearer_to_the_exact_gradient_than_nf4(family, tiny_model):
     exact, eight, four = (flat(gradient(tiny_model(family), quantize=kind)) for kind in ("none", "fp8", "nf4"))
     assert 0.01 < tiny.distance(eight, exact) < 0.75 * tiny.distance(four, exact)
-
-
-@pytest.mark.parametrize("broken", [None, "wrong", "raises"])
-def test_the_rehearsal_drops_kernels_that_fail_or_get_an_adapters_term_wrong(broken, triton, tiny_model, monkeypatch):
-    widen = Fast.widen
-    faults = {"wrong": lambda ops, y, low, *rest: widen(ops, y, 50 * low, *rest), "raises": lambda ops, y, *_: y @ y}
-    monkeypatch.setattr(Fast, "widen", faults.get(broken, widen))
-    plan, dtype, said = Plan(kernels=True), str(triton[1]).removeprefix("torch."), []
-    learner = tiny.learner(tiny_model(num_hidden_layers=2), "sft", plan, triton[0], nudged=False, dtype=dtype)
-    learner.runner.tell = said.append
-    learner.rehearse(lambda tokens: [(12,)])
-    assert learner.network.plan.kernels != bool(broken) == bool(said)
-    assert not any(weight.any() for name, weight in learner.network.trained().items() if "lora_b" in name)

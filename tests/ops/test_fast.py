@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,11 +13,17 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from snugtune.ops import fp8, kernels, quantized
-from snugtune.ops.fast import Fast, GateAdapters
-from snugtune.ops.plain import Dropout, Frozen, LogitShape, Norm, Plain, Rotation
+from snugtune.ops.plain import Dropout, Frozen, GateAdapters, LogitShape, Norm, Plain, Rotation
 
 TOKENS = 70
 FP8_ERROR = 0.03  # e4m3 has three bits of mantissa
+
+
+def fast(*plain):
+    """Every operation's first candidate, except for the `plain` ones."""
+    device = tiny.card()
+    device.kernels = replace(device.kernels, **dict.fromkeys(plain, "plain"))
+    return device.operations(True)
 
 
 @pytest.fixture
@@ -27,9 +34,9 @@ def noise(triton):
 
 @pytest.fixture
 def with_fp8(triton):
-    if triton[0].torch.type == "cuda" and triton[0].capability < (8, 9):
+    if not triton[0].abilities.fp8:
         pytest.skip("needs Ada or newer")
-    return Fast(True)
+    return fast()
 
 
 def exact(value):
@@ -46,7 +53,7 @@ def exact(value):
 @torch.no_grad()
 def assert_twins(name, *arguments):
     copies = exact(arguments)
-    expected, found = getattr(Plain(), name)(*copies), getattr(Fast(), name)(*arguments)
+    expected, found = getattr(Plain(), name)(*copies), getattr(fast(), name)(*arguments)
     for ours, theirs in zip(tree_leaves(found), tree_leaves(expected), strict=True):
         assert ours is theirs is None or tiny.distance(ours, theirs) < torch.finfo(arguments[0].dtype).eps
     return arguments, copies
@@ -74,7 +81,7 @@ def test_rotation(heads, keys, size, normed, noise):
     assert_twins("rotate", qkv, rotation)
     with torch.no_grad():
         found, expected = (
-            Fast().rotate_backward(grads, qkv, rotation),
+            fast().rotate_backward(grads, qkv, rotation),
             Plain().rotate_backward(*exact((grads, qkv, rotation))),
         )
     for ours, theirs in zip((found[0], *found[1]), (expected[0], *expected[1]), strict=normed):
@@ -91,7 +98,7 @@ def test_gates(kind, noise):
 
 @pytest.mark.parametrize(("rank", "siblings", "coded"), [(16, 2, False), (5, 1, False), (24, 2, True)])
 def test_the_adapted_gate_equals_autograd(rank, siblings, coded, noise, request):
-    ops, width = request.getfixturevalue("with_fp8") if coded else Fast(), 208
+    ops, width = request.getfixturevalue("with_fp8") if coded else fast(), 208
     halves = [noise(width, rank, size=0.2) for _ in range(2)]
     b = torch.block_diag(*halves) if siblings == 2 else torch.cat(halves)
     adapters = GateAdapters(noise(TOKENS, siblings * rank), b, noise(rank, width, size=0.2))
@@ -120,9 +127,9 @@ def test_widening(rank, noise):
     assert_twins("widen", noise(TOKENS, 200), low, noise(rank, 200), noise(200), None)
 
 
-@pytest.mark.parametrize("fast", [False, True])
-def test_dropout_has_one_mask_a_sibling_in_all_three_products(fast, noise):
-    ops, dropout, width, rank = Fast() if fast else Plain(), Dropout(0.25, 7, 2), 200, 8
+@pytest.mark.parametrize("plain", [(), ("lora_up",), ("lora_down",), ("lora_down", "dropout"), None])
+def test_dropout_has_one_mask_a_sibling_in_all_three_products_whichever_are_kernels(plain, noise):
+    ops, dropout, width, rank = Plain(on_card=True) if plain is None else fast(*plain), Dropout(0.25, 7, 2), 200, 8
     x, a, grad = noise(TOKENS, width), noise(2 * rank, width), noise(TOKENS, 2 * rank)
     picks = torch.eye(2).to(x)
     masks = [
@@ -163,7 +170,7 @@ def test_the_cards_fp8_product_is_the_simulated_one(backward, dtype):
     torch.manual_seed(0)
     weight, x = torch.randn(2048, 2048, device="cuda") / 50, torch.randn(TOKENS, 2048, device="cuda").to(dtype)
     frozen = Frozen(*quantized.quantize(weight, "fp8"), (2048, 2048), "fp8")
-    assert tiny.distance(*(ops.times(x, frozen, dtype, backward) for ops in (Fast(True), Plain()))) < 0.01
+    assert tiny.distance(*(ops.times(x, frozen, dtype, backward) for ops in (fast(), Plain()))) < 0.01
 
 
 @pytest.mark.parametrize("kind", ["nf4", "fp4"])
@@ -171,7 +178,7 @@ def test_four_bit_weights(kind, noise):
     weight = noise(72, 200)
     frozen = Frozen(*quantized.quantize(weight, kind), (72, 200), kind)
     assert (
-        tiny.distance(Fast().unpacked(frozen, weight), Plain().unpacked(frozen, weight)) < torch.finfo(weight.dtype).eps
+        tiny.distance(fast().unpacked(frozen, weight), Plain().unpacked(frozen, weight)) < torch.finfo(weight.dtype).eps
     )
 
 

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from snugtune.data.example import Example, Span
-from snugtune.engine import hardware
 from snugtune.engine.runner import Runner
 from snugtune.model import stages
 from snugtune.rollout import decoder
 from snugtune.rollout.sampler import Sampling, sample
 from snugtune.spec.errors import TrainingStopped
+from snugtune.spec.kernels import Kernels
 from snugtune.spec.plan import Plan
 
 DECODERS = [family for family in tiny.FAMILIES if family not in tiny.ENCODERS]
@@ -153,22 +153,28 @@ def test_graphs_of_fixed_shapes_give_the_same_answers(windowed, monkeypatch):
     assert all(replays) and len(replays) > 2 * len(shapes) > 2
 
 
-def test_a_capture_that_fails_is_reported_and_sampling_goes_on(windowed, tiny_model, monkeypatch):
-    network, expected, said = tiny.learner(tiny_model("gemma3_text")).network, windowed[1], []
+@pytest.mark.gpu
+@pytest.mark.parametrize(("fault", "sign"), [("fails", "it waits for the host"), ("is wrong", "wrong results")])
+def test_a_graph_that_fails_or_is_wrong_is_reported_and_sampling_goes_on(fault, sign, tiny_model, monkeypatch):
+    network, said = tiny.learner(tiny_model("gemma3_text"), device=tiny.card(torch.float32)).network, []
+    expected, record = tokens(run(network, copies=3)), decoder.Recorder.record
 
-    def capture(step, first):
-        raise decoder.CaptureFailed("it waits for the host")
+    def broken(recorder, step):
+        if fault == "fails":
+            raise decoder.CaptureFailed("it waits for the host")
+        return record(recorder, lambda: 1.1 * step())
 
-    monkeypatch.setattr(decoder, "can_capture", lambda *_: True)
-    monkeypatch.setattr(decoder, "capture", capture)
+    monkeypatch.setattr(decoder.Recorder, "record", broken)
+    network.place(Plan(kernels=True))
     for _ in range(2):
         assert tokens(run(network, runner=Runner(network, tell=said.append), copies=3)) == expected
-    assert len(said) == 1 and "it waits for the host" in said[0]
+    assert len(said) == 1 and sign in said[0]
+    assert [each.operation for each in network.device.fallbacks] == ["decode_graphs"]
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gemma3_text", "qwen3", "phi3", "falcon", "gpt2"])
 def test_a_step_reads_no_value_back_so_a_graph_can_hold_it(family, tiny_model):
-    stepper, seen = decoder.Decoder(tiny.network(tiny_model(family)), 3, 16, False, print), set()
+    stepper, seen = decoder.Decoder(tiny.network(tiny_model(family)), 3, 16, False), set()
     stepper.step([5, 6, 7], [0, 0, 0])
 
     class Recording(TorchDispatchMode):
@@ -225,13 +231,14 @@ def test_compiled_layers_give_the_same_answers_and_compile_once_for_all_layers(t
 )
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3_text", "falcon", "qwen3_moe", "lfm2"])
 def test_the_card_samples_what_the_cpu_does(family, plan, tiny_model):
-    card, said = hardware.device_for(hardware.this_card()), []
-    if plan.compiled and (card.capability < (8, 0) or family not in ("falcon", "qwen3_moe")):
+    card, said, plan = tiny.card(torch.float32), [], replace(plan, kernels=True)
+    card.kernels = Kernels(decode_attention="sdpa", decode_graphs="graph")  # the rest have tests of their own
+    if plan.compiled and (not card.abilities.triton_matmul or family not in ("falcon", "qwen3_moe")):
         pytest.skip("this runs uncompiled")
     on_cpu, network = (tiny.learner(tiny_model(family), "sft", *how).network for how in ((), (plan, card)))
-    long = Sampling(300, (4,), 0.8)  # past the reach of the first graph
+    long = Sampling(20 if family == "lfm2" else 300, (4,), 0.8)  # past the reach of the first graph, if it has any
     answers = run(network, long, runner=Runner(network, tell=said.append), copies=3)
     # Rounding may tip a close race, and all that follows it in that answer.
     assert np.mean([a == b for a, b in zip(tokens(answers), tokens(run(on_cpu, long, copies=3)), strict=True)]) > 0.7
-    assert family == "qwen3_moe" or not said
+    assert not said
     torch.compiler.reset()

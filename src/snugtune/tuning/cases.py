@@ -6,6 +6,7 @@ float32 on one that has only the plain twins.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -129,7 +130,9 @@ class MethodCase(Case):
         return flat.as_strided(leaf.shape, leaf.stride).requires_grad_(leaf.trained)
 
     def _tensors(self, result: Any, dtype: torch.dtype) -> Iterator[Output]:
-        if isinstance(result, Tensor):
+        if isinstance(result, Tensor) and result.dtype == torch.uint8:  # FP8 codes that were only moved
+            yield Output(fp8.values(result), precision(torch.float32))
+        elif isinstance(result, Tensor):
             # Log-probabilities pass through no 16-bit step. The card's FP8 matmul sums in fewer bits than float32.
             own = precision(result.dtype if self.operation == "logprobs" else dtype)
             yield Output(result, CODED if self.operation == "fp8_matmul" else own)
@@ -222,7 +225,7 @@ class DecodeCase(Case):
 def _replayed(run: Callable[[], Any]) -> Callable[[], Any]:
     run()  # which compiles kernels, and has libraries make the handles that a capture cannot
     replay = Recorder().record(run)
-    return lambda inputs=run: replay()  # `run` keeps alive the tensors that the graph reads
+    return partial(lambda inputs: replay(), run)  # `run` keeps alive the tensors that the graph reads
 
 
 @dataclass(frozen=True)
