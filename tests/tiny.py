@@ -123,9 +123,9 @@ def card(dtype=torch.float16):
 
 def rehearse(learner, shapes):
     """What a run does before its first update, with `shapes` as its hard pass."""
-    rehearsal = Rehearsal(learner.runner, learner.objective, learner.gradients)
+    rehearsal = Rehearsal(learner.runner, learner.gradients)
     rehearsal.check(lambda tokens: shapes)
-    rehearsal.hard_pass(lambda tokens: shapes)
+    rehearsal.hard_pass(learner.objective, lambda tokens: shapes)
 
 
 def network(model, task="sft", plan=None, device=None, **fields):

@@ -167,7 +167,7 @@ def _hard_pass(planning: Planning) -> dict[str, Any]:
             for tensor in tensors:
                 tensor.detach().zero_()
         learner = Learner(Runner(network), objective_for(network))
-        Rehearsal(learner.runner, learner.objective, learner.gradients).hard_pass(planning.workload.worst_pass)
+        Rehearsal(learner.runner, learner.gradients).hard_pass(learner.objective, planning.workload.worst_pass)
         return {"fault": None, "predicted_bytes": estimate.phases["train"], "measured_bytes": device.measured()[1]}
 
 

@@ -13,7 +13,6 @@ from snugtune.engine.runner import Runner
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.loading import load
 from snugtune.model.network import Network
-from snugtune.objectives.objective import Objective
 from snugtune.ops.device import Device
 from snugtune.planner.planning import Planning
 from snugtune.planner.workload import Workload
@@ -93,7 +92,7 @@ def rehearse_for_use(runner: Runner, workload: Workload) -> None:
     """Check the fast paths of a model that is only evaluated or asked."""
     if runner.network.device.is_card:
         prompts = replace(workload, new_tokens=0)
-        Rehearsal(runner, Objective(runner.network)).check(prompts.worst_pass)
+        Rehearsal(runner).check(prompts.worst_pass)
 
 
 def goes_on_in_float32(job: Job, say: Callable[[str], None]) -> bool:

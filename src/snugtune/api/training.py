@@ -31,6 +31,7 @@ from snugtune.model.network import Network
 from snugtune.model.saving import save_model
 from snugtune.model.source import open_source
 from snugtune.objectives import check_job, objective_for
+from snugtune.objectives.objective import Objective
 from snugtune.ops.device import Device
 from snugtune.ops.group import ALONE, Group
 from snugtune.report.plan import PlanReport, in_words
@@ -181,10 +182,10 @@ class _Training:
         if runner.network.blueprint.dtype == torch.float16:
             runner.check_range(sorted(islice(self.inputs.data.whole, PROBED_ROWS), key=len)[:2])
 
-    def _lay_out_memory(self, rehearsal: Rehearsal) -> None:
+    def _lay_out_memory(self, rehearsal: Rehearsal, objective: Objective) -> None:
         """Run the hard pass, and replan on the difference between its peak and the prediction."""
         runner, passes = rehearsal.runner, self.report.planning.search.estimator.workload.worst_pass
-        rehearsal.hard_pass(passes)
+        rehearsal.hard_pass(objective, passes)
         plan = runner.network.plan
         better = self.ladder.corrected(plan, may_speed_up=not runner.retries)
         if better != plan and not self.settled:
@@ -193,7 +194,7 @@ class _Training:
             how = in_words(better, planning.search.estimator.depth)
             self.say(f"The largest pass took {difference} than predicted, so the plan changes. {how}")
             runner.change_to(better)
-            rehearsal.hard_pass(passes)
+            rehearsal.hard_pass(objective, passes)
             estimate = planning.search.estimator(runner.network.plan, every_phase=True)
             self.report = self.reporter.page.report = PlanReport(planning, estimate, self.report.notes)
 
@@ -203,12 +204,12 @@ class _Training:
         runner.network.end_tokens = end_tokens(self.inputs.tokenizer, data.format)
         learner = Learner(runner, objective_for(runner.network))
         # A CPU has no fast path to check and no error to catch, so there a rehearsal would only cost time.
-        rehearsal = Rehearsal(runner, learner.objective, learner.gradients) if self.device.is_card else None
+        rehearsal = Rehearsal(runner, learner.gradients) if self.device.is_card else None
         if rehearsal:
             self._check_on_the_card(rehearsal)
         self.reporter = Reporter(data, runner.network, self.report, folder, self.say, resuming=state is not None)
         if rehearsal:  # last, so that the run keeps the graphs that the hard pass has laid memory out with
-            self._lay_out_memory(rehearsal)
+            self._lay_out_memory(rehearsal, learner.objective)
         checkpoints = Checkpoints(folder, learner, self._saver(runner.network), data.fingerprint, self.card_record)
         loop = Loop(learner, data, checkpoints, self)
         loop.start(state)

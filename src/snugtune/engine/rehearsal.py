@@ -11,11 +11,13 @@ from math import sqrt
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
+from snugtune.data.pack import Pack
 from snugtune.engine.gradients import Gradients
 from snugtune.engine.runner import Runner
-from snugtune.objectives.objective import Objective
+from snugtune.objectives.objective import Objective, Term
 from snugtune.ops.agreement import CODED, drift, precision
 from snugtune.ops.attention import EVEN_LENGTH
 from snugtune.ops.failures import cause_of, is_out_of_memory
@@ -28,11 +30,23 @@ FLOAT16_SCALE = 256.0  # of the loss, or small gradients would be mostly roundin
 _PLAINER = {"compiled": False, "captured": False}
 
 
+class _Probe(Objective):
+    """A loss without the cancellation of a pair's, which would drown a fault in rounding's noise."""
+
+    model_dropout = False  # with which attention would never reach its kernels
+
+    def terms(self, pack: Pack) -> dict[str, Term]:
+        network = self.network
+        outputs = network.scores(pack)[:, 0] if network.blueprint.classifier else network.logprobs(pack)[0]
+        return {"loss": Term(outputs.sum(), "rows" if network.blueprint.classifier else "tokens", 1.0)}
+
+
 class Rehearsal:
     """With `gradients` it compares those, tensor by tensor. Without, it compares the model's outputs."""
 
-    def __init__(self, runner: Runner, objective: Objective, gradients: Gradients | None = None) -> None:
-        self.runner, self.network, self.objective, self.gradients = runner, runner.network, objective, gradients
+    def __init__(self, runner: Runner, gradients: Gradients | None = None) -> None:
+        self.runner, self.network, self.gradients = runner, runner.network, gradients
+        self.probe = _Probe(runner.network)
 
     def check(self, passes: Callable[[int], Shapes]) -> None:
         """Give up each fast path that is wrong. `passes` gives the hard pass's shapes for a pass size."""
@@ -56,12 +70,12 @@ class Rehearsal:
             if network.plan.compiled and (fault := self._fault(lambda: passes(network.plan.tokens), {})):
                 self.runner.give_up("compile", fault)
 
-    def hard_pass(self, passes: Callable[[int], Shapes]) -> None:
+    def hard_pass(self, objective: Objective, passes: Callable[[int], Shapes]) -> None:
         """The largest pass of the run, which shrinks if memory runs out. The device measures what it takes."""
 
         def work() -> None:
             self.network.device.begin_measuring()
-            self._gradients(passes(self.network.plan.tokens), (0,))
+            self._gradients(objective, passes(self.network.plan.tokens), (0,))
 
         self.runner.retrying(work)
 
@@ -92,8 +106,12 @@ class Rehearsal:
         def compare() -> str | None:
             # Both passes are made here, so that running out of memory redoes both under the same smaller Plan.
             lean = _PLAINER | {"chunk": CHECKED_CHUNK, "recomputed": len(network.stack.stages)}
-            with self._changed(lean | plainer, None):
-                expected = self._sample(shapes(), key)
+
+            def plainly() -> dict[str, Tensor]:
+                with self._changed(lean | plainer, None):
+                    return self._sample(shapes(), key)
+
+            expected = plainly()
             try:
                 with self._changed(faster or {}, kernels):
                     found = self._sample(shapes(), key)
@@ -106,6 +124,9 @@ class Rehearsal:
                     raise
                 return f"it failed ({cause_of(error)})"
             fault = drift(found, expected, self._unit())
+            if any(network.device.group.gather(fault)) if network.sharding else fault:
+                with self._jostled():
+                    fault = drift(found, expected, self._unit(), plainly())
             return fault and f"it gave wrong results in the model ({fault})"
 
         # Processes that share a model must run it equally often, so a fault in one is a fault in all.
@@ -129,6 +150,16 @@ class Rehearsal:
             device.kernels = before
             self.runner.follow(plan)
 
+    def _jostled(self) -> RemovableHandle:
+        """Move the first layer's input by as much as rounding does. Huge keys, as Qwen2 has, magnify that."""
+        device, size = self.network.device, precision(self.network.blueprint.dtype)
+
+        def jostle(layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            noise = torch.empty_like(inputs[0]).normal_(1, size, generator=device.generator(1))
+            return inputs[0] * noise, *inputs[1:]
+
+        return self.network.stack.stages[0].layer.register_forward_pre_hook(jostle)
+
     @contextmanager
     def _adapters_astir(self) -> Iterator[None]:
         """New adapters start at zero, where a fault in their products would not show. Move the first layer's."""
@@ -146,24 +177,24 @@ class Rehearsal:
     def _sample(self, shapes: Shapes, key: Sequence[int]) -> dict[str, Tensor]:
         network = self.network
         if self.gradients is None:
-            packed = network.pack([self.objective.stand_in(shape) for shape in shapes])
+            packed = network.pack([self.probe.stand_in(shape) for shape in shapes])
             with torch.no_grad():
                 outputs = {"the output": network.outputs(packed).cpu()}
                 return outputs | (
                     {} if network.blueprint.classifier else {"the loss": network.logprobs(packed)[0].cpu()}
                 )
-        self._gradients(shapes, key)
+        self._gradients(self.probe, shapes, key)
         sums = zip(network.trained(), self.gradients.sums, strict=True)
         # An odd step does not keep to one column.
         return {
             f"the gradient of {name}": x.view(-1)[:: x.numel() // SAMPLED | 1].to("cpu", copy=True) for name, x in sums
         }
 
-    def _gradients(self, shapes: Shapes, key: Sequence[int]) -> None:
+    def _gradients(self, objective: Objective, shapes: Shapes, key: Sequence[int]) -> None:
         gradients, network = self.gradients, self.network
         assert gradients
         gradients.clear(network.plan.captured)
         scale = FLOAT16_SCALE if network.blueprint.dtype == torch.float16 else 1.0
-        self.runner.backward(self.objective, [self.objective.stand_in(shape) for shape in shapes], scale, key)
+        self.runner.backward(objective, [objective.stand_in(shape) for shape in shapes], scale, key)
         gradients.finish()
         network.device.release()  # which also waits for copies to the host

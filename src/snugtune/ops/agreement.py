@@ -7,9 +7,11 @@ from statistics import median
 import torch
 from torch import Tensor
 
+Tensors = Mapping[str, Tensor]
 # In units of a dtype's precision. Rounding once gives about 0.2 overall, and 0.5 in the worst place.
 OVERALL, WORST = 3, 16
-SCATTER = 24  # of a whole pass through one layer
+SCATTER = 12  # of a whole pass through one layer, where rounding gives 1 to 3
+MAGNIFIED = 4  # times what one jostle does to a tensor, since a pass is rounded in many places
 CODED = 2**-6  # the precision that is asked of values in 8 bits
 _FINEST = 2**-15  # float32 sums differ by their order, and a card's exp and rsqrt are approximations
 _NEGLIGIBLE, _LEAST_SCATTER = 0.1, 0.01
@@ -37,27 +39,29 @@ def mismatch(name: str, found: Tensor, expected: Tensor, unit: float) -> str | N
     return None
 
 
-def drift(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], unit: float) -> str | None:
+def drift(found: Tensors, expected: Tensors, unit: float, jostled: Tensors | None = None) -> str | None:
     """The same for each tensor that a whole pass gives, where both sides have been rounded many times over.
 
     That noise points every way, so a tensor may scatter much further from its twin than it may be scaled along it.
+    `jostled` is the plain pass again after a change as small as rounding, for models that magnify such changes.
     """
     sizes = {name: float(x.double().square().mean().sqrt()) for name, x in expected.items() if x.numel()}
     if not (any(sizes.values()) and isfinite(sum(sizes.values()))):  # the plain pass itself shows nothing
         return None
     # What is zero but for rounding, such as the gradient of the keys' bias, is all noise.
     floor = _NEGLIGIBLE * median(filter(None, sizes.values()))
-    for name, size in sizes.items():
-        wanted, squares = expected[name].double(), max(size, floor) ** 2
-        error = found[name].double() - wanted
-        scatter, scaling = (
-            float((error.square().mean() / squares).sqrt()),
-            abs(float((error * wanted).mean() / squares)),
-        )
+
+    def apart(name: str, other: Tensors) -> tuple[float, float]:
+        wanted, squares = expected[name].double(), max(sizes[name], floor) ** 2
+        error = other[name].double() - wanted
+        return float((error.square().mean() / squares).sqrt()), abs(float((error * wanted).mean() / squares))
+
+    for name in sizes:
+        scatter, scaling = apart(name, found)
         if not isfinite(scatter):
             return f"{name} is not finite"
-        allowed = max(SCATTER * unit, _LEAST_SCATTER)
-        if scatter > allowed or scaling > allowed / 4:
+        base, noise = max(SCATTER * unit, _LEAST_SCATTER), apart(name, jostled)[0] if jostled else 0.0
+        if scatter > max(base, MAGNIFIED * noise) or scaling > max(base / 4, MAGNIFIED / 2 * noise):
             return f"{name} is off by {scatter:.1%}"
     return None
 
