@@ -1,4 +1,4 @@
-"""What only a card can show. Run with `pytest -m gpu`."""
+"""What only a card can show. Run with `./run test -m gpu`."""
 
 import subprocess
 import sys

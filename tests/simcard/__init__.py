@@ -22,7 +22,8 @@ To read it, start with imports.py, which puts the parts in place:
     matmuls, attention    the library kernels
     streams, copies       streams, events and pinned memory
     graphs, collectives   CUDA graphs, and gloo in NCCL's place
-    kernels, interpreter  Triton's launches, and its language in NumPy; floats has the narrow formats
+    kernels, interpreter  Triton's launches, and its language in NumPy
+    floats, shortcuts     the narrow number formats, and caches for Triton's front end
     facade                the functions of `torch.cuda`
     plants                faults that a test plants in a kernel
     samples               small kernels for the simulator's own tests

@@ -126,7 +126,7 @@ class Builder(stock.InterpreterBuilder):
         return Value(np.arange(start, stop, dtype=np.int32)[None], tl.int32)
 
     def create_splat(self, block_type, x):
-        shape = tuple(map(int, block_type.shape))
+        shape = block_type.sizes
         return self.create_broadcast(Value(x.data.reshape(-1, *[1] * len(shape)), x.dtype), shape)
 
     def create_unsplat(self, x):

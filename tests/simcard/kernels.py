@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import mangle_type
 
-from simcard import interpreter, plants, state
+from simcard import interpreter, plants, shortcuts, state
 from simcard.interpreter import ARGUMENT_SHIFT, Buffer, Regroup, Value, builder
 
 MOST_PROGRAMS = (2**31 - 1, 65535, 65535)
@@ -117,5 +117,6 @@ def _scale(buffer: Buffer, places: np.ndarray, factor: float) -> None:
 
 def install() -> None:
     interpreter.install()
+    shortcuts.install()
     InterpretedFunction.run = _launch
     InterpretedFunction.__call__ = lambda helper, *args, **kwargs: helper.rewrite()(*args, **kwargs)
