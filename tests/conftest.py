@@ -33,6 +33,7 @@ transformers.logging.disable_progress_bar()
 
 def pytest_addoption(parser):
     parser.addoption("--no-card-tests", action="store_true", help="leave out the tests that need a card")
+    parser.addoption("--exhaustive", action="store_true", help="also run the long sweeps of planted faults")
 
 
 def pytest_unconfigure():
@@ -49,6 +50,7 @@ def pytest_collection_modifyitems(config, items):
         if "triton" in item.fixturenames or any(map(item.get_closest_marker, ("real_card", "simulated"))):
             item.add_marker("gpu")
         unwanted = config.getoption("--no-card-tests") if item.get_closest_marker("gpu") else DEFAULT_CARD
+        unwanted = unwanted or (item.get_closest_marker("exhaustive") and not config.getoption("--exhaustive"))
         (left_out if unwanted else kept).append(item)
     config.hook.pytest_deselected(items=left_out)
     items[:] = kept

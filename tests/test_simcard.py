@@ -15,7 +15,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from snugtune.engine import hardware
 from snugtune.ops.device import Cuda, Device, Transfer
 from snugtune.rollout.decoder import Decoder
 from snugtune.rollout.sampler import Sampling, sample
@@ -394,7 +393,7 @@ def train_from_host_memory(model, device):
 
 
 def decode(model, device):
-    learner = tiny.learner(model, "sft", Plan(), device)
+    learner = tiny.learner(model, "sft", Plan(kernels=True), device)
     sample(learner.network, [np.arange(5, 12)], Sampling(5, (), 1.0), learner.runner)
 
 
@@ -424,7 +423,7 @@ def test_faults_in_the_products_synchronisation_are_caught(work, change, sign, s
         monkeypatch.setattr(*change)
     errors = []
     try:
-        work(tiny_model(), hardware.device_for(hardware.this_card()))
+        work(tiny_model(), tiny.card())
     except (RuntimeError, TrainingStopped) as error:
         errors.append(str(error))
     torch.cuda.synchronize()

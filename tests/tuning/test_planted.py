@@ -1,0 +1,197 @@
+"""Faults planted in each kernel are caught, cost that operation alone, and do not reach the weights."""
+
+import re
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+
+import cards
+import pytest
+import simcard
+import tiny
+import torch
+
+import snugtune
+from snugtune.api import checking
+from snugtune.api.card import Tryout
+from snugtune.engine import hardware
+from snugtune.ops import kernels
+from snugtune.ops.candidates import first_choices
+from snugtune.ops.fast import Fast
+from snugtune.spec.kernels import OPERATIONS, Kernels
+from snugtune.spec.plan import Plan
+from snugtune.tuning.bench import Bench
+
+pytestmark = pytest.mark.simulated
+# Each kernel, the operations that launch it, and how many tensors it writes in the first of them.
+KERNELS = {
+    "scaled_mm": (["fp8_matmul"], 1),
+    "codes.quantize": (["fp8_codes"], 2),
+    "codes.transpose": (["fp8_codes"], 1),
+    "codes.unpack": (["unpack"], 1),
+    "norms.norm": (["norm"], 3),
+    "norms.norm_backward": (["norm"], 3),
+    "norms.rotate": (["rotary"], 1),
+    "norms.rotate_backward": (["rotary"], 1),
+    "gates.gate": (["lora_gate", "gate"], 3),
+    "gates.gate_backward": (["lora_gate", "gate"], 4),
+    "codes.level": (["lora_gate"], 2),
+    "thin.drop": (["dropout"], 1),
+    "thin.narrow": (["lora_down"], 1),
+    "thin.widen": (["lora_up"], 1),
+    "logprobs.terms": (["logprobs"], 2),
+    "adamw.adamw": (["adamw"], 5),
+    "attention.forward": (["attention"], 2),
+    "attention.backward_queries": (["attention"], 2),
+    "attention.backward_keys": (["attention"], 2),
+    "flash_varlen": (["row_attention"], 4),
+    "cudnn_attention": (["even_attention"], 4),
+}
+WRONG = (0, -1, 1.1, "last tile", "compile")
+FAULTS = (*WRONG, "crash")
+EVEN = [{"input_ids": list(range(5, 261)) * 2}] * 2
+# Between them, these jobs launch every kernel.
+JOBS = {
+    "fp8": {"quantize": "fp8"},
+    "nf4": {"quantize": "nf4", "lora_dropout": 0.1},
+    "full": {"tune": "full", "data": EVEN, "batch_size": 1, "learning_rate": 1e-3},
+}
+
+
+@cache
+def cases():
+    plannings = [checking._planning(family, fields, hardware.this_card()) for family, fields in checking._JOBS]
+    return list(dict.fromkeys(case for planning in plannings for case in Tryout.of(planning).cases))
+
+
+def fault_in(operation):
+    card = hardware.this_card()
+    chosen = Kernels(fp8_matmul="scaled_mm").using(operation, first_choices(card.abilities, torch.bfloat16)[operation])
+    own = [case for case in cases() if case.operation == operation]
+    return Bench(card, 0, card.memory).trial(chosen, torch.bfloat16, own, False).fault
+
+
+def test_the_list_has_every_kernel():
+    sources = Path(kernels.__file__).parent.glob("[!_]*.py")
+    public = {f"{path.stem}.{name}" for path in sources for name in re.findall(r"def ([a-z]\w*)", path.read_text())}
+    assert {name for name in public if not name.startswith("common.")} == {name for name in KERNELS if "." in name}
+    assert {case.operation for case in cases()} == set(OPERATIONS)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_each_fault_in_each_kernel_is_caught(kernel):
+    operations, written = KERNELS[kernel]
+    for operation in operations:
+        assert fault_in(operation) is None
+        for fault in WRONG:
+            with simcard.planted(kernel, fault):
+                assert ("a fault planted" if fault == "compile" else "wrong results") in str(fault_in(operation)), fault
+    for output in range(written if written > 1 else 0):
+        with simcard.planted(kernel, 1.1, output):
+            assert "wrong results" in str(fault_in(operations[0])), output
+
+
+@pytest.fixture(scope="module")
+def healthy(tiny_model, tmp_path_factory):
+    """healthy(job) is that run with no fault planted."""
+
+    @cache
+    def run(job):
+        found = cards.train(
+            "sft", tiny_model(**cards.SMALL), tmp_path_factory.mktemp(job), dtype="float16", **JOBS[job]
+        )
+        assert not found.summary["fallbacks"]
+        return found
+
+    return run
+
+
+def assert_survives(job, plants, healthy, model, out, monkeypatch):
+    expected = healthy(job)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(out / "cache"))
+    with ExitStack() as stack:
+        for kernel, fault in plants.items():
+            stack.enter_context(simcard.planted(kernel, fault))
+        run = cards.train("sft", model, out / "run", dtype="float16", **JOBS[job])
+    struck = {operation for kernel in plants for operation in KERNELS[kernel][0]} & set(expected.summary["kernels"])
+    assert struck and cards.given_up(run) == struck
+    assert set(run.summary["kernels"]) == set(expected.summary["kernels"]) - struck
+    assert cards.losses(run) == pytest.approx(cards.losses(expected), rel=5e-3)
+    assert cards.apart(run, expected, cards.weights(model) if job == "full" else 0) < (0.35 if job == "fp8" else 0.1)
+
+
+@pytest.mark.parametrize(
+    ("job", "plants"),
+    [
+        ("fp8", {"codes.transpose": -1, "gates.gate_backward": 1.1, "norms.rotate": "compile", "flash_varlen": 0}),
+        ("nf4", {"codes.unpack": "last tile", "thin.narrow": "crash", "norms.norm_backward": 0, "flash_varlen": -1}),
+        ("full", {"adamw.adamw": "crash", "attention.backward_keys": "last tile", "cudnn_attention": 1.1}),
+    ],
+)
+def test_a_run_gives_up_just_the_broken_operations(job, plants, healthy, tiny_model, tmp_path, monkeypatch, capsys):
+    assert_survives(job, plants, healthy, tiny_model(**cards.SMALL), tmp_path, monkeypatch)
+    said = capsys.readouterr().err
+    assert "wrong results" in said and "snugtune check" in said and ("SIGSEGV" in said) == ("crash" in plants.values())
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_run_survives_each_fault_in_each_kernel(kernel, fault, healthy, tiny_model, tmp_path, monkeypatch):
+    needs = {"fp8": ("scaled_mm", "codes.q", "codes.t", "codes.l", "gates."), "full": ("adamw", "cudnn")}
+    job = next((job for job, prefixes in needs.items() if kernel.startswith(prefixes)), "nf4")
+    assert_survives(job, {kernel: fault}, healthy, tiny_model(**cards.SMALL), tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize("scale", [0, -1, 1.1, 2])
+def test_the_rehearsal_catches_an_adapters_term_that_the_child_could_not_see(scale, tiny_model, monkeypatch):
+    widen = Fast.widen
+
+    def scaled(ops, y, low, *rest):
+        return widen(ops, y, low if ops.kernels.lora_up == "plain" else scale * low, *rest)
+
+    monkeypatch.setattr(Fast, "widen", scaled)
+    plan, device = Plan(kernels=True), tiny.card()
+    learner = tiny.learner(
+        tiny_model(**cards.SMALL), "sft", plan, device, nudged=False, dtype="bfloat16", lora_dropout=0.1
+    )
+    tiny.rehearse(learner, [(12,)])
+    assert [each.operation for each in device.fallbacks] == ["lora_up"] and learner.network.plan == plan
+    assert not any(weight.any() for name, weight in learner.network.trained().items() if "lora_b" in name)
+
+
+def test_the_rehearsal_allows_for_a_model_that_magnifies_rounding(tiny_model):
+    """As Qwen2's first layer does, with its huge biases."""
+    model = tiny_model("qwen2", hidden_size=256, initializer_range=0.05, num_hidden_layers=1)
+    learner = tiny.learner(model, "sft", Plan(kernels=True), tiny.card(), nudged=False, dtype="bfloat16")
+    attention, generator = learner.network.stack.stages[0].layer.self_attn, torch.Generator().manual_seed(0)
+    for bias in (attention.q_proj.bias, attention.k_proj.bias):
+        bias.data.copy_(20 * torch.randn(len(bias), generator=generator) * (torch.arange(len(bias)) % 5 == 0))
+    tiny.rehearse(learner, [(100,)])
+    assert not learner.network.device.fallbacks
+
+
+@pytest.mark.parametrize(("kernel", "operation"), [("adamw.adamw", "adamw"), ("attention.forward", "attention")])
+def test_a_kernel_that_fails_after_it_has_passed_is_given_up_alone(kernel, operation, healthy, tiny_model, tmp_path):
+    job = "full" if operation == "adamw" else "nf4"
+    expected, model = healthy(job), tiny_model(**cards.SMALL)  # which has left its verdict in the cache
+    with simcard.planted(kernel, "compile"):
+        run = cards.train("sft", model, tmp_path, dtype="float16", **JOBS[job])
+    assert cards.given_up(run) == {operation} and "norm" in run.summary["kernels"]
+    assert cards.saved_state(run)["card"]["kernels"][operation] == "plain"
+    assert cards.apart(run, expected, cards.weights(model) if job == "full" else 0) < 0.1
+
+
+def test_eval_and_predict_are_checked_too(healthy, tmp_path, monkeypatch, capsys):
+    path, rows = healthy("nf4").path, cards.jobs.rows("sft", 3)
+
+    def used(**options):
+        run = snugtune.Run(path, **options)
+        return run.evaluate(rows)["loss"], run.predict("1 plus 2?", max_new_tokens=4)["text"]
+
+    with simcard.planted("norms.rotate", -1):
+        loss, text = used(plain=True)
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+        assert "Not using" not in capsys.readouterr().err
+        assert used() == (pytest.approx(loss, rel=2e-3), text)
+    assert capsys.readouterr().err.count("Not using the fast path for rotary embeddings") == 2
