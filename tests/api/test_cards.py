@@ -18,13 +18,13 @@ from safetensors.torch import load_file, save_file
 
 import snugtune
 from snugtune import cli
-from snugtune.api import checking, comparison, training
+from snugtune.api import checking, comparison
 from snugtune.api.loading import Ladder, device_for
 from snugtune.engine import hardware
 from snugtune.engine.learner import Learner
 from snugtune.model.captured import Captured
 from snugtune.ops.device import Cuda
-from snugtune.planner.estimate import Estimator
+from snugtune.planner.estimate import CARD_WORKSPACE, HOST_PROCESS
 from snugtune.spec.cards import CARDS
 from snugtune.spec.errors import TrainingStopped
 from snugtune.spec.plan import Plan
@@ -33,6 +33,10 @@ from snugtune.spec.sizes import MiB
 pytestmark = pytest.mark.simulated
 TASKS = ("sft", "classify", "reward", "dpo", "ppo", "grpo")
 GRAPHS = Plan(256, kernels=True, captured=True)
+
+
+def odd_letters(query, response):
+    return sum(ord(letter) % 5 for letter in response) / 5
 
 
 @pytest.fixture(autouse=True)
@@ -55,8 +59,9 @@ def on_the_cpu(model, tmp_path_factory):
 @pytest.mark.parametrize("card", ["t4", "rtx4090", "h100"])
 @pytest.mark.parametrize("task", TASKS)
 def test_every_task_has_the_cpus_losses_on_its_tuned_path(task, card, simulate, model, on_the_cpu, tmp_path):
-    # With one likeliest token to draw from, rounding seldom changes an answer; GRPO needs answers that differ.
-    fields = {"eval_fraction": 0.2} | ({"top_k": 2, "max_new_tokens": 3} if task in ("ppo", "grpo") else {})
+    # At a high temperature, rounding all but never changes which token is drawn.
+    sampling = {"temperature": 10, "max_new_tokens": 3, "reward": odd_letters}
+    fields = {"eval_fraction": 0.2} | (sampling if task in ("ppo", "grpo") else {})
     expected = on_the_cpu(task, **fields)
     simulate(card)
     run = cards.train(task, model, tmp_path, **fields)
@@ -217,32 +222,19 @@ def test_the_measured_context_and_rates_take_the_place_of_the_tables(simulate, m
 def test_a_hard_pass_that_belies_the_prediction_changes_the_plan_before_the_first_update(
     error, simulate, tiny_model, tmp_path, monkeypatch, capsys
 ):
-    """The card here reports its peak 3 MiB off, which is as much as some of this model's layers keep."""
+    """The card here reports a peak 6 MiB off the prediction, which is more than one of this model's layers keeps."""
     simulate("t4")
-    model = tiny_model(**cards.SMALL | {"num_hidden_layers": 8, "intermediate_size": 1024})
-    fields = {"data": [{"text": "ab" * 100}], "max_steps": 1, "plain": True, "dtype": "float32"}
-    planned = snugtune.plan(model=model, **fields).planning
-    half = planned.search.estimator(Plan(201, 256, recomputed=4))
-    peaks = []
-
-    def measured(device):
-        return (peaks[0] + (3 * MiB if error > 0 else -131 * MiB) - 2**16,) * 2  # the workspace is never given back
-
-    def lay_out(run, *arguments):
-        peaks.append(run.report.phases["train"] - run.report.estimate.gaps * (error > 0))
-        peaks.append(run.report.estimate.plan)
-        return original(run, *arguments)
-
-    original = training._Training._lay_out_memory
-    monkeypatch.setattr(training._Training, "_lay_out_memory", lay_out)
-    monkeypatch.setattr(Cuda, "measured", measured)
-    run = cards.train("sft", model, tmp_path, memory=half.peak, **fields)
-    first, settings = peaks[1], run.summary["settings"]
-    unchanged = Estimator(planned.profiler, planned.workload, planned.card)
-    peak = unchanged(Plan(**{name: settings[name] for name in vars(first)})).peak
-    assert (peak - unchanged(first).peak) * error < -MiB and run.summary["retries"] == 0
-    assert f"{'more' if error > 0 else 'less'} than predicted" in capsys.readouterr().err
-    assert cards.saved_state(run)["card"] is None or cards.saved_state(run)["card"]["correction"] * error > 0
+    model = tiny_model(**cards.SMALL | {"num_hidden_layers": 12, "intermediate_size": 1024})
+    fields = {"data": [{"text": "ab" * 100}], "max_steps": 1, "dtype": "float32", "host_memory": HOST_PROCESS}
+    estimator = snugtune.plan(model=model, **fields).planning.search.estimator
+    budget = estimator(Plan(201, 256, recomputed=6)).peak
+    first = snugtune.plan(model=model, memory=budget, **fields).estimate
+    peak = first.peak + 6 * MiB * error - CARD_WORKSPACE * (error < 0)  # that allowance is never given back
+    monkeypatch.setattr(Cuda, "measured", lambda device: (peak - first.gaps, peak))
+    run = cards.train("sft", model, tmp_path, memory=budget, **fields)
+    assert (run.summary["settings"]["recomputed"] - first.plan.recomputed) * error >= 1 and run.summary["retries"] == 0
+    assert f"6 MiB {'more' if error > 0 else 'less'} than predicted" in capsys.readouterr().err
+    assert cards.saved_state(run)["card"]["correction"] == 6 * MiB * error
 
 
 def test_giving_up_a_kernel_replans_for_the_memory_that_its_twin_takes(shared):

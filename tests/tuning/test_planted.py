@@ -45,7 +45,7 @@ KERNELS = {
     "attention.backward_queries": (["attention"], 2),
     "attention.backward_keys": (["attention"], 2),
     "flash_varlen": (["row_attention"], 4),
-    "cudnn_attention": (["even_attention"], 4),
+    "cudnn_attention": (["even_attention", "decode_attention"], 4),
 }
 WRONG = (0, -1, 1.1, "last tile", "compile")
 FAULTS = (*WRONG, "crash")

@@ -62,7 +62,7 @@ class Tryout:
         card, cache, timed = self.card, self.cache, timed and not is_interpreted()
         # This process's context stays on the card beside the child's.
         bench = Bench(card, torch.cuda.current_device(), self.budget - card.context)
-        with cache.locked(), closing(Child(bench)) as child:
+        with cache.locked(), closing(Child(bench, say)) as child:
             if cache.measured(card) is None:
                 used = Cuda(card.abilities, card.context).held_by_others() + torch.cuda.memory_reserved()
                 with suppress(Died):  # the estimates then stay
@@ -97,7 +97,7 @@ def tuned(
     fits, seconds = group.gather((expected.budget.allows(estimate), expected.search.estimator.run_seconds(estimate)))[0]
     if not fits:  # it is about to be refused, which should not take a minute
         return expected
-    verdicts = group.together(lambda: tryout.verdict(seconds > REPAYS_TIMING, say))
+    verdicts = group.together(lambda: tryout.verdict(float(seconds) > REPAYS_TIMING, say))
     if any(group.gather(this_card() != tryout.card)):
         expected = _with_measured_figures(expected, group)
     # A faster kernel that needs more memory than the job has is no use.

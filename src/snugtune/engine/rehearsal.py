@@ -17,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from snugtune.data.pack import Pack
 from snugtune.engine.gradients import Gradients
 from snugtune.engine.runner import Runner
+from snugtune.model.projection import Projection
 from snugtune.objectives.objective import Objective, Term
 from snugtune.ops.agreement import CODED, drift, precision
 from snugtune.ops.attention import EVEN_LENGTH
@@ -164,15 +165,15 @@ class Rehearsal:
     def _adapters_astir(self) -> Iterator[None]:
         """New adapters start at zero, where a fault in their products would not show. Move the first layer's."""
         layer, generator = self.network.stack.stages[0].layer, self.network.device.generator(0)
-        weights = [weight for name, weight in layer.named_parameters() if "lora_b" in name]
-        factors = {weight: weight.detach().to("cpu", copy=True) for weight in weights}
+        adapted = [each for each in layer.modules() if isinstance(each, Projection) and each.lora_b is not None]
+        factors = {each: each.lora_b.detach().to("cpu", copy=True) for each in adapted}
         try:
-            for weight in factors:
-                weight.detach().normal_(std=0.01, generator=generator)
+            for each in adapted:  # so far that the adapter's term is about half as large as its input
+                each.lora_b.detach().normal_(std=0.8 / (each.scale * sqrt(len(each.lora_a))), generator=generator)
             yield
         finally:
-            for weight, values in factors.items():
-                weight.detach().copy_(values)
+            for each, values in factors.items():
+                each.lora_b.detach().copy_(values)
 
     def _sample(self, shapes: Shapes, key: Sequence[int]) -> dict[str, Tensor]:
         network = self.network

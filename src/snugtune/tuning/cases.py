@@ -137,7 +137,8 @@ class MethodCase(Case):
             own = precision(result.dtype if self.operation == "logprobs" else dtype)
             yield Output(result, CODED if self.operation == "fp8_matmul" else own)
         elif result and isinstance(result[0], Tensor) and result[0].dtype == fp8.DTYPE:
-            yield Output(fp8.values(result[0]) * result[1][:, None], CODED)
+            codes, scales = result
+            yield Output(fp8.values(codes) * scales[:, None].clamp_min(0), CODED)  # no scale is below zero
         else:
             for each in result or ():
                 yield from self._tensors(each, dtype)

@@ -10,9 +10,11 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from snugtune.spec.errors import first_line
 from snugtune.tuning.bench import Bench
 
 PATIENCE = 600  # seconds for one request; compiling a kernel on a slow host takes a small part of that
@@ -29,8 +31,8 @@ class Died(Exception):
 class Child:
     """It starts on the first request, and again after it has died."""
 
-    def __init__(self, bench: Bench) -> None:
-        self.bench = bench
+    def __init__(self, bench: Bench, say: Callable[[str], None] = print) -> None:
+        self.bench, self.say = bench, say
         self._process: subprocess.Popen[bytes] | None = None
         self._cleanup = ExitStack()
         self._here = False
@@ -40,15 +42,17 @@ class Child:
         if self._process is None and not self._here:
             try:
                 self._start()
-            except (OSError, Died):  # a card in exclusive mode, for one, admits no second process
+            except (OSError, Died) as error:  # a card in exclusive mode, for one, admits no second process
+                self.say(f"No second process can use the card, so this one checks it: {first_line(error)}")
                 self._here = True
                 self.bench.start()
         return getattr(self.bench, method)(*arguments) if self._here else self._exchange(method, arguments)
 
     def _start(self) -> None:
         self._errors = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        # It imports from where this process does, and from nowhere else.
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        # It imports from where this process does, which a notebook may have added to.
+        paths = [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), *map(os.path.abspath, sys.path)]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}
         self._process = subprocess.Popen([sys.executable, "-P", "-m", __name__], env=environment, **pipes)
         self._exchange("start", ())
