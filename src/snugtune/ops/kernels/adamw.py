@@ -30,7 +30,7 @@ def _store_byte(
     """In bitsandbytes' dynamic code: seven decades below the block's largest, each cut twice as finely as the last."""
     largest = tl.max(tl.abs(exact), 1)[:, None]
     tl.store(scales, largest, block_inside)
-    size = tl.abs(exact) * (1 / tl.maximum(largest, 1e-38))
+    size = tl.abs(exact) * (1 / tl.maximum(largest, 2e-38))
     decade = tl.clamp(tl.floor(tl.log2(size + 1e-30) * 0.30103) + 7, 0, 6)
     fewest: tl.constexpr = 1 if SIGNED else 2
     cells = (fewest << decade.to(tl.int32)).to(tl.float32)
