@@ -97,8 +97,9 @@ def gate_backward(
     if RANK:
         b_gate, b_up, a_down = _factors(b, a, columns, ranks, WIDTH, RANK, UP)
     db_gate, db_up = tl.zeros([COLUMNS, RANKS], tl.float32), tl.zeros([COLUMNS, RANKS], tl.float32)
-    da_down = tl.zeros([COLUMNS, RANKS], tl.float32)
-    for start in tl.range(first, tl.minimum(tokens, first + span), ROWS):
+    da_down, end = tl.zeros([COLUMNS, RANKS], tl.float32), tl.minimum(tokens, first + span)
+    tl.assume(first < end)  # if the loop might not run, Hopper's assembler would make each matmul wait for the last
+    for start in tl.range(first, end, ROWS):
         row = start + tl.arange(0, ROWS)
         rows = row[:, None].to(tl.int64)
         inside, thin = (rows < tokens) & (columns < WIDTH), (rows < tokens) & (ranks < RANK)
