@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from snugtune.ops import tilings
@@ -14,48 +15,110 @@ from snugtune.ops.kernels import blocks, launch
 
 SIZES = range(16, 257, 8)  # of a head
 BUSY = 512  # programs, below which the keys' gradient is also split by query head
+ADDED = 4096  # elements of a block's partial sums that one program adds up
+FORWARD, QUERIES, KEYS = range(3)  # the kernels, in the order of an `AttentionTiling`
+Indices = NDArray[np.int64]
 
 
 class Tiles:
+    """Its `table` says who visits what, as `kernels.attention` reads it. All else follows from the count of tokens."""
+
     def __init__(self, forest: Forest, device: Device, size: int) -> None:
         self.causal, self.window = forest.causal, forest.window
         self.tiling = tilings.attention(device.abilities, size)[device.kernels.attention]
         self._numbers = [number for tiling in self.tiling for number in tiling]  # an operator takes no nested lists
-        tokens, counts, visits = len(forest.ends), [], []
+        tokens, parts, sizes, runs = len(forest.ends), [forest.positions, forest.ends], [], []
         for kernel, (own, other, _, _) in enumerate(self.tiling):
-            sides = ([*range(0, tokens, step), tokens] for step in ((other, own) if kernel == 2 else (own, other)))
-            some, every = (found.T if kernel == 2 else found for found in forest.relations(*sides))
-            every[:, -1] &= tokens % other == 0  # a tile that runs past the end needs the mask
-            kinds = np.stack([every, some & ~every], 1)
-            counts.append(kinds.sum(-1).ravel())
-            visits.append(kinds.nonzero()[2])
-        bounds = np.concatenate([[0], *counts]).cumsum()
-        table = np.concatenate([forest.positions, forest.ends, bounds + 2 * tokens + len(bounds), *visits])
+            programs, tiles, masked = _visits(forest, own, other, kernel == KEYS)
+            if kernel == KEYS:
+                programs, owners, first_spares = _shared_out(programs, tokens, own)
+                parts += [owners, first_spares]
+            lists, found = _runs(2 * programs + masked, tiles)
+            sizes.append(2 * np.bincount(lists, minlength=2 * _programs(kernel, tokens, own)))
+            runs.append(found.ravel())
+        bounds = np.concatenate([[0], *sizes]).cumsum()
+        table = np.concatenate([*parts, bounds + sum(map(len, parts)) + len(bounds), *runs])
         self.table = device.put(table.astype(np.int32))
         torch._dynamo.maybe_mark_dynamic(self.table, 0)  # so that a compiled layer serves any pack
 
     def longest_table(self, tokens: int) -> int:
-        return 2 * tokens + 1 + sum(blocks(tokens, own) * (2 + blocks(tokens, other)) for own, other, *_ in self.tiling)
+        """At worst, every tile is a run of its own."""
+        runs = sum(blocks(tokens, own) * blocks(tokens, other) for own, other, *_ in self.tiling)
+        return _lists(len(self.tiling), tokens, self._numbers) + 1 + 2 * runs
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float) -> Tensor:
         rows = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
         return attend(*rows, self.table, scale, cap, self.window, self.causal, self._numbers)[0][None]
 
 
+def _visits(forest: Forest, own: int, other: int, keys: bool) -> tuple[Indices, Indices, NDArray[np.bool_]]:
+    """Each visit's block, its tile, and whether it needs the mask, by block. Blocks are of queries, or of `keys`."""
+    tokens = len(forest.ends)
+    sides = ([*range(0, tokens, step), tokens] for step in ((other, own) if keys else (own, other)))
+    some, every = (found.T if keys else found for found in forest.relations(*sides))
+    every[:, -1] &= tokens % other == 0  # a tile that runs past the end needs the mask
+    owners, tiles = some.nonzero()
+    return owners, tiles, ~every[owners, tiles]
+
+
+def _spares(tokens: int, own: int) -> int:
+    """One for every two blocks of keys."""
+    return tokens // (2 * own)
+
+
+def _shared_out(visitors: Indices, tokens: int, own: int) -> tuple[Indices, Indices, Indices]:
+    """A shared prefix is seen by the whole pack, so its few blocks of keys would keep the card waiting. A block keeps
+    at most twice the mean of the visits, and hands the rest to spare programs, as many to each.
+
+    `visitors` is each visit's block. Returns each visit's program, each program's block, and each block's first spare.
+    """
+    counts, spares = np.bincount(visitors), _spares(tokens, own)
+    most, every_block = blocks(2 * len(visitors), len(counts)), np.arange(len(counts))
+    helpers = (counts - 1) // most  # fewer in all than half the blocks, so the spares suffice
+    first_spares = np.concatenate([[0], helpers.cumsum()])
+    turns = (np.arange(len(visitors)) - (counts.cumsum() - counts)[visitors]) // most
+    programs = np.where(turns == 0, spares + visitors, first_spares[visitors] + turns - 1)
+    idle = np.full(spares - first_spares[-1], -1)
+    return programs, np.concatenate([every_block.repeat(helpers), idle, every_block]), first_spares
+
+
+def _runs(lists: Indices, tiles: Indices) -> tuple[Indices, Indices]:
+    """Join the neighbouring tiles of each list. Returns each run's list, in order, and (runs, 2): start and end."""
+    order = lists.argsort(kind="stable")
+    lists, tiles = lists[order], tiles[order]
+    lasts = np.flatnonzero(np.append((np.diff(lists) != 0) | (np.diff(tiles) != 1), True))
+    firsts = np.append(0, lasts[:-1] + 1)
+    return lists[firsts], np.stack([tiles[firsts], tiles[lasts] + 1], 1)
+
+
+def _own(kernel: int, tiling: list[int]) -> int:
+    return tiling[4 * kernel]
+
+
+def _programs(kernel: int, tokens: int, own: int) -> int:
+    """For each head."""
+    return blocks(tokens, own) + (_spares(tokens, own) if kernel == KEYS else 0)
+
+
+def _lists(kernel: int, tokens: int, tiling: list[int]) -> int:
+    """Where the bounds of this kernel's runs start in the table."""
+    own = _own(KEYS, tiling)
+    start = 2 * tokens + _programs(KEYS, tokens, own) + blocks(tokens, own) + 1
+    return start + sum(2 * _programs(earlier, tokens, _own(earlier, tiling)) for earlier in range(kernel))
+
+
 def _dense(x: Tensor) -> Tensor:
     return x if x.stride()[1:] == (x.shape[2], 1) else x.contiguous()
 
 
-@blaming("attention")
 def _launch(kernel: int, name: str, heads: int, qkv: list[Tensor], tensors: list[Tensor], how: tuple[Any, ...]) -> None:
-    (q, k, v), (table, scale, cap, window, causal, numbers) = qkv, how
-    tokens, tiling = len(q), [numbers[start : start + 4] for start in (0, 4, 8)]
-    own, other, warps, stages = tiling[kernel]
-    lists = 2 * tokens + sum(2 * blocks(tokens, earlier[0]) for earlier in tiling[:kernel])
+    (q, k, v), (table, scale, cap, window, causal, tiling) = qkv, how
+    tokens, (own, other, warps, stages) = len(q), tiling[4 * kernel : 4 * kernel + 4]
     launch(
-        f"attention.{name}", (heads, blocks(tokens, own)), *qkv, *tensors, table, q.stride(0), k.stride(0), v.stride(0),
-        tokens, lists, scale, cap, window, causal, q.shape[1], q.shape[1] // k.shape[1], q.shape[2], own, other,
-        *([q.shape[1] // heads] if kernel == 2 else []), num_warps=warps, num_stages=stages,
+        f"attention.{name}", (heads, _programs(kernel, tokens, own)), *qkv, *tensors, table,
+        q.stride(0), k.stride(0), v.stride(0), tokens, _lists(kernel, tokens, tiling), scale, cap, window, causal,
+        q.shape[1], q.shape[1] // k.shape[1], q.shape[2], own, other,
+        *([q.shape[1] // heads] if kernel == KEYS else []), num_warps=warps, num_stages=stages,
     )  # fmt: skip
 
 
@@ -70,26 +133,33 @@ def attend(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """On (tokens, heads, size). It also gives each query's log-sum-exp."""
     outputs, how = _outputs(q), (table, scale, cap, window, causal, tiling)
-    _launch(0, "forward", q.shape[1], [*map(_dense, (q, k, v))], [*outputs], how)
+    with blaming("attention"):
+        _launch(FORWARD, "forward", q.shape[1], [*map(_dense, (q, k, v))], [*outputs], how)
     return outputs
 
 
-def _gradients(q: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
-    shape = q.shape[0], others[-1], q.shape[2]
-    return q.new_empty(q.shape), q.new_empty(shape), q.new_empty(shape)
+def _gradients(q: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    *_, tiling, parts = others
+    own = _own(KEYS, tiling)
+    return q.new_empty(q.shape), q.new_empty(2, _programs(KEYS, q.shape[0], own) * own, parts, q.shape[2])
 
 
 @torch.library.custom_op("snugtune::attend_backward", mutates_args=())
 def _attend_backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, normalisers: Tensor, grad: Tensor, table: Tensor, scale: float,
     cap: float | None, window: int | None, causal: bool, tiling: list[int], parts: int,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """The keys' and values' gradients come with `parts` heads."""
-    (dq, dk, dv), how = _gradients(q, parts), (table, scale, cap, window, causal, tiling)
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The keys' and values' gradients come as one tensor, (2, rows, parts, size). The spares' rows are the first."""
+    (dq, sums), how = _gradients(q, tiling, parts), (table, scale, cap, window, causal, tiling)
     qkv, shared = [*map(_dense, (q, k, v))], [grad.contiguous(), normalisers, torch.empty_like(normalisers)]
-    _launch(1, "backward_queries", q.shape[1], qkv, [out, *shared, dq], how)
-    _launch(2, "backward_keys", parts, qkv, [*shared, dk, dv], how)
-    return dq, dk, dv
+    tokens, own = len(q), _own(KEYS, tiling)
+    length = own * parts * q.shape[2]
+    with blaming("attention"):
+        _launch(QUERIES, "backward_queries", q.shape[1], qkv, [out, *shared, dq], how)
+        _launch(KEYS, "backward_keys", parts, qkv, [*shared, *sums], how)
+        grid = blocks(tokens, own), blocks(length, ADDED), 2
+        launch("attention.add_spares", grid, sums, table, tokens, _programs(KEYS, tokens, own), length, BLOCK=ADDED)
+    return dq, sums
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -100,11 +170,11 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     q, k, v, out, normalisers, table = ctx.saved_tensors
     tokens, keys = k.shape[:2]
-    own = ctx.how[-1][8]
+    own = _own(KEYS, ctx.how[-1])
     parts = keys if keys > 1 and isinstance(tokens, int) and keys * tokens >= BUSY * own else q.shape[1]
-    dq, dk, dv = _attend_backward(q, k, v, out, normalisers, grad, table, *ctx.how, parts)
-    if parts != keys:
-        dk, dv = (x.unflatten(1, (keys, -1)).sum(2) for x in (dk, dv))
+    dq, sums = _attend_backward(q, k, v, out, normalisers, grad, table, *ctx.how, parts)
+    sums = sums.narrow(1, _spares(tokens, own) * own, tokens)
+    dk, dv = sums if parts == keys else sums.unflatten(2, (keys, -1)).sum(3)
     return dq, dk, dv, *[None] * 6
 
 

@@ -1,8 +1,11 @@
 """Attention over a forest, a tile at a time, visiting only the tiles in which some token sees another.
 
-`table` holds each token's position, then each token's end (see `data.pack.Pack`), then the tiles to visit. For the
-block that a program owns, three offsets at `table[lists + 2 * block]` bound the tiles that are wholly visible and
-those that need the mask. Tensors are (tokens, heads, SIZE), with a stride for tokens; scores are in units of log 2.
+`table` starts with each token's position and then each token's end (see `data.pack.Pack`). A program visits runs of
+neighbouring tiles, since Triton prefetches well only where an address follows from the loop's counter. Three offsets at
+`table[lists + 2 * program]` bound its runs that are wholly visible and those that need the mask, and a run is a pair:
+its first tile, and the one after its last.
+
+Tensors are (tokens, heads, SIZE), with a stride for tokens; scores are in units of log 2.
 """
 
 import triton
@@ -70,17 +73,18 @@ def forward(
     top, total = tl.full([OWN], -1e30, tl.float32), tl.zeros([OWN], tl.float32)
     mixed = tl.zeros(query.shape, tl.float32)
     for masked in tl.static_range(2):
-        for tile in range(tl.load(bounds + masked), tl.load(bounds + masked + 1)):
-            keys = tl.load(table + tile) * OTHER + tl.arange(0, OTHER)
-            product = tl.dot(query, _rows(k, k_stride, keys, tokens, SIZE, masked).T)
-            scores, _ = _scores(
-                product, queries[:, None], keys[None, :], table, tokens, scale, cap, window, CAUSAL, masked
-            )
-            higher = tl.maximum(top, tl.max(scores, 1))
-            weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
-            top, total = higher, total * fade + tl.sum(weights, 1)
-            value = _rows(v, v_stride, keys, tokens, SIZE, masked)
-            mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None])
+        for run in range(tl.load(bounds + masked), tl.load(bounds + masked + 1), 2):
+            for tile in range(tl.load(table + run), tl.load(table + run + 1)):
+                keys = tile * OTHER + tl.arange(0, OTHER)
+                product = tl.dot(query, _rows(k, k_stride, keys, tokens, SIZE, masked).T)
+                scores, _ = _scores(
+                    product, queries[:, None], keys[None, :], table, tokens, scale, cap, window, CAUSAL, masked
+                )
+                higher = tl.maximum(top, tl.max(scores, 1))
+                weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
+                top, total = higher, total * fade + tl.sum(weights, 1)
+                value = _rows(v, v_stride, keys, tokens, SIZE, masked)
+                mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None])
     total = tl.maximum(total, 1e-30)  # rows past the end see nothing
     _put(out + head * SIZE, HEADS * SIZE, queries, tokens, mixed / total[:, None], SIZE)
     tl.store(normalisers + head * tokens + queries, top + tl.log2(total), queries < tokens)
@@ -104,15 +108,17 @@ def backward_queries(
     normaliser = tl.load(normalisers + head * tokens + queries, queries < tokens, 0)
     total = tl.zeros(query.shape, tl.float32)
     for masked in tl.static_range(2):
-        for tile in range(tl.load(bounds + masked), tl.load(bounds + masked + 1)):
-            keys = tl.load(table + tile) * OTHER + tl.arange(0, OTHER)
-            key, value = _rows(k, k_stride, keys, tokens, SIZE, masked), _rows(v, v_stride, keys, tokens, SIZE, masked)
-            product = tl.dot(query, key.T)
-            scores, bend = _scores(
-                product, queries[:, None], keys[None, :], table, tokens, scale, cap, window, CAUSAL, masked
-            )
-            d_scores = tl.exp2(scores - normaliser[:, None]) * (tl.dot(slope, value.T) - mean[:, None]) * bend
-            total = tl.dot(d_scores.to(key.dtype), key, total)
+        for run in range(tl.load(bounds + masked), tl.load(bounds + masked + 1), 2):
+            for tile in range(tl.load(table + run), tl.load(table + run + 1)):
+                keys = tile * OTHER + tl.arange(0, OTHER)
+                key = _rows(k, k_stride, keys, tokens, SIZE, masked)
+                value = _rows(v, v_stride, keys, tokens, SIZE, masked)
+                product = tl.dot(query, key.T)
+                scores, bend = _scores(
+                    product, queries[:, None], keys[None, :], table, tokens, scale, cap, window, CAUSAL, masked
+                )
+                d_scores = tl.exp2(scores - normaliser[:, None]) * (tl.dot(slope, value.T) - mean[:, None]) * bend
+                total = tl.dot(d_scores.to(key.dtype), key, total)
     _put(dq + head * SIZE, HEADS * SIZE, queries, tokens, total * scale, SIZE)
 
 
@@ -123,27 +129,57 @@ def backward_keys(
     cap: Number, window: Number, CAUSAL: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
     OWN: tl.constexpr, OTHER: tl.constexpr, SUMMED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program sums over SUMMED query heads, so `dk` and `dv` have HEADS // SUMMED heads."""
-    part, block = tl.program_id(0), tl.program_id(1)
-    keys, bounds = block * OWN + tl.arange(0, OWN), table + lists + 2 * block
+    """A program sums over SUMMED query heads, so `dk` and `dv` have HEADS // SUMMED heads.
+
+    The first programs are spares, which take over some visits of the busiest blocks, and the rest have a block each.
+    `table[2 * tokens + program]` is its block, or -1 for an idle spare. Each program has OWN rows of `dk` and `dv`.
+    """
+    part, program = tl.program_id(0), tl.program_id(1)
+    block = tl.load(table + 2 * tokens + program)
+    if block < 0:
+        return
+    keys, bounds = block * OWN + tl.arange(0, OWN), table + lists + 2 * program
     key = _rows(k + part * SUMMED // GROUP * SIZE, k_stride, keys, tokens, SIZE, True)
     value = _rows(v + part * SUMMED // GROUP * SIZE, v_stride, keys, tokens, SIZE, True)
     d_key, d_value = tl.zeros(key.shape, tl.float32), tl.zeros(key.shape, tl.float32)
     for masked in tl.static_range(2):
-        for step in range(tl.load(bounds + masked) * SUMMED, tl.load(bounds + masked + 1) * SUMMED):
-            queries = tl.load(table + step // SUMMED) * OTHER + tl.arange(0, OTHER)
-            head = part * SUMMED + step % SUMMED
-            query = _rows(q + head * SIZE, q_stride, queries, tokens, SIZE, masked)
-            slope = _rows(grad + head * SIZE, HEADS * SIZE, queries, tokens, SIZE, masked)
-            normaliser = tl.load(normalisers + head * tokens + queries, queries < tokens, 0)
-            mean = tl.load(means + head * tokens + queries, queries < tokens, 0)
-            product = tl.dot(key, query.T)
-            scores, bend = _scores(
-                product, queries[None, :], keys[:, None], table, tokens, scale, cap, window, CAUSAL, masked
-            )
-            weights = tl.exp2(scores - normaliser[None, :])
-            d_value = tl.dot(weights.to(slope.dtype), slope, d_value)
-            d_scores = weights * (tl.dot(value, slope.T) - mean[None, :]) * bend
-            d_key = tl.dot(d_scores.to(query.dtype), query, d_key)
-    _put(dk + part * SIZE, HEADS // SUMMED * SIZE, keys, tokens, d_key * scale, SIZE)
-    _put(dv + part * SIZE, HEADS // SUMMED * SIZE, keys, tokens, d_value, SIZE)
+        for run in range(tl.load(bounds + masked), tl.load(bounds + masked + 1), 2):
+            for step in range(tl.load(table + run) * SUMMED, tl.load(table + run + 1) * SUMMED):
+                queries = step // SUMMED * OTHER + tl.arange(0, OTHER)
+                head = part * SUMMED + step % SUMMED
+                query = _rows(q + head * SIZE, q_stride, queries, tokens, SIZE, masked)
+                slope = _rows(grad + head * SIZE, HEADS * SIZE, queries, tokens, SIZE, masked)
+                normaliser = tl.load(normalisers + head * tokens + queries, queries < tokens, 0)
+                mean = tl.load(means + head * tokens + queries, queries < tokens, 0)
+                product = tl.dot(key, query.T)
+                scores, bend = _scores(
+                    product, queries[None, :], keys[:, None], table, tokens, scale, cap, window, CAUSAL, masked
+                )
+                weights = tl.exp2(scores - normaliser[None, :])
+                d_value = tl.dot(weights.to(slope.dtype), slope, d_value)
+                d_scores = weights * (tl.dot(value, slope.T) - mean[None, :]) * bend
+                d_key = tl.dot(d_scores.to(query.dtype), query, d_key)
+    rows, end = program * OWN + tl.arange(0, OWN), (program + 1) * OWN
+    _put(dk + part * SIZE, HEADS // SUMMED * SIZE, rows, end, d_key * scale, SIZE)
+    _put(dv + part * SIZE, HEADS // SUMMED * SIZE, rows, end, d_value, SIZE)
+
+
+@triton.jit(do_not_specialize=["tokens", "programs"])
+def add_spares(
+    sums: Pointer, table: Pointer, tokens: Number, programs: Number, length: Number, BLOCK: tl.constexpr
+) -> None:
+    """Add the spares' partial sums to their blocks' own, always in the same order.
+
+    `sums` is (2, programs, length): what `backward_keys` left in `dk` and in `dv`. After the programs' blocks, `table`
+    has each block's first spare, and then the number of spares at work.
+    """
+    block, places = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    bounds = table + 2 * tokens + programs + block
+    first, end = tl.load(bounds), tl.load(bounds + 1)
+    sums += tl.program_id(2).to(tl.int64) * programs * length + places
+    if first < end:
+        own = sums + (programs - tl.num_programs(0) + block).to(tl.int64) * length
+        total = tl.load(own, places < length).to(tl.float32)
+        for spare in range(first.to(tl.int64), end):
+            total += tl.load(sums + spare * length, places < length).to(tl.float32)
+        tl.store(own, total, places < length)
