@@ -7,12 +7,18 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from snugtune.data.example import Example
 from snugtune.data.pack import pack
+from snugtune.ops import tiles, tilings
 from snugtune.ops.attention import Blocks, Even, Forest
+from snugtune.ops.candidates import first_choices
 from snugtune.ops.device import Device
 from snugtune.ops.tiles import Tiles
+from snugtune.spec.abilities import amd, nvidia
 
 CPU = Device("cpu")
+CARDS = {"ada": nvidia(8, 9), "hopper": nvidia(9, 0), "rocm": amd("gfx942")}  # one for each set of tilings
+TILINGS = [(card, name) for card, abilities in CARDS.items() for name in tilings.attention(abilities, 128)]
 forests = st.tuples(
     st.lists(st.integers(2, 300), min_size=1, max_size=4),
     st.sampled_from(["sft", "dpo", "encoder"]),
@@ -23,6 +29,16 @@ forests = st.tuples(
 def forest_of(lengths, kind, window):
     packed = pack(tiny.rows(kind, lengths))
     return Forest(packed.positions, packed.ends, packed.trees, kind != "encoder", window)
+
+
+def shared_prefix(trunk, branches, window=None):
+    rng = np.random.default_rng(0)
+    packed = pack([Example(tiny.span(rng, trunk, False), tuple(tiny.span(rng, n, True) for n in branches))])
+    return Forest(packed.positions, packed.ends, packed.trees, True, window)
+
+
+def tiled_for(card, name="triton", place="cpu"):
+    return Device(place, CARDS[card], first_choices(CARDS[card], torch.float16).using("attention", name))
 
 
 def visible(forest):
@@ -93,6 +109,76 @@ def test_tiles_equal_the_formula(lengths, kind, window, cap, heads, keys, size, 
     monkeypatch.setattr("snugtune.ops.tiles.BUSY", busy)
     forest = forest_of(lengths, kind, window)
     assert_attends(Tiles(forest, triton[0], size), forest, *triton, heads, keys, size, cap)
+
+
+@pytest.mark.parametrize(("card", "name"), TILINGS)
+@pytest.mark.parametrize(("size", "window", "cap"), [(64, None, None), (96, 200, None), (256, None, 2.0)])
+def test_every_tiling_equals_the_formula(card, name, size, window, cap, triton):
+    device, dtype = triton
+    if device.torch.type == "cuda" and tilings.attention(device.abilities, size) != tilings.attention(
+        CARDS[card], size
+    ):
+        pytest.skip("these tilings are for another card")
+    forest = shared_prefix(130, [140, 21], window)
+    attention = Tiles(forest, tiled_for(card, name, str(device.torch)), size)
+    assert_attends(attention, forest, device, dtype, 1, 1, size, cap)
+
+
+def key_programs(attention, tokens):
+    """Each program of `backward_keys` as (its block, the tiles that it visits), read as the kernel reads them."""
+    table, own = attention.table.tolist(), attention.tiling.keys.rows
+    lists = tiles._lists(tiles.KEYS, tokens, attention._numbers)
+    for program in range(tiles._programs(tiles.KEYS, tokens, own)):
+        runs = table[table[lists + 2 * program] : table[lists + 2 * program + 2]]
+        yield table[2 * tokens + program], [n for run in zip(runs[::2], runs[1::2], strict=True) for n in range(*run)]
+
+
+@pytest.mark.parametrize(("window", "busy"), [(None, 1), (30, 10**6)])
+def test_a_prefix_whose_visits_are_shared_out_equals_the_formula(window, busy, triton, monkeypatch):
+    monkeypatch.setattr("snugtune.ops.tiles.BUSY", busy)
+    forest = shared_prefix(70, [37] * 17, window)
+    attention = Tiles(forest, triton[0], 16)
+    assert [block for block, _ in key_programs(attention, len(forest.ends))].count(0) > 1
+    assert_attends(attention, forest, *triton, 4, 2, 16)
+
+
+@pytest.mark.parametrize(("card", "name"), TILINGS)
+def test_no_program_visits_much_more_than_twice_the_mean_under_a_shared_prefix(card, name):
+    forest = shared_prefix(100, [128] * 64)
+    attention, tokens = Tiles(forest, tiled_for(card, name), 128), len(forest.ends)
+    programs = list(key_programs(attention, tokens))
+    owners, visits = np.array([(block, len(visited)) for block, visited in programs if block >= 0]).T
+    by_block = np.bincount(owners, visits)
+    assert by_block.max() > 10 * by_block.mean()
+    assert visits.max() < 2 * by_block.mean() + 1
+    assert len(programs) <= 1.5 * len(by_block)  # each has rows for its partial sums
+
+
+@given(forests, st.sampled_from(TILINGS))
+def test_the_programs_of_a_block_of_keys_share_its_visits_with_none_lost_or_repeated(shape, tiling):
+    forest = forest_of(*shape)
+    attention, tokens = Tiles(forest, tiled_for(*tiling), 128), len(forest.ends)
+    own, other, *_ = attention.tiling.keys
+    some, _ = forest.relations(*([*range(0, tokens, side), tokens] for side in (other, own)))
+    found = sorted([block, tile] for block, visited in key_programs(attention, tokens) for tile in visited)
+    assert found == np.argwhere(some.T).tolist()
+    assert len(attention.table) <= attention.longest_table(tokens) <= attention.longest_table(tokens + 1)
+
+
+def test_packs_of_one_length_differ_only_in_their_tables(monkeypatch):
+    """So a CUDA graph that was recorded for one serves the other."""
+    launches = []
+
+    def launch(name, grid, *arguments, **constants):
+        launches[-1].append((name, grid, [getattr(each, "shape", each) for each in arguments], constants))
+
+    monkeypatch.setattr(tiles, "launch", launch)
+    for forest in (shared_prefix(24, [50] * 20), forest_of([1000, 24], "sft", None)):
+        attention = Tiles(forest, tiled_for("ada"), 16)
+        attention.table = attention.table.new_zeros(attention.longest_table(1024))
+        launches.append([])
+        attention(*inputs(1024, requires_grad=True), 0.3, None, 0.0).sum().backward()
+    assert launches[0] == launches[1] and len(launches[0]) == 4
 
 
 @given(forests, st.sampled_from([(128, 32), (32, 64)]))

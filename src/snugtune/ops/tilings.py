@@ -3,9 +3,10 @@
 from typing import NamedTuple, TypeVar
 
 from snugtune.ops.kernels import padded
-from snugtune.spec.abilities import Abilities
+from snugtune.spec.abilities import Abilities, KiB
 
 T = TypeVar("T")
+_Table = dict[int, tuple[tuple[tuple[int, int, int, int], ...], ...]]
 
 
 class Tiling(NamedTuple):
@@ -28,32 +29,85 @@ def _named(*tilings: T) -> dict[str, T]:
     return {f"triton-{number}".removesuffix("-1"): tiling for number, tiling in enumerate(tilings, 1)}
 
 
-_HOPPER = {
-    64: ((128, 64, 4, 3), (128, 64, 4, 3), (128, 64, 4, 3)),
-    128: ((128, 64, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3)),
-    256: ((128, 32, 8, 3), (128, 32, 8, 2), (64, 32, 8, 2)),
+# By head size, each candidate's (forward, queries, keys). The first has large blocks, which suit long rows. The second
+# has small ones, which waste less on short rows. The third has wider tiles, more warps or more stages.
+_WARPGROUPS: _Table = {
+    64: (
+        ((128, 64, 4, 3), (128, 64, 8, 3), (128, 64, 8, 3)),
+        ((64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)),
+        ((128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3)),
+    ),
+    128: (
+        ((128, 64, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3)),
+        ((64, 64, 4, 3), (64, 64, 4, 2), (64, 32, 4, 3)),
+        ((128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3)),
+    ),
+    256: (
+        ((128, 32, 8, 3), (128, 32, 8, 2), (64, 16, 8, 3)),
+        ((64, 32, 4, 3), (64, 32, 4, 2), (32, 32, 8, 2)),
+        ((128, 64, 8, 2), (128, 32, 8, 3), (64, 32, 8, 3)),
+    ),
 }
-_OTHERS = {
-    64: ((128, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 2)),
-    128: ((128, 32, 4, 3), (64, 32, 4, 3), (64, 32, 4, 2)),
-    256: ((64, 32, 4, 2), (32, 32, 4, 2), (32, 32, 8, 1)),
+_WARPS: _Table = {
+    64: (
+        ((128, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 2)),
+        ((64, 64, 4, 3), (64, 64, 4, 3), (64, 32, 4, 3)),
+        ((128, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 3)),
+    ),
+    128: (
+        ((128, 32, 8, 3), (128, 32, 8, 2), (128, 32, 8, 2)),
+        ((64, 32, 4, 3), (64, 32, 4, 3), (64, 32, 4, 3)),
+        ((128, 64, 8, 3), (128, 32, 8, 3), (128, 32, 8, 3)),
+    ),
+    256: (
+        ((64, 32, 4, 2), (32, 32, 4, 2), (32, 32, 8, 2)),
+        ((64, 16, 4, 3), (32, 16, 4, 3), (32, 16, 4, 2)),
+        ((64, 32, 8, 2), (64, 16, 8, 2), (64, 16, 8, 2)),
+    ),
+}
+# For 64 KiB of shared memory.
+_SMALL: _Table = {
+    64: (
+        ((128, 64, 4, 1), (64, 64, 4, 1), (64, 64, 4, 1)),
+        ((64, 32, 4, 2), (64, 32, 4, 2), (64, 32, 4, 2)),
+    ),
+    128: (
+        ((128, 32, 4, 1), (64, 32, 4, 1), (64, 32, 4, 1)),
+        ((64, 32, 4, 2), (64, 16, 4, 2), (64, 16, 4, 2)),
+    ),
+    256: (
+        ((64, 32, 4, 1), (32, 32, 4, 1), (32, 16, 4, 1)),
+        ((32, 16, 4, 2), (32, 16, 4, 2), (32, 16, 4, 2)),
+    ),
 }
 
 
 def attention(abilities: Abilities, head_size: int) -> dict[str, AttentionTiling]:
     """Every head size has the same names."""
-    table = (_HOPPER if abilities.warpgroup_matmul else _OTHERS)[padded(head_size, 64)]
-    return _named(AttentionTiling(*(Tiling(*each) for each in table)))
+    if abilities.shared_memory < 99 * KiB:
+        table = _SMALL
+    else:
+        table = _WARPGROUPS if abilities.warpgroup_matmul and abilities.shared_memory >= 227 * KiB else _WARPS
+    return _named(*(AttentionTiling(*(Tiling(*each) for each in three)) for three in table[padded(head_size, 64)]))
 
 
 def gate(abilities: Abilities) -> dict[str, Tiling]:
-    return _named(Tiling(64, 64, 4, 2))
+    """A square, or long stretches of a few rows."""
+    return _named(Tiling(64, 64, 4, 2), Tiling(8, 256, 4, 1))
 
 
 def lora_gate(abilities: Abilities, rank: int) -> dict[str, tuple[Tiling, Tiling]]:
-    """Forward and backward. Every rank has the same names."""
-    return _named((Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2)))
+    """Forward and backward. Every rank has the same names.
+
+    All are 64 columns wide, so that their partial sums take the same memory as those that a plan has counted.
+    """
+    square, short, tall = Tiling(64, 64, 4, 2), Tiling(32, 64, 4, 3), Tiling(128, 64, 8, 2)
+    if abilities.warpgroup_matmul:  # which takes 64 rows at a time
+        return _named((square, square), (tall, tall))
+    unpipelined = square._replace(stages=1)  # the backward pass of a high rank has no registers left to prefetch into
+    return _named((square, square if rank <= 16 else unpipelined), (short, short))
 
 
 def lora_up(abilities: Abilities) -> dict[str, Tiling]:
-    return _named(Tiling(64, 128, 4, 1))
+    """The second gives each thread twice as much, which overflows its registers where there is dropout."""
+    return _named(Tiling(64, 128, 8, 1), Tiling(64, 128, 4, 1))
