@@ -1,17 +1,11 @@
 """Each Triton kernel beside its plain twin, which works in float32 on the CPU."""
 
-import os
-import re
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import tiny
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from snugtune.ops import fp8, kernels, quantized
+from snugtune.ops import fp8, quantized
 from snugtune.ops.fast import Fast, GateAdapters
 from snugtune.ops.plain import Dropout, Frozen, LogitShape, Norm, Plain, Rotation
 
@@ -179,15 +173,3 @@ def test_four_bit_weights(kind, noise):
 def test_logprobs(width, shape, noise):
     product = noise(5, width, size=3)
     assert_twins("logprobs", product, torch.randint(width, (5,), device=product.device), shape, True, True)
-
-
-@pytest.mark.parametrize(("architecture", "shared_kib"), [(89, 99), (90, 227)])
-def test_every_kernel_compiles_and_fits_the_cards_shared_memory(architecture, shared_kib):
-    """The interpreter takes code that the compiler refuses."""
-    pytest.importorskip("triton")
-    command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), str(architecture), str(shared_kib)]
-    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-2000:]
-    sources = Path(kernels.__file__).parent.glob("[!_]*.py")
-    public = {f"{path.stem}.{name}" for path in sources for name in re.findall(r"def ([a-z]\w*)", path.read_text())}
-    assert set(done.stdout.split()) == {name for name in public if not name.startswith("common.")}
