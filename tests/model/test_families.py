@@ -1,12 +1,16 @@
+import jobs
 import pytest
 import stock
 import tiny
 import torch
 from transformers import AutoConfig
 
+import snugtune
 from snugtune.model import families
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.check import checked
+from snugtune.model.layer import FusedLayer
+from snugtune.model.network import Network
 from snugtune.model.source import Source, open_source
 from snugtune.spec.job import Job
 from snugtune.spec.plan import Plan
@@ -70,3 +74,23 @@ def test_longrope_packs_only_rows_that_leave_its_rotations_alone():
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_next"])
 def test_sinks_and_recurrent_layers_are_caught(family):
     assert not check(Source(family, AutoConfig.for_model(family)))[0].packed
+
+
+def test_a_fused_layer_that_fails_is_reported(tiny_model, monkeypatch, tmp_path):
+    def broken(*_):
+        raise RuntimeError("a new argument")
+
+    monkeypatch.setattr(FusedLayer, "__call__", broken)
+    blueprint, note = check(open_source(tiny_model()))
+    assert blueprint.packed and not blueprint.fused and "a new argument" in note
+    (fallback,) = snugtune.train(**jobs.job("sft", tiny_model(), tmp_path, max_steps=1)).summary["fallbacks"]
+    assert fallback["operation"] == "layer" and fallback["reason"] == note
+
+
+@pytest.mark.parametrize("task", ["sft", "reward"])
+def test_gemma_3_is_checked_in_the_wrapper_that_the_run_uses(task, monkeypatch):
+    text = tiny.FAMILIES["gemma3_text"] | {"vocab_size": 300, "pad_token_id": 0}
+    source, built, start = Source("gemma", AutoConfig.for_model("gemma3", text_config=text)), set(), Network.__init__
+    monkeypatch.setattr(Network, "__init__", lambda self, *rest: start(self, *rest) or built.add(type(self.model)))
+    blueprint, note = checked(Blueprint(Job(model="gemma").filled(task), source, torch.float32), 100)
+    assert blueprint.fused and note is None and built == {type(blueprint.skeleton().model)}

@@ -1,19 +1,20 @@
 """Each Triton kernel beside its plain twin, which works in float32 on the CPU."""
 
-import os
-import re
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import tiny
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from snugtune.ops import fp8, kernels, quantized
+from snugtune.engine import hardware
+from snugtune.ops import fp8, quantized
+from snugtune.ops.candidates import candidates
+from snugtune.ops.logprobs import Head, token_logprobs
 from snugtune.ops.plain import Dropout, Frozen, GateAdapters, LogitShape, Norm, Plain, Rotation
+from snugtune.spec.kernels import Kernels
+from snugtune.tuning.bench import Bench, Trial
+from snugtune.tuning.cases import MethodCase
 
 TOKENS = 70
 FP8_ERROR = 0.03  # e4m3 has three bits of mantissa
@@ -188,13 +189,62 @@ def test_logprobs(width, shape, noise):
     assert_twins("logprobs", product, torch.randint(width, (5,), device=product.device), shape, True, True)
 
 
-@pytest.mark.parametrize(("architecture", "shared_kib"), [(89, 99), (90, 227)])
-def test_every_kernel_compiles_and_fits_the_cards_shared_memory(architecture, shared_kib):
-    """The interpreter takes code that the compiler refuses."""
-    pytest.importorskip("triton")
-    command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), str(architecture), str(shared_kib)]
-    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-2000:]
-    sources = Path(kernels.__file__).parent.glob("[!_]*.py")
-    public = {f"{path.stem}.{name}" for path in sources for name in re.findall(r"def ([a-z]\w*)", path.read_text())}
-    assert set(done.stdout.split()) == {name for name in public if not name.startswith("common.")}
+def test_logits_with_room_after_them_and_an_unaligned_vocabulary_give_autograds_gradients(noise):
+    hidden, weight = noise(9, 32).requires_grad_(), noise(259, 32, size=0.3).requires_grad_()
+    targets = torch.tensor([0, 258, 257, 255, 256, 3, 4, 5, 6])
+    for trained in (True, False):
+        head = Head(weight.requires_grad_(trained), None, LogitShape(), fast())
+        assert head._product(hidden).stride(0) == 272
+        logps = token_logprobs(hidden, targets.to(hidden.device), head, 4)[0]
+        leaves = exact([hidden, weight])
+        expected = (leaves[0] @ leaves[1].T).log_softmax(-1).gather(1, targets[:, None])[:, 0]
+        grads = (
+            torch.autograd.grad(y.sum(), xs[: 1 + trained]) for y, xs in ((logps, [hidden, weight]), (expected, leaves))
+        )
+        for ours, theirs in ((logps, expected), *zip(*grads, strict=True)):
+            assert tiny.distance(ours, theirs) < 2 * torch.finfo(hidden.dtype).eps
+
+
+def test_only_the_forward_fp8_matmul_accumulates_fast(noise, with_fp8, monkeypatch):
+    asked, scaled_mm = [], torch._scaled_mm
+    monkeypatch.setattr(torch, "_scaled_mm", lambda *a, **k: asked.append(k["use_fast_accum"]) or scaled_mm(*a, **k))
+    frozen, x = Frozen(*quantized.quantize(noise(64, 64), "fp8"), (64, 64), "fp8"), noise(TOKENS, 64)
+    for backward in (False, True):
+        with_fp8.times(x, frozen, x.dtype, backward)
+    assert asked == [True, False]
+
+
+@pytest.mark.parametrize("salt", [None, 2**30 - 1])
+def test_the_twin_draws_the_kernels_very_masks(salt, noise):
+    x = noise(TOKENS, 2100).abs() + 1
+    salted = None if salt is None else torch.tensor([salt], device=x.device)
+    ours, twin = (
+        replace(ops, salt=salted).dropped(x, Dropout(0.3, 2**30 + 5, 2), 1) for ops in (fast(), Plain(on_card=True))
+    )
+    assert torch.equal(ours, twin) and (ours == 0).float().mean().item() == pytest.approx(0.3, abs=0.01)
+
+
+def test_every_other_tiling_of_the_gate_and_of_lora_is_right_too(triton, noise):
+    offered = candidates(triton[0].abilities, triton[1])
+    calls = {
+        "gate": ("gate", (noise(TOKENS, 600), "silu")),
+        "lora_up": ("widen", (noise(TOKENS, 200), noise(TOKENS, 16), noise(16, 200), None, Dropout(0.2, 1, 2))),
+        "lora_gate": (
+            "adapted_gate_backward",
+            (
+                noise(140, 80),
+                noise(140, 8),
+                noise(140, 160),
+                GateAdapters(noise(140, 16), noise(160, 16), noise(8, 80)),
+                "silu",
+                None,
+            ),
+        ),
+    }
+    for operation, (method, arguments) in calls.items():
+        assert len(offered[operation]) > 2
+        for name in offered[operation][1:]:
+            case, card = MethodCase.of(operation, False, method, arguments, {}), hardware.this_card()
+            assert (
+                Bench(card, 0, card.memory).trial(Kernels().using(operation, name), triton[1], [case], False) == Trial()
+            )

@@ -166,3 +166,27 @@ def test_on_a_cpu_the_budget_holds_and_the_prediction_is_within_a_tenth(tiny_mod
     assert tight["measured_peak_bytes"] <= budget < roomy["measured_peak_bytes"]
     for run in (roomy, tight):
         assert run["predicted_peak_bytes"] == pytest.approx(run["measured_peak_bytes"], rel=0.1)
+
+
+def test_pinned_shards_are_counted_at_the_powers_of_two_that_they_take(tiny_model):
+    model = tiny_model(hidden_size=96, intermediate_size=704, num_key_value_heads=4)
+    estimator = snugtune.plan(model=model, max_length=64, gpu="h100", gpus=2).planning.search.estimator
+    resident, streamed = (estimator(Plan(64, recomputed=3, streamed=n, shards=2)).host for n in (0, 3))
+    # Half of each in bfloat16: four matrices of 9,216 bytes, three of 67,584, and two norms of 96.
+    assert streamed - resident == 2 * 3 * (4 * 2**14 + 3 * 2**17 + 2 * 2**7)
+
+
+def test_a_t4_is_planned_with_element_wise_kernels_and_with_graphs_for_short_rows(shared):
+    report = plan(shared, "Qwen/Qwen3-0.6B", gpu="t4", max_length=32)
+    kernels = report.planning.kernels.fast()
+    assert {"norm", "rotary", "gate", "logprobs", "unpack"} <= set(kernels) and "attention" not in kernels
+    assert report.settings["captured"] and not plan(shared, "Qwen/Qwen3-0.6B", gpu="t4").settings["captured"]
+
+
+@pytest.mark.parametrize(
+    "name", ["NVIDIA GeForce RTX 5070 Ti", "5060 Ti", "RTX PRO 6000", "B200", "AMD Instinct MI300X"]
+)
+def test_todays_cards_are_known_as_people_spell_them(name, tiny_model):
+    report = snugtune.plan(model=tiny_model(), max_length=64, gpu=name)
+    assert report.fits and report.settings["dtype"] == "bfloat16"
+    assert report.planning.card.abilities.fp8 == report.planning.card.abilities.flash_attention == ("AMD" not in name)

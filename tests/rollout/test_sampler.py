@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import simcard
 import stock
 import tiny
 import torch
@@ -242,3 +243,16 @@ def test_the_card_samples_what_the_cpu_does(family, plan, tiny_model):
     assert np.mean([a == b for a, b in zip(tokens(answers), tokens(run(on_cpu, long, copies=3)), strict=True)]) > 0.7
     assert not said
     torch.compiler.reset()
+
+
+@pytest.mark.parametrize(("card", "dtype", "graphs"), [("t4", "float16", False), ("h100", "bfloat16", True)])
+def test_sampling_from_a_mixture_never_copies_experts(card, dtype, graphs, simulate, tiny_model):
+    simulate(card)
+    model = tiny_model("qwen3_moe", moe_intermediate_size=512, num_experts_per_tok=4, num_hidden_layers=1)
+    network = tiny.network(model, "sft", Plan(kernels=True), tiny.card(), dtype=dtype)
+    resting = simcard.memory.used
+    torch.cuda.reset_peak_memory_stats()
+    run(network, Sampling(4, (), 1.0), (3, 5), copies=8)
+    copies = 16 * 4 * 3 * 64 * 512 * 2  # of an expert for each token and choice
+    assert simcard.memory.peak - resting < copies / 4 and bool(simcard.counts["replays"]) == graphs
+    assert not network.device.fallbacks

@@ -44,6 +44,7 @@ KERNELS = {
     "attention.forward": (["attention"], 2),
     "attention.backward_queries": (["attention"], 2),
     "attention.backward_keys": (["attention"], 2),
+    "attention.add_spares": (["attention"], 1),
     "flash_varlen": (["row_attention"], 4),
     "cudnn_attention": (["even_attention", "decode_attention"], 4),
 }

@@ -186,8 +186,9 @@ class Optimizer:
         first, second = (1 - beta**step.number for beta in BETAS)
         launch(
             "adamw.adamw", (blocks(len(weight), 4 * BYTE_BLOCK),), weight, grad, *state,
-            *(byte_values(weight.device) if coded else [None] * 4), len(weight), start, seed, 1 / step.divisor, *BETAS,
-            step.rate / first, second**-0.5, EPSILON, 1 - step.rate * self._decay(index), BLOCKS=4, BLOCK=BYTE_BLOCK,
+            *(byte_values(weight.device) if coded else [None] * 4), len(weight), start, seed, 1 / step.divisor,
+            *(1 - beta for beta in BETAS), step.rate / first, second**-0.5, EPSILON, 1 - step.rate * self._decay(index),
+            BLOCKS=4, BLOCK=BYTE_BLOCK,
         )  # fmt: skip
         for home, value in zip(homes, (weight, *state), strict=True):
             if value is not home:

@@ -30,6 +30,7 @@ from snugtune.tuning.cases import AdamWCase, AttentionCase, Case, DecodeCase, He
 # The small cases run a little past one tile of any kernel, so that each has a last tile that is partly empty.
 SMALL_TOKENS, SMALL_WINDOW = 70, 32
 SMALL_ROWS, SMALL_TREES = ((137,), (5,), (23,)), ((70,), (5,), (33, 40, 17))
+PREFIXED = ((5,), (21, *[40] * 17))  # so many rows behind one prefix that its keys' gradient is shared out
 LEAST_LARGE, MOST_LARGE, LONGEST_ROW = 256, 4096, 16384  # tokens of the large cases
 
 
@@ -123,6 +124,8 @@ class Survey:
         branched = len(workload.worst_pass(self._tokens)[0]) > 1 and network.shares_prompts
         trees = SMALL_TREES if heads.causal else SMALL_ROWS
         yield AttentionCase("attention", False, small, trees, learning)
+        if learning and heads.causal:
+            yield AttentionCase("attention", False, small, PREFIXED, True)
         yield AttentionCase("attention", True, heads, _ragged(row, self._tokens, branched), learning)
         if network.can_capture():  # whose packs are filled up to a multiple of 64
             yield AttentionCase("graphs", False, small, (*SMALL_TREES, (27,)), True)

@@ -30,7 +30,7 @@ def _store_byte(
     """In bitsandbytes' dynamic code: seven decades below the block's largest, each cut twice as finely as the last."""
     largest = tl.max(tl.abs(exact), 1)[:, None]
     tl.store(scales, largest, block_inside)
-    size = tl.abs(exact) * (1 / tl.maximum(largest, 1e-38))
+    size = tl.abs(exact) * (1 / tl.maximum(largest, 2e-38))
     decade = tl.clamp(tl.floor(tl.log2(size + 1e-30) * 0.30103) + 7, 0, 6)
     fewest: tl.constexpr = 1 if SIGNED else 2
     cells = (fewest << decade.to(tl.int32)).to(tl.float32)
@@ -46,10 +46,13 @@ def _store_byte(
 def adamw(
     weights: Pointer, grads: Pointer, firsts: Pointer, seconds: Pointer, first_scales: Pointer, second_scales: Pointer,
     signed_table: Pointer, unsigned_table: Pointer, size: Number, offset: Number, seed: Number, shrink: Number,
-    beta1: Number, beta2: Number, stride: Number, correction: Number, eps: Number, keep: Number,
+    rate1: Number, rate2: Number, stride: Number, correction: Number, eps: Number, keep: Number,
     BLOCKS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Rounding is keyed by `seed` and the place, counted from `offset`, so it does not depend on the pieces."""
+    """Rounding is keyed by `seed` and the place, counted from `offset`, so it does not depend on the pieces.
+
+    Each rate is 1 - beta, worked out by the caller since float32 would lose its last digits.
+    """
     blocks = (tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS))[:, None].to(tl.int64)
     at = blocks * BLOCK + tl.arange(0, BLOCK)
     inside, block_inside = at < size, blocks * BLOCK < size
@@ -58,8 +61,8 @@ def adamw(
     if first_scales is not None:
         first = tl.load(signed_table + first.to(tl.int32)) * tl.load(first_scales + blocks, block_inside, 0)
         second = tl.load(unsigned_table + second.to(tl.int32)) * tl.load(second_scales + blocks, block_inside, 0)
-    first = tl.where(inside, beta1 * first.to(tl.float32) + (1 - beta1) * grad, 0)
-    second = beta2 * second.to(tl.float32) + (1 - beta2) * grad * grad
+    first = tl.where(inside, (1 - rate1) * first.to(tl.float32) + rate1 * grad, 0)
+    second = (1 - rate2) * second.to(tl.float32) + rate2 * grad * grad
     weight = weight * keep - stride * first / (tl.sqrt(second) * correction + eps)
     noise = scrambled(scrambled(seed) + (at + offset).to(tl.uint32))
     _store_rounded(weights + at, weight, inside, noise)
