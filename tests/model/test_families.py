@@ -77,7 +77,7 @@ def test_sinks_and_recurrent_layers_are_caught(family):
 
 
 def test_a_fused_layer_that_fails_is_reported(tiny_model, monkeypatch, tmp_path):
-    def broken(*_):
+    def broken(*_, **__):
         raise RuntimeError("a new argument")
 
     monkeypatch.setattr(FusedLayer, "__call__", broken)
