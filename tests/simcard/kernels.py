@@ -78,7 +78,9 @@ def _launch(kernel: InterpretedFunction, *args, grid, warmup, **kwargs) -> None:
 
 def _run(kernel, arguments: dict, buffers: list[Buffer], grid: tuple[int, ...], plant) -> list[Buffer]:
     """Runs the whole grid, and returns the buffers that it wrote to."""
-    count = math.prod(grid) - bool(plant and plant.fault == plants.LAST_TILE)
+    count = math.prod(grid)
+    if plant and plant.fault == plants.LAST_TILE:
+        count = _last_writer(kernel, arguments, buffers, grid)
     groups = [np.stack(np.unravel_index(np.arange(count), grid), 1).astype(np.int32)] if count > 0 else []
     written: dict[int, list[np.ndarray]] = {}
     with _one_at_a_time, np.errstate(all="ignore"):
@@ -101,6 +103,22 @@ def _run(kernel, arguments: dict, buffers: list[Buffer], grid: tuple[int, ...], 
             if plant and plant.scales(output):
                 _scale(buffers[number], np.concatenate(written[number]), plant.fault)
     return [buffers[number] for number in written]
+
+
+def _last_writer(kernel, arguments: dict, buffers: list[Buffer], grid: tuple[int, ...]) -> int:
+    """Returns the number of the last program that writes anything. Some kernels end in programs that are idle."""
+    with _one_at_a_time, np.errstate(all="ignore"):
+        builder.buffers, builder.grid_dim = buffers, grid
+        for number in reversed(range(math.prod(grid))):
+            builder.programs = np.array([np.unravel_index(number, grid)], np.int32)
+            for buffer in buffers:
+                buffer.stores.clear()
+            kernel.rewrite()(**arguments)
+            wrote = any(places.size for buffer in buffers for places, _ in buffer.stores)
+            _undo(buffers)
+            if wrote:
+                return number
+    return 0
 
 
 def _undo(buffers: list[Buffer]) -> None:

@@ -36,7 +36,7 @@ def planted(kernel: str, fault: float | str, output: int | None = None):
     `kernel` is a Triton kernel's "module.function", or one of LIBRARY_KERNELS. `fault` is one of these:
 
         a number     scales what the kernel wrote
-        "last tile"  leaves out the grid's last program; a library kernel gives zeros for its last tokens
+        "last tile"  leaves out the last program that writes; a library kernel gives zeros for its last tokens
         "compile"    raises Triton's CompilationError
         "crash"      ends the process by SIGSEGV
 

@@ -66,7 +66,8 @@ class Tryout:
             if cache.measured(card) is None:
                 used = Cuda(card.abilities, card.context).held_by_others() + torch.cuda.memory_reserved()
                 with suppress(Died):  # the estimates then stay
-                    cache.keep_measured(child.ask("measured", used, not is_interpreted()))
+                    if measured := child.ask("measured", used, not is_interpreted()):
+                        cache.keep_measured(measured)
             verdict = self.remembered()
             if verdict is None or timed > verdict.timed:
                 say(f"Checking {'and timing ' * timed}the fast paths on the {card.name}. The result is remembered.")

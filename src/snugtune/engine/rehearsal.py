@@ -78,7 +78,7 @@ class Rehearsal:
             self.network.device.begin_measuring()
             self._gradients(objective, passes(self.network.plan.tokens), (0,))
 
-        self.runner.retrying(work)
+        self.runner.retrying(work, self.network.plan)  # following it anew drops the graphs of smaller passes
 
     def _check_kernels(self, shapes: Sequence[Sequence[int]]) -> None:
         def fault_of(kernels: Kernels | None = None) -> str | None:

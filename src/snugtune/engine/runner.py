@@ -14,7 +14,7 @@ from snugtune.data.example import Example
 from snugtune.data.pack import Pack, split
 from snugtune.model.network import Network
 from snugtune.objectives.objective import Objective, Term
-from snugtune.ops.failures import cause_of, is_out_of_memory
+from snugtune.ops.failures import cause_of, is_from_a_compiler, is_out_of_memory
 from snugtune.ops.graphs import CaptureFailed
 from snugtune.spec.errors import DoesNotFit, TrainingStopped, first_line
 from snugtune.spec.kernels import PLAIN, Fallback, KernelFailed, in_words
@@ -131,7 +131,7 @@ class Runner:
             operation, reason = error.operation, error.reason
         elif isinstance(error, CaptureFailed):
             operation, reason = "graphs", f"this model cannot be captured ({error})"
-        elif type(error).__module__.startswith(("torch._dynamo", "torch._inductor", "triton")):
+        elif is_from_a_compiler(error):
             return ("compile", f"it failed ({cause_of(error)})") if self.network.plan.compiled else None
         elif isinstance(error, RuntimeError) and "cudnn" in str(error).lower():  # autograd runs its backward pass
             operation, reason = "even_attention", f"it failed ({cause_of(error)})"

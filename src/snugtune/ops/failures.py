@@ -1,5 +1,6 @@
 """Telling an error that asks for a smaller Plan from one that asks for another kernel."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,14 +9,14 @@ import torch
 from snugtune.spec.errors import first_line
 from snugtune.spec.kernels import KernelFailed
 
-# Compilers, and libraries that allocate for themselves, raise a plain RuntimeError. A library that finds no memory
-# for its handle says only that it is not initialised.
+# Compilers, and libraries that allocate for themselves, raise a plain RuntimeError. When cuBLAS finds no memory
+# for its handle, it says only that it is not initialised.
 _OUT_OF_MEMORY = (
     "out of memory",
     "can't allocate memory",
     "STATUS_ALLOC_FAILED",
     "ALLOCATION_FAILED",
-    "STATUS_NOT_INITIALIZED",
+    "BLAS_STATUS_NOT_INITIALIZED",
     "miopenStatusAllocFailed",
 )
 
@@ -24,6 +25,13 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY)
     )
+
+
+def is_from_a_compiler(error: BaseException) -> bool:
+    """Triton's errors come in many types, so they are also known by where they were raised."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    raised = (type(error).__module__, *(module for module in modules if module.startswith("triton")))
+    return any(module.startswith(("torch._dynamo", "torch._inductor", "triton")) for module in raised)
 
 
 def cause_of(error: BaseException) -> str:

@@ -30,7 +30,7 @@ from snugtune.tuning.cases import AdamWCase, AttentionCase, Case, DecodeCase, He
 # The small cases run a little past one tile of any kernel, so that each has a last tile that is partly empty.
 SMALL_TOKENS, SMALL_WINDOW = 70, 32
 SMALL_ROWS, SMALL_TREES = ((137,), (5,), (23,)), ((70,), (5,), (33, 40, 17))
-PREFIXED = ((5,), (21, *[40] * 17))  # so many rows behind one prefix that its keys' gradient is shared out
+PREFIXED = ((128, *[41] * 16), (5,))  # so many rows behind one prefix that its keys' gradient is shared out
 LEAST_LARGE, MOST_LARGE, LONGEST_ROW = 256, 4096, 16384  # tokens of the large cases
 
 

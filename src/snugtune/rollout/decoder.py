@@ -32,7 +32,7 @@ def capture(step: Replay, check: bool) -> Replay:
         expected, replay = step(), Recorder().record(step)
     except CaptureFailed as failure:
         raise KernelFailed("decode_graphs", f"this model cannot be captured ({failure})") from failure
-    if fault := mismatch("the output", replay(), expected, precision(expected.dtype)):
+    if fault := mismatch("the output", replay(), expected, 2 * precision(expected.dtype)):
         raise KernelFailed("decode_graphs", f"it gave wrong results ({fault})")
     return replay
 

@@ -3,7 +3,7 @@
 import gc
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -49,23 +49,27 @@ class Bench:
     def _device(self, kernels: Kernels = ALL_PLAIN) -> Cuda:
         return Cuda(self.card.abilities, self.card.context, kernels)
 
-    def measured(self, used_before: int, timed: bool) -> Card:
-        """The card with its own figures. `used_before` is what all processes held on it before this one began."""
+    def measured(self, used_before: int, timed: bool) -> Card | None:
+        """The card with its own figures, or None if it is too full to be measured now.
+
+        `used_before` is what all processes held on it before this one began.
+        """
         device, card = self._device(), self.card
         held = device.held_by_others()
-        card = replace(
-            card, context=next((x for x in (held - used_before, held) if x in PLAUSIBLE_CONTEXT), card.context)
-        )
-        if timed:
-            with suppress(torch.OutOfMemoryError):  # on a card that is this full, the estimates stay
-                matrix = torch.randn(SIDE, SIDE, device=device.torch, dtype=torch.float16)
-                _seconds(lambda: matrix @ matrix, 1, SUSTAINED_SECONDS)
-                card = replace(card, flops=2 * SIDE**3 / _seconds(lambda: matrix @ matrix, 1, SUSTAINED_SECONDS / 4))
-                here, there, host = (device.empty((COPIED,), torch.uint8, host=host) for host in (False, False, True))
-                card = replace(card, link=COPIED / _seconds(lambda: here.copy_(host, non_blocking=True)))
-                # A card's listed bandwidth, which the planner expects here, is about a tenth above a copy's.
-                card = replace(card, bandwidth=1.1 * 2 * COPIED / _seconds(lambda: there.copy_(here)))
-        return card
+        context = next((size for size in (held - used_before, held) if size in PLAUSIBLE_CONTEXT), card.context)
+        if not timed:
+            return replace(card, context=context)
+        try:
+            matrix = torch.randn(SIDE, SIDE, device=device.torch, dtype=torch.float16)
+            here, there, host = (device.empty((COPIED,), torch.uint8, host=host) for host in (False, False, True))
+            _seconds(lambda: matrix @ matrix, 1, SUSTAINED_SECONDS)
+            flops = 2 * SIDE**3 / _seconds(lambda: matrix @ matrix, 1, SUSTAINED_SECONDS / 4)
+        except torch.OutOfMemoryError:
+            return None
+        link = COPIED / _seconds(lambda: here.copy_(host, non_blocking=True))
+        # The planner expects a card's listed bandwidth, which is about a tenth above a copy's.
+        bandwidth = 1.1 * 2 * COPIED / _seconds(lambda: there.copy_(here))
+        return replace(card, context=context, flops=flops, link=link, bandwidth=bandwidth)
 
     def trial(self, kernels: Kernels, dtype: torch.dtype, cases: Sequence[Case], timed: bool) -> Trial:
         """`kernels` has the candidate, and those of the operations that its twin calls."""
