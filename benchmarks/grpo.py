@@ -50,6 +50,14 @@ class Work:
         return [" ".join(f"w{token}" for token in ids) for ids in self.ids(self.prompts * self.updates)]
 
 
+ON_A_CARD, ON_A_CPU = Work("qwen3-0.6b", 8, 128, 512, 5, False), Work("smollm2-135m", 2, 64, 32, 3, True)
+SMALL = Work("tiny-qwen3-0.6b", 1, 8, 4, 3, False)
+
+
+def with_model(work, folder):
+    return replace(work, model=apart(model_with_words, work.shape, folder))
+
+
 def model_with_words(shape, folder):
     """The random model, with a tokenizer that has a word for each of its ids."""
     import transformers
@@ -100,15 +108,17 @@ def snugtune_update(work):
     with tempfile.TemporaryDirectory() as out:
         fields = {"data": rows, "text_column": "text", "eval_fraction": 0, "learning_rate": RATE, "out": out}
         run = snugtune.train(reward=reward, **fields, **job_fields(work))
-        shown = {name: run.summary[name] for name in ("predicted_peak_bytes", "measured_peak_bytes", "settings")}
+        names = ("predicted_peak_bytes", "measured_peak_bytes", "settings", "kernels", "fallbacks")
+        shown = {name: run.summary[name] for name in names}
         return reward.result([line["grad_norm"] for line in run.metrics]) | shown
 
 
 def _dtype(work):
     from snugtune import Job
     from snugtune.engine import hardware
+    from snugtune.model.source import open_source
 
-    return hardware.dtype_for(Job(model=work.model), hardware.this_card())
+    return hardware.dtype_for(Job(model=work.model), hardware.this_card(), open_source(work.model))
 
 
 def trl_update(work, recompute=True):
@@ -208,8 +218,7 @@ def main():
     arguments = parser.parse_args()
     if arguments.cpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    work = Work("smollm2-135m", 2, 64, 32, 3, True) if arguments.cpu else Work("qwen3-0.6b", 8, 128, 512, 5, False)
-    work = replace(work, model=apart(model_with_words, work.shape, arguments.models))
+    work = with_model(ON_A_CPU if arguments.cpu else ON_A_CARD, arguments.models)
     print(work, file=sys.stderr)
     for name in arguments.only:
         report({"side": name} | apart(SIDES[name], work))

@@ -12,7 +12,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from workbench import apart, checkpoint, measure, report, rows
+from workbench import apart, checkpoint, measure, report, rows, sized
 
 # (shape, layers or None for all)
 ON_A_CARD = [(shape, None) for shape in ("llama3-8b", "mistral-7b", "qwen3-0.6b", "gemma2-2b", "falcon-7b", "gpt2")]
@@ -33,43 +33,43 @@ def budget(fields, share):
     return int(1.01 * (least + share * (planned.estimate.needed - least)))
 
 
+def drawn(card, seed=0, count=None):
+    """The jobs. `share` places a job's budget between its least and its most."""
+    rng, models = random.Random(seed), ON_A_CARD if card else ON_A_CPU
+    for number in range(count or (36 if card else 12)):
+        shape, layers = models[number % len(models)]
+        task = "classify" if shape == "distilbert" else rng.choice(["sft", "sft", "dpo", "classify"])
+        longest = {"gpt2": 700, "distilbert": 500, "falcon-7b": 1700}.get(shape, 7000 if card else 500)
+        length, how = rng.randint(longest // 4, longest), rng.choice([{}, {}, {"quantize": "nf4"}, {"tune": "full"}])
+        share = rng.choice([0.0, 0.1, 0.5, 1.0])
+        yield {"shape": shape, "layers": layers, "task": task, "length": length, "how": how, "share": share}
+
+
+def compared(job, models, card, small=False):
+    shape, data = sized(job["shape"], job["task"], 2, job["length"], job["length"] // 4, small)
+    fields = {"model": apart(checkpoint, shape, models, job["layers"], imported=card), "data": rows(**data)}
+    fields |= {"task": job["task"], "batch_size": 2, "max_steps": 2, "learning_rate": 2e-5} | job["how"]
+    memory = apart(budget, fields, job["share"], imported=card)
+    result = measure(fields | {"memory": memory}, steps=2, imported=card)
+    error = round(result["predicted_peak_bytes"] / result["measured_peak_bytes"] - 1, 4)
+    described = {"shape": shape, "task": job["task"], "length": data["length"]} | job["how"]
+    return described | {"error": error, "within_budget": result["measured_peak_bytes"] <= memory} | result
+
+
+def overall(results):
+    sizes = [abs(result["error"]) for result in results]
+    return {"jobs": len(sizes), "mean_error": round(statistics.mean(sizes), 4), "worst_error": max(sizes)}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--jobs", type=int)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--models", default=Path(tempfile.gettempdir(), "snugtune-models"), help="where to write them")
     arguments = parser.parse_args()
-    card, rng, errors = apart(on_a_card), random.Random(arguments.seed), []
-    models = ON_A_CARD if card else ON_A_CPU
-    for number in range(arguments.jobs or (36 if card else 12)):
-        shape, layers = models[number % len(models)]
-        task = "classify" if shape == "distilbert" else rng.choice(["sft", "sft", "dpo", "classify"])
-        longest = {"gpt2": 700, "distilbert": 500, "falcon-7b": 1700}.get(shape, 7000 if card else 500)
-        length, how = rng.randint(longest // 4, longest), rng.choice([{}, {}, {"quantize": "nf4"}, {"tune": "full"}])
-        fields = {
-            "model": apart(checkpoint, shape, arguments.models, layers),
-            "task": task,
-            "max_steps": 2,
-            "learning_rate": 2e-5,
-        } | how
-        fields |= {"data": rows(task, 2, length, length // 4), "batch_size": 2}
-        memory = apart(budget, fields, rng.choice([0.0, 0.1, 0.5, 1.0]))
-        result = measure(fields | {"memory": memory}, steps=2, imported=card)
-        errors.append(result["predicted_peak_bytes"] / result["measured_peak_bytes"] - 1)
-        within = result["measured_peak_bytes"] <= memory
-        report(
-            {
-                "shape": shape,
-                "task": task,
-                "length": length,
-                **how,
-                "error": round(errors[-1], 4),
-                "within_budget": within,
-            }
-            | result
-        )
-    sizes = [abs(error) for error in errors]
-    report({"jobs": len(sizes), "mean_error": round(statistics.mean(sizes), 4), "worst_error": round(max(sizes), 4)})
+    card = apart(on_a_card)
+    jobs = drawn(card, arguments.seed, arguments.jobs)
+    report(overall([report(compared(job, arguments.models, card)) for job in jobs]))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from workbench import apart, checkpoint, measure, report, rows
+from workbench import apart, checkpoint, measure, report, rows, sized
 
 # shape, task, rows an update, tokens of a row or prompt
 LLAMA, QWEN, QWEN_16 = ("llama3-8b", "sft", 4, 2048), ("qwen3-0.6b", "sft", 4, 2048), ("qwen3-0.6b", "sft", 16, 2048)
@@ -71,9 +71,10 @@ def rivals(fields):
 
 
 def ours(name, arguments):
-    (shape, task, count, length), more, _ = WORKLOADS[name]
-    fields = {"model": apart(checkpoint, shape, arguments.models, imported=True), "data": rows(task, count, length)}
-    fields |= {"task": task, "batch_size": count, "lora_alpha": 16} | more
+    work, more, _ = WORKLOADS[name]
+    shape, data = sized(*work, small=arguments.small)
+    fields = {"model": apart(checkpoint, shape, arguments.models, imported=True), "data": rows(**data)}
+    fields |= {"task": data["task"], "batch_size": data["count"], "lora_alpha": 16} | more
     result = measure(fields, None, arguments.steps, arguments.profile, imported=True)
     if arguments.sweep:
         swept = [measure(fields, plan, arguments.steps, imported=True) for plan in apart(rivals, fields, imported=True)]
@@ -92,10 +93,15 @@ def started(peer, python):
 
 
 def theirs(peer, process, arguments):
-    (shape, task, count, length), options = PEERS[peer]
+    work, options = PEERS[peer]
+    shape, data = sized(*work, small=arguments.small)
     model = apart(checkpoint, shape, arguments.models, imported=True)
-    work = {"model": model, "task": task, "count": count, "length": length, "steps": arguments.steps} | options
-    return json.loads(process.communicate(json.dumps(work) + "\n")[0].splitlines()[-1])
+    work = {name: data[name] for name in ("task", "count", "length", "answer")} | options
+    work |= {"model": model, "data": rows(**data), "steps": arguments.steps}
+    printed = process.communicate(json.dumps(work) + "\n")[0]
+    if process.returncode:
+        raise RuntimeError(f"Unsloth's interpreter ended with status {process.returncode}.")
+    return json.loads(printed.splitlines()[-1])
 
 
 def attempt(label, function, *arguments):
@@ -106,18 +112,20 @@ def attempt(label, function, *arguments):
 
 
 def table(found, peers):
+    """Its lines, in Markdown. A run whose loss did not fall is left out."""
+
     def figures(result):
         memory = result["reserved_bytes"] or result["measured_peak_bytes"]
         return f"{result['tokens_per_second']:,.0f} | {memory / 2**30:.1f}"
 
-    print("| Work | tokens/s | GiB | Unsloth's | tokens/s | GiB | Multiple | Target |\n|---|" + "---:|" * 7)
+    yield "| Work | tokens/s | GiB | Unsloth's | tokens/s | GiB | Multiple | Target |\n|---|" + "---:|" * 7
     for name, result in found.items():
         beside = {peer: target for peer, target in WORKLOADS[name][2].items() if peers.get(peer, {}).get("learned")}
         for peer, target in beside.items() if result["learned"] else ():
             multiple = result["tokens_per_second"] / peers[peer]["tokens_per_second"]
-            print(f"| {name} | {figures(result)} | {peer} | {figures(peers[peer])} | {multiple:.2f} | {target} |")
+            yield f"| {name} | {figures(result)} | {peer} | {figures(peers[peer])} | {multiple:.2f} | {target} |"
         if result["learned"] and not beside:
-            print(f"| {name} | {figures(result)} | | | | | |")
+            yield f"| {name} | {figures(result)} | | | | | |"
 
 
 def main():
@@ -125,6 +133,7 @@ def main():
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--unsloth", metavar="PYTHON", help="an interpreter that has Unsloth")
     parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--small", action="store_true", help="tiny models and rows, to try this script")
     parser.add_argument("--sweep", action="store_true")
     parser.add_argument("--profile", action="store_true")
     parser.add_argument("--models", default=Path(tempfile.gettempdir(), "snugtune-models"), help="where to write them")
@@ -136,7 +145,7 @@ def main():
     for process in processes.values():  # they import side by side, and nothing is timed until all have
         any(line == "imported\n" for line in process.stdout)
     peers = {peer: attempt({"unsloth": peer}, theirs, peer, processes[peer], arguments) for peer in wanted}
-    table(found, peers)
+    print(*table(found, peers), sep="\n")
     if not all(result["learned"] for result in (*found.values(), *peers.values())):
         sys.exit("A run failed or did not learn, so its timing does not count.")
 

@@ -19,10 +19,9 @@ import trl
 import unsloth
 from datasets import Dataset
 from transformers import TrainerCallback
-from workbench import WARM_UP, rows
+from workbench import WARM_UP
 
 PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
-ANSWER = 300
 
 
 class Ticks(TrainerCallback):
@@ -34,8 +33,8 @@ class Ticks(TrainerCallback):
         self.times.append(time.time())
 
 
-def timed(model, task, count, length, steps, at_once=None, recompute=True, full=False, **loading):
-    longest, mode = length + (ANSWER + 16) * (task == "dpo"), recompute and "unsloth"
+def timed(model, task, count, length, answer, steps, data, at_once=None, recompute=True, full=False, **loading):
+    longest, mode = length + (answer + 16) * (task == "dpo"), recompute and "unsloth"
     loading = {"load_in_4bit": False, "dtype": torch.bfloat16, "full_finetuning": full} | loading
     network, tokenizer = FastLanguageModel.from_pretrained(model, longest, use_gradient_checkpointing=mode, **loading)
     if not full:
@@ -48,7 +47,7 @@ def timed(model, task, count, length, steps, at_once=None, recompute=True, full=
         optim="adamw_8bit" if full else "adamw_torch_fused", learning_rate=2e-5 if full else 2e-4, warmup_steps=0,
         lr_scheduler_type="constant", logging_steps=1, save_strategy="no", report_to="none", disable_tqdm=True,
     )  # fmt: skip
-    data, ticks = Dataset.from_list(rows(task, count, length, ANSWER) * steps), Ticks()
+    data, ticks = Dataset.from_list(data * steps), Ticks()
     trainer = trainer_type(network, args=settings, train_dataset=data, processing_class=tokenizer, callbacks=[ticks])
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
@@ -56,7 +55,7 @@ def timed(model, task, count, length, steps, at_once=None, recompute=True, full=
     losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
     seconds = statistics.median(later - earlier for earlier, later in pairwise(ticks.times[WARM_UP - 1 :]))
     return {
-        "tokens_per_second": round(count * (length + 2 * ANSWER * (task == "dpo")) / seconds, 1),
+        "tokens_per_second": round(count * (length + 2 * answer * (task == "dpo")) / seconds, 1),
         "loss": [round(losses[0], 4), round(losses[-1], 4)],
         "learned": losses[-1] < losses[0],
         "reserved_bytes": torch.cuda.max_memory_reserved(),

@@ -9,7 +9,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 WARM_UP = 3  # updates that are not timed
@@ -32,6 +32,28 @@ SHAPES = {
     "gpt2": {"model_type": "gpt2"},
     "distilbert": {"model_type": "distilbert"},
 }
+# Each family again as "tiny-...", to try a script with. What differs from a Llama's field names is given by family.
+_TINY = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 2, "vocab_size": 259}
+_TINY_DECODER = {"intermediate_size": 128, "num_key_value_heads": 1, "head_dim": 32}
+_TINY_FAMILIES = {
+    "falcon": {},
+    "gpt2": {},
+    "distilbert": {"hidden_dim": 128},
+    "qwen3_moe": _TINY_DECODER | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+}
+SHAPES |= {
+    f"tiny-{name}": fields | _TINY | _TINY_FAMILIES.get(fields["model_type"], _TINY_DECODER)
+    for name, fields in SHAPES.items()
+}
+
+
+def sized(shape, task, count, length, answer=300, small=False):
+    """The shape, and the arguments of `rows`. If `small`, both are so small that only their errors mean anything."""
+    if not small:
+        return shape, {"task": task, "count": count, "length": length, "answer": answer}
+    length = (10, 40) if isinstance(length, tuple) else 32
+    data = {"task": task, "count": min(count, 2), "length": length, "answer": 8, "vocabulary": _TINY["vocab_size"]}
+    return f"tiny-{shape}", data
 
 
 def checkpoint(shape, folder, layers=None):
@@ -48,7 +70,7 @@ def checkpoint(shape, folder, layers=None):
     path.mkdir(parents=True, exist_ok=True)
     fields = SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
     config = transformers.AutoConfig.for_model(**fields | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1})
-    builder = transformers.AutoModelForMaskedLM if shape == "distilbert" else transformers.AutoModelForCausalLM
+    builder = transformers.AutoModelForMaskedLM if "distilbert" in shape else transformers.AutoModelForCausalLM
     with torch.device("meta"):
         model = builder.from_config(config, dtype=torch.bfloat16)
     like, device = model.state_dict(), "cuda" if torch.cuda.is_available() else "cpu"
@@ -69,12 +91,12 @@ def checkpoint(shape, folder, layers=None):
     return str(path)
 
 
-def rows(task, count, length, answer=300):
+def rows(task, count, length, answer=300, vocabulary=30000):
     """For sft, `length` may be a range."""
     rng = random.Random(0)
 
     def ids(size):
-        return [rng.randrange(100, 30000) for _ in range(size)]
+        return [rng.randrange(100, vocabulary) for _ in range(size)]
 
     def text(size):
         return "".join(rng.choices(string.ascii_letters, k=size))
@@ -97,8 +119,11 @@ def _train(fields, plan, steps, profile):
 
     import snugtune
     from snugtune.api import training
+    from snugtune.engine.folder import RunFolder
     from snugtune.spec.plan import Plan
 
+    RunFolder.check_room = lambda folder, needed: None  # for checkpoints, of which none is written
+    kernel_check = _timed_kernel_check()
     lines, result, logged = [], {}, training._Training.logged
     profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) if profile else None
 
@@ -110,7 +135,7 @@ def _train(fields, plan, steps, profile):
             torch.cuda.synchronize()
             profiler.start()
         if len(lines) == steps + bool(profiler):
-            result.update(_peaks(run, runners[0]))
+            result.update(_peaks(run, runners[-1]), kernel_check=kernel_check)
             raise _Enough
 
     loaded, runners = training.loaded, []
@@ -123,13 +148,35 @@ def _train(fields, plan, steps, profile):
     if profiler:
         profiler.stop()
         kernels = sorted(profiler.key_averages(), key=lambda kernel: -kernel.device_time_total)
-        result["kernels"] = [[round(each.device_time_total / 1e3, 2), each.count, each.key[:110]] for each in kernels]
+        result["profile"] = [[round(each.device_time_total / 1e3, 2), each.count, each.key[:110]] for each in kernels]
     timed = lines[min(WARM_UP, steps - 1) : steps]
     return {
         "tokens_per_second": round(statistics.median(line["tokens"] / line["seconds"] for line in timed), 1),
         "loss": [round(lines[0]["loss"], 4), round(lines[-1]["loss"], 4)],
         "learned": lines[-1]["loss"] < lines[0]["loss"],
     } | result
+
+
+def _timed_kernel_check():
+    """A dict that gets the seconds of the card's check of this job's kernels: cold, and then from its cache.
+
+    The first is None if an earlier job had the same cases, and the second if the verdict was not worth keeping.
+    """
+    from snugtune.api.card import Tryout
+
+    found, verdict = {}, Tryout.verdict
+
+    def timed(tryout, *arguments):
+        before, started = tryout.remembered(), time.perf_counter()
+        result = verdict(tryout, *arguments)
+        checked = time.perf_counter()
+        kept = tryout.remembered() and verdict(replace(tryout), *arguments)
+        found["cold_seconds"] = None if result == before else round(checked - started, 1)
+        found["warm_seconds"] = round(time.perf_counter() - checked, 3) if kept else None
+        return result
+
+    Tryout.verdict = timed
+    return found
 
 
 def _peaks(run, runner):
@@ -148,6 +195,8 @@ def _peaks(run, runner):
         "parts": run.report.parts,
         "retries": runner.retries,
         "settings": asdict(runner.network.plan),
+        "kernels": {name: runner.network.kernels[name] for name in runner.network.kernels.fast()},
+        "fallbacks": [asdict(each) for each in run.device.fallbacks],
     }
 
 
