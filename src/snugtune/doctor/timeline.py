@@ -97,6 +97,12 @@ class Timeline(Tracer):
         # What outlives the layers, such as a cache, goes for all of them at once.
         stretch.events.append((block, -1 if stretch.in_layer else -block.copies))
 
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._softmax_backward_data.default:
+            # CUDA's kernel holds grad * output beside its result: for eager attention, another copy of the scores.
+            args = (super().__torch_dispatch__(torch.ops.aten.mul.Tensor, types, args[:2]), *args[1:])
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
             return True if args[0].dtype == torch.bool else 0  # models ask whether rows are whole and unpacked
