@@ -12,6 +12,30 @@ from snugtune.spec.job import Job
 from snugtune.spec.plan import Plan
 
 DECODERS = [family for family in tiny.FAMILIES if family not in tiny.ENCODERS]
+ON_THE_FAST_PATH = [
+    "Qwen/Qwen2.5-0.5B",
+    "Qwen/Qwen2.5-7B",
+    "Qwen/Qwen3-0.6B",
+    "Qwen/Qwen3-8B",
+    "Qwen/Qwen3-30B-A3B",
+    "dicta-il/dictalm2.0",
+    "google/gemma-2b",
+    "google/gemma-7b",
+    "google/gemma-2-2b",
+    "google/gemma-2-9b",
+    "google/gemma-3-1b-it",
+    "google/gemma-3-4b-it",
+    "meta-llama/Llama-2-7b-hf",
+    "meta-llama/Llama-2-13b-hf",
+    "meta-llama/Meta-Llama-3-8B",
+    "meta-llama/Llama-3.1-8B",
+    "meta-llama/Llama-3.1-70B",
+    "meta-llama/Llama-3.2-1B",
+    "meta-llama/Llama-3.2-3B",
+    "microsoft/Phi-3-mini-4k-instruct",
+    "mistralai/Mistral-7B-v0.1",
+    "tiiuae/falcon-7b-instruct",
+]
 
 
 def check(source, longest=100):
@@ -34,10 +58,10 @@ def test_loss_and_gradients_equal_the_stock_model_row_by_row(family, tune, tiny_
     tiny.assert_same(gradients, stock.gradients(model))
 
 
-def test_the_real_configs_take_the_fast_path(shared):
-    for config in sorted(shared.glob("models/*/*/config.json")):
-        blueprint, note = check(open_source(str(config.parent)))
-        assert blueprint.packed and blueprint.chunked and note is None, (config, note)
+@pytest.mark.parametrize("name", ON_THE_FAST_PATH)
+def test_the_real_configs_take_the_fast_path(name, shared):
+    blueprint, note = check(open_source(str(shared / "models" / name)))
+    assert (blueprint.packed, blueprint.chunked, note) == (True, True, None)
 
 
 def test_a_window_that_attention_misses_sends_the_family_down_the_plain_path(tiny_model, monkeypatch, tmp_path):
