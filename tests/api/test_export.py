@@ -70,8 +70,10 @@ def test_an_fp8_run_is_used_in_fp8_and_exported_over_the_weights_that_it_saw(fam
     run = runs.train(tiny_model(family), tmp_path, quantize="fp8", eval_fraction=0, max_steps=6)
     assert run.metrics[-1]["loss"] < run.metrics[0]["loss"]
     run.export(tmp_path / "out")
-    found, exported = run.evaluate(ROWS)["loss"], runs.sft_loss(*stock(tmp_path / "out"), ROWS)
-    assert 1e-5 < abs(found / exported - 1) < 0.01  # an export does not round its activations
+    exported = stock(tmp_path / "out")
+    # An export does not round its activations. Rounding moves each row's loss either way, so their mean can cancel.
+    gaps = [abs(run.evaluate([row])["loss"] / runs.sft_loss(*exported, [row]) - 1) for row in ROWS]
+    assert 1e-5 < max(gaps) < 0.01
     with pytest.raises(InputError, match="already in fp8"):
         run.evaluate(ROWS, quantize="nf4")
 
