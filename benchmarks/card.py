@@ -34,7 +34,7 @@ from workbench import SHAPES, WARM_UP, apart
 ROOT = Path(__file__).resolve().parents[1]
 PART_SECONDS = 520
 # What each step is expected to take. These are guesses, until a card has been timed.
-CHECK, TESTS, OURS, PEER, MEMORY, GRPO = 300, 100, 120, 90, 90, 120
+CHECK, TESTS, OURS, PEER, MEMORY, GRPO = 300, 150, 120, 90, 90, 120
 LARGEST_MODEL = 20 * 2**30
 TEST_WORKERS = 8
 # name: pytest's arguments. The tests of memory and speed must have the card to themselves.

@@ -131,3 +131,23 @@ def test_with_no_card_it_says_so(tmp_path):
     done = subprocess.run(command, env=hidden, capture_output=True, text=True)
     assert (done.returncode, "There is no card here" in done.stderr) == (2, True)
     assert not (tmp_path / "out").exists()
+
+
+def test_only_its_own_models_give_way_and_only_on_a_full_disk(card, monkeypatch, tmp_path):
+    for name in ("gpt2-all", "mine"):
+        (tmp_path / name).mkdir()
+    monkeypatch.setattr(card, "LARGEST_MODEL", 0)
+    card.make_room(tmp_path, "llama3-8b")
+    assert (tmp_path / "gpt2-all").exists()
+    monkeypatch.setattr(card, "LARGEST_MODEL", 2**70)
+    card.make_room(tmp_path, "llama3-8b")
+    assert [path.name for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_step_that_lacks_a_package_is_left_out(card, step, monkeypatch):
+    monkeypatch.setitem(card.NEEDS, "peer", ("json", "a_package_that_is_not_there"))
+    ours = step("ours")
+    assert card.runnable([[ours, step("peer")], [step("peer")]]) == (
+        [[ours]],
+        {"peer": ["a_package_that_is_not_there"]},
+    )
