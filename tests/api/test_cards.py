@@ -22,6 +22,7 @@ from snugtune.api import checking, comparison
 from snugtune.api.loading import Ladder, device_for
 from snugtune.engine import hardware
 from snugtune.engine.learner import Learner
+from snugtune.engine.rehearsal import Rehearsal
 from snugtune.model.captured import Captured
 from snugtune.ops.device import Cuda
 from snugtune.planner.estimate import CARD_WORKSPACE, HOST_PROCESS
@@ -235,6 +236,49 @@ def test_a_hard_pass_that_belies_the_prediction_changes_the_plan_before_the_firs
     assert (run.summary["settings"]["recomputed"] - first.plan.recomputed) * error >= 1 and run.summary["retries"] == 0
     assert f"6 MiB {'more' if error > 0 else 'less'} than predicted" in capsys.readouterr().err
     assert cards.saved_state(run)["card"]["correction"] == 6 * MiB * error
+
+
+@pytest.mark.parametrize(
+    ("card", "task", "plan"),
+    [
+        ("t4", "dpo", Plan(512, 64, kernels=True)),
+        ("t4", "sft", Plan(512, 64, 4, 2, 2, kernels=True)),
+        ("rtx4090", "sft", Plan(512, 64, kernels=True)),
+        ("h100", "dpo", Plan(512, 64, 2, tile=128, kernels=True)),
+    ],
+)
+def test_the_tensors_that_a_plan_counts_are_those_that_the_card_holds(card, task, plan, simulate, tiny_model):
+    simulate(card)
+    model = tiny_model(**cards.SMALL | {"num_hidden_layers": 4, "intermediate_size": 512})
+    report = snugtune.plan(model=model, task=task, max_length=256, batch_size=2)
+    estimate, dtype = report.planning.search.estimator(plan), report.planning.blueprint.dtype
+    before = simcard.memory.used
+    learner = tiny.learner(model, task, plan, tiny.card(dtype), dtype=report.settings["dtype"])
+    Rehearsal(learner.runner, learner.gradients).hard_pass(learner.objective, report.planning.workload.worst_pass)
+    counted = estimate.phases["train"] - estimate.parts["overhead"]
+    assert counted == pytest.approx(simcard.memory.peak - before, rel=0.1)
+
+
+def test_a_rival_that_takes_memory_slows_the_run_and_does_not_end_it(simulate, tiny_model, tmp_path, monkeypatch):
+    simulate("t4", 600 * MiB)
+    model, apply, taken = (
+        tiny_model(**cards.SMALL | {"num_hidden_layers": 6, "intermediate_size": 512}),
+        Learner.apply,
+        [],
+    )
+    fields = {"data": [{"text": f"{n} " * 60} for n in range(4)], "dtype": "float32", "plain": True}
+    expected = cards.train("sft", model, tmp_path / "alone", **fields)
+
+    def crowded(learner, *arguments):
+        apply(learner, *arguments)
+        if not taken:  # all but half of what the passes took
+            room = (simcard.memory.peak - simcard.memory.used) // 2 + 64 * MiB
+            taken.append(torch.empty(torch.cuda.mem_get_info()[0] - room, dtype=torch.uint8, device="cuda"))
+
+    monkeypatch.setattr(Learner, "apply", crowded)
+    run = cards.train("sft", model, tmp_path / "crowded", **fields)
+    assert run.summary["retries"] > 0 and run.summary["measured_peak_bytes"] <= 600 * MiB
+    assert cards.apart(run, expected) < 2e-3
 
 
 def test_giving_up_a_kernel_replans_for_the_memory_that_its_twin_takes(shared):
