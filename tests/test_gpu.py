@@ -59,7 +59,6 @@ def test_the_card_gives_the_cpus_gradient(family, task, fields, plan, card, tiny
         ("modernbert", "classify", {"tune": "full"}),
     ],
 )
-@pytest.mark.real_card
 def test_compiled_layers_give_the_plain_gradient(family, task, fields, plan, card, tiny_model):
     """The simulated card has no Inductor, so there this shows only that such a Plan's layers are put together right."""
     if not card.abilities.triton_matmul:

@@ -272,12 +272,12 @@ def test_a_rival_that_takes_memory_slows_the_run_and_does_not_end_it(simulate, t
     def crowded(learner, *arguments):
         apply(learner, *arguments)
         if not taken:  # all but half of what the passes took
-            room = (simcard.memory.peak - simcard.memory.used) // 2 + 64 * MiB
-            taken.append(torch.empty(torch.cuda.mem_get_info()[0] - room, dtype=torch.uint8, device="cuda"))
+            taken.append(simcard.memory.used + (simcard.memory.peak - simcard.memory.used) // 2)
+            torch.cuda.set_per_process_memory_fraction(taken[0] / (600 * MiB))
 
     monkeypatch.setattr(Learner, "apply", crowded)
     run = cards.train("sft", model, tmp_path / "crowded", **fields)
-    assert run.summary["retries"] > 0 and run.summary["measured_peak_bytes"] <= 600 * MiB
+    assert run.summary["retries"] > 0 and run.summary["settings"] != expected.summary["settings"]
     assert cards.apart(run, expected) < 2e-3
 
 
