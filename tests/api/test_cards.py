@@ -1,5 +1,6 @@
 """Whole runs on simulated cards, beside the CPU's."""
 
+import gc
 import json
 import random
 import shutil
@@ -116,6 +117,16 @@ def test_the_run_keeps_the_graphs_of_its_hard_pass(model, tmp_path, monkeypatch)
     monkeypatch.setattr(Learner, "gradient", lambda *given: seen.append(given[0].network._captured) or gradient(*given))
     cards.train("sft", model, tmp_path, GRAPHS, eval_fraction=0.2)
     assert seen[0] is made[-1] and len(made) == 2  # the check's, and the hard pass's
+
+
+def test_a_finished_run_leaves_nothing_on_the_card(model, tmp_path):
+    before = simcard.memory.used
+    gc.disable()
+    try:
+        cards.train("sft", model, tmp_path, eval_fraction=0.2).evaluate(jobs.rows("sft", 2))
+    finally:
+        gc.enable()
+    assert simcard.memory.used - before < 2**14 < simcard.memory.peak - before
 
 
 # Running out of memory
@@ -271,8 +282,8 @@ def test_a_rival_that_takes_memory_slows_the_run_and_does_not_end_it(simulate, t
 
     def crowded(learner, *arguments):
         apply(learner, *arguments)
-        if not taken:  # all but half of what the passes took
-            taken.append(simcard.memory.used + (simcard.memory.peak - simcard.memory.used) // 2)
+        if not taken:  # all but a third of what the passes took
+            taken.append(simcard.memory.used + (simcard.memory.peak - simcard.memory.used) // 3)
             torch.cuda.set_per_process_memory_fraction(taken[0] / (600 * MiB))
 
     monkeypatch.setattr(Learner, "apply", crowded)
@@ -340,12 +351,13 @@ def test_a_model_that_overflows_float16_trains_on_a_t4_by_default_and_is_then_us
         cards.train("sft", overflowing, tmp_path / "chosen", dtype="float16")
 
 
-def test_an_overflow_in_the_middle_of_a_run_loses_no_update(simulate, model, on_the_cpu, tmp_path, monkeypatch):
+@pytest.mark.parametrize("steps", [0, 1])
+def test_an_overflow_in_the_middle_of_a_run_loses_no_update(steps, simulate, model, on_the_cpu, tmp_path, monkeypatch):
     simulate("t4")
     gradient = Learner.gradient
 
     def overflows(learner, examples):
-        if learner.scaled and learner.optimizer.steps == 1:
+        if learner.scaled and learner.optimizer.steps == steps:
             learner.network.model.lm_head.weight.data[7] = torch.inf
         return gradient(learner, examples)
 

@@ -2,6 +2,7 @@ import pytest
 import stock
 import tiny
 import torch
+from bitsandbytes import functional
 from bitsandbytes.optim import AdamW8bit
 
 from snugtune.engine import optimizer
@@ -35,6 +36,13 @@ def test_steps_equal_the_stock_optimizer_with_clipping_and_decay(name, theirs, t
     train(learner, 3, 1e-3)
     expected = {name: weight.detach() - before[name] for name, weight in model.named_parameters()}
     tiny.assert_same({name: after - before[name] for name, after in weights(learner).items()}, expected, 0.01)
+
+
+def test_8_bit_steps_do_not_leave_the_order_of_decay_to_bitsandbytes(tiny_model, monkeypatch):
+    decays, update = [], functional.optimizer_update_8bit_blockwise
+    monkeypatch.setattr(functional, "optimizer_update_8bit_blockwise", lambda *a: decays.append(a[-1]) or update(*a))
+    train(tiny.learner(tiny_model(), tune="full", optimizer="adamw_8bit", weight_decay=0.5), 1, 1e-3)
+    assert set(decays) == {0}
 
 
 def test_small_updates_survive_16_bit_weights(tiny_model, monkeypatch):

@@ -15,13 +15,14 @@ from snugtune.api import card as card_api
 from snugtune.engine import hardware
 from snugtune.ops.agreement import mismatch, precision
 from snugtune.ops.candidates import candidates
+from snugtune.ops.device import Device
 from snugtune.spec.cards import CARDS
 from snugtune.spec.kernels import PLAIN, Fallback, in_words
 from snugtune.spec.plan import Plan
 from snugtune.tuning import bench, child
 from snugtune.tuning.bench import Bench, Trial
 from snugtune.tuning.cache import CardCache
-from snugtune.tuning.cases import AttentionCase, Case, Heads
+from snugtune.tuning.cases import AttentionCase, Case, Heads, Noise
 from snugtune.tuning.verdict import Verdict, agreed, judge
 
 H100 = CARDS["h100"]
@@ -64,6 +65,26 @@ def test_the_fastest_right_candidate_wins_and_untimed_the_first(outcomes):
         assert kernels.fast() == ["attention"] * (first != PLAIN) and kernels.attention == first
         assert tried == [*before, first][: len(ATTENTIONS) - 1]
         assert [(each.candidate, each.instead) for each in verdict.fallbacks(kernels)] == [(n, first) for n in before]
+
+
+def test_rivals_that_time_ran_out_for_are_tried_by_the_next_job():
+    outcomes = [3.0, 1.0, *[2.0] * (len(ATTENTIONS) - 2)]
+    hurried, scripted = verdict_of(outcomes, seconds=0)[0], Scripted(outcomes)
+    verdict = judge(scripted, torch.bfloat16, [Case("attention", True)], True, 60, hurried)
+    assert (hurried.finished, verdict.finished) == (False, True)
+    assert scripted.tried == ATTENTIONS[1:] and verdict.kernels().attention == ATTENTIONS[1]
+
+
+def test_flash_attentions_own_rounding_passes_on_the_first_tokens_of_a_long_row():
+    """The CPU's flash kernel in bfloat16. The other tokens are taken to be exact, and as small as at 16,384."""
+    heads = Heads(64, 8, 128, False, None, True)
+    case, cpu = AttentionCase("attention", True, heads, ((48,),), True), Device("cpu")
+    for seed in range(5):
+        sides = [case.prepare(Noise(cpu, torch.bfloat16, exact, cpu.generator(seed))) for exact in (False, True)]
+        found, expected = (side.outputs(side.run())["the queries' gradient"] for side in sides)
+        rest = torch.full((40_000, 128), 0.06)
+        padded = (torch.cat([x.values.float().reshape(-1, 128), rest]) for x in (found, expected))
+        assert mismatch("dq", *padded, found.unit, found.floor) is None
 
 
 def test_a_gain_within_the_noise_of_timing_changes_nothing():

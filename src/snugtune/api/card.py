@@ -69,9 +69,9 @@ class Tryout:
                     if measured := child.ask("measured", used, not is_interpreted()):
                         cache.keep_measured(measured)
             verdict = self.remembered()
-            if verdict is None or timed > verdict.timed:
+            if verdict is None or (timed and not (verdict.timed and verdict.finished)):
                 say(f"Checking {'and timing ' * timed}the fast paths on the {card.name}. The result is remembered.")
-                verdict = judge(child, self.dtype, self.cases, timed, seconds)
+                verdict = judge(child, self.dtype, self.cases, timed, seconds, verdict)
                 cache.keep_verdict(self.dtype, self.cases, verdict)
         return verdict
 

@@ -121,7 +121,7 @@ def _attempt(work: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, 
 
 
 def _machine(card: Card) -> dict[str, str | None]:
-    libraries = ("snugtune", "transformers", "bitsandbytes")
+    libraries = ("snugtune", "transformers")
     installed = {name: next((each.version for each in distributions(name=name)), None) for name in libraries}
     return {"system": platform.platform(), "python": platform.python_version()} | installed | versions(card)
 

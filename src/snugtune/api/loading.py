@@ -69,7 +69,8 @@ class Ladder:
         correction = max(self.device.group.gather(own))
         if correction != self.planning.correction:
             self._planning = replace(self.planning, correction=correction)
-        return self.planning.refitted(plan, may_speed_up and correction < 0)
+        better = self.planning.refitted(plan, may_speed_up and correction < 0)
+        return self.device.group.gather(better)[0] if plan.shards > 1 else better  # those with shards keep in step
 
     def replanned(self, workload: Workload) -> Planning:
         """For other work by the same model."""

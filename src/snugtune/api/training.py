@@ -1,7 +1,6 @@
 """`snugtune train`: plan, load, train, save."""
 
 import copy
-import gc
 import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -75,8 +74,6 @@ def train_here(job: Job, group: Group, plan: Plan | None = None) -> Run:
                     raise
             inputs, plan = replace(inputs, source=replace(inputs.source, overflowed=True)), None
             job = job.but(overwrite=job.overwrite and not training.began)  # once the old run is gone
-            del training
-            gc.collect()
     return Run(folder.path)
 
 
@@ -173,6 +170,8 @@ class _Training:
             Display().say(f"{restart} The processes start again from the last checkpoint, on a new plan.")
             restart.began = self.began
             raise
+        finally:
+            vars(self).pop("reporter", None)  # it holds the model, and this object outlives the run
 
     def _check_on_the_card(self, rehearsal: Rehearsal) -> None:
         runner, workload = rehearsal.runner, self.report.planning.search.estimator.workload
@@ -213,6 +212,7 @@ class _Training:
         checkpoints = Checkpoints(folder, learner, self._saver(runner.network), data.fingerprint, self.card_record)
         loop = Loop(learner, data, checkpoints, self)
         loop.start(state)
+        loop.progress.overflowed |= self.inputs.source.overflowed
         self.device.group.together(lambda: folder.start(data.job, state))
         self.began = True
         if self.inputs.source.record and not state:  # that run may go on, be pruned or be deleted

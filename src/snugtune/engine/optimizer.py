@@ -218,9 +218,10 @@ class Optimizer:
         from bitsandbytes.functional import optimizer_update_8bit_blockwise
 
         weight, first, second, scale1, scale2 = tensors
+        weight.mul_(1 - step.rate * decay)  # bitsandbytes decays before the step on a CPU, but after it on a card
         optimizer_update_8bit_blockwise(
             "adam", grad, weight, first, second, *BETAS, 0.0, 0.0, EPSILON, step.number, step.rate,
-            *byte_values(weight.device), scale1, scale2, decay,
+            *byte_values(weight.device), scale1, scale2, 0.0,
         )  # fmt: skip
 
 

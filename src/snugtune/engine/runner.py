@@ -141,7 +141,8 @@ class Runner:
 
     def give_up(self, operation: str, reason: str) -> None:
         """Go on without one fast path. Processes that share a model must all do so at the same point."""
-        self.change_to(self._without(self.network.plan, operation, reason))
+        plan = self._without(self.network.plan, operation, reason)
+        self.change_to(self.network.device.group.gather(plan)[0] if self.network.sharding else plan)
 
     def change_to(self, plan: Plan) -> None:
         """`follow`, under the safety net."""

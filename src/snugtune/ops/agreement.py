@@ -22,14 +22,15 @@ def precision(dtype: torch.dtype) -> float:
     return max(torch.finfo(dtype).eps, _FINEST)
 
 
-def mismatch(name: str, found: Tensor, expected: Tensor, unit: float) -> str | None:
+def mismatch(name: str, found: Tensor, expected: Tensor, unit: float, floor: float = 0.0) -> str | None:
     """What is wrong with one operation's result, if anything. `unit` is the `precision` of the work that made it.
 
-    It is judged both as a whole and element by element, since one wrong tile is lost in a norm.
+    It is judged both as a whole and element by element, since one wrong tile is lost in a norm. No element is asked
+    to be more precise than one of the size `floor`.
     """
     if found.shape != expected.shape:
         return f"{name} has the wrong shape"
-    overall, worst = _errors(found, expected)
+    overall, worst = _errors(found, expected, floor)
     if not overall < torch.inf:
         return f"{name} is not finite"
     if overall > OVERALL * unit:
@@ -66,11 +67,11 @@ def drift(found: Tensors, expected: Tensors, unit: float, jostled: Tensors | Non
     return None
 
 
-def _errors(found: Tensor, expected: Tensor) -> tuple[float, float]:
+def _errors(found: Tensor, expected: Tensor, floor: float) -> tuple[float, float]:
     """The error as a share of the whole; and the largest as a share of its element plus what is typical around it."""
     found, expected = (x.detach().reshape(-1, x.shape[-1]) for x in (found, expected))
     size = torch.linalg.vector_norm(expected, dtype=torch.float32).clamp_min(1e-30)
-    typical, rows = size / expected.numel() ** 0.5, max(1, _AT_ONCE // expected.shape[1])
+    typical, rows = (size / expected.numel() ** 0.5).clamp_min(floor), max(1, _AT_ONCE // expected.shape[1])
     squares, worst = [], []
     for ours, theirs in zip(found.split(rows), expected.split(rows), strict=True):
         error, theirs = (ours.float() - theirs).abs_(), theirs.float()

@@ -270,7 +270,7 @@ class Cuda(Device):
 def _may_expand_segments() -> bool:
     """Not over the user's own settings, which setting any would reset; nor under WSL, where they can fail to map."""
     chosen = any(os.environ.get(f"PYTORCH_{maker}ALLOC_CONF") for maker in ("", "CUDA_", "HIP_"))
-    chosen = chosen or getattr(torch._C, "_accelerator_getAllocatorSettings", str)()  # torch 2.11 cannot be asked
+    chosen |= bool(getattr(torch._C, "_accelerator_getAllocatorSettings", str)())  # torch 2.11 cannot be asked
     return not chosen and psutil.LINUX and "microsoft" not in platform.release().lower()
 
 

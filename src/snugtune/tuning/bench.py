@@ -78,8 +78,8 @@ class Bench:
             device = self._device(kernels)
             try:
                 with device.limited(self.budget, 0) if case.large else nullcontext():
-                    if fault := self._fault(case, device, dtype):
-                        return Trial(f"it gave wrong results ({fault})")
+                    if failed := self._failure(case, device, dtype):
+                        return failed
                     if timed and case.large:
                         times.append(_seconds(case.prepare(_noise(device, dtype, False)).run))
             except KernelFailed as failure:
@@ -93,17 +93,22 @@ class Bench:
                 gc.collect()
         return Trial(seconds=sum(times) if timed and times else None)
 
-    def _fault(self, case: Case, device: Cuda, dtype: torch.dtype) -> str | None:
+    def _failure(self, case: Case, device: Cuda, dtype: torch.dtype) -> Trial | None:
         # The twin rounds to FP8 wherever the candidate does. In float32 its FP8 matmul is the simulated one.
         twins = self._device(Kernels(fp8_matmul=device.kernels.fp8_matmul))
-        prepared = case.prepare(_noise(twins, dtype, True))
-        expected = prepared.outputs(prepared.run())
+        try:
+            prepared = case.prepare(_noise(twins, dtype, True))
+            expected = prepared.outputs(prepared.run())
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return Trial(f"its twin failed, so it could not be checked ({cause_of(error)})", lasting=False)
         prepared = case.prepare(_noise(device, dtype, False))
         found = prepared.outputs(prepared.run())
         if found.keys() != expected.keys():
-            return "it gave other tensors than its twin"
-        faults = (mismatch(name, values, expected[name].values, unit) for name, (values, unit) in found.items())
-        return next(filter(None, faults), None)
+            return Trial("it gave other tensors than its twin")
+        faults = (mismatch(name, x, expected[name].values, *allowed) for name, (x, *allowed) in found.items())
+        return next((Trial(f"it gave wrong results ({fault})") for fault in faults if fault), None)
 
 
 def _noise(device: Cuda, dtype: torch.dtype, exact: bool) -> Noise:

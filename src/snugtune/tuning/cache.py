@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import cache
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,7 @@ def versions(card: Card) -> dict[str, str | None]:
         "cuda": torch.version.cuda,
         "rocm": torch.version.hip,
         "triton": triton and triton + " (interpreted)" * is_interpreted(),
+        "bitsandbytes": next((each.version for each in distributions(name="bitsandbytes")), None),
         "driver": driver,
         "kernels": _source_digest(),
     }
@@ -93,7 +95,7 @@ class CardCache:
             saved = json.loads((self.folder / _name(dtype, cases)).read_bytes())
             tried = (name for name in OPERATIONS if name in saved["trials"])
             trials = {op: {name: Trial(**each) for name, each in saved["trials"][op].items()} for op in tried}
-            return Verdict(saved["timed"], trials)
+            return Verdict(saved["timed"], trials, saved["finished"])
         return None
 
     def keep_verdict(self, dtype: torch.dtype, cases: Sequence[Case], verdict: Verdict) -> None:

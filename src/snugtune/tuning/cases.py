@@ -18,7 +18,7 @@ from snugtune.data.example import Example, Span
 from snugtune.data.pack import pack
 from snugtune.engine.gradients import Gradients
 from snugtune.engine.optimizer import BYTE_BLOCK, Optimizer, byte_values
-from snugtune.ops import choice, fp8
+from snugtune.ops import choice, fp8, quantized
 from snugtune.ops.agreement import CODED, precision
 from snugtune.ops.attention import Forest, additive, over_cache
 from snugtune.ops.device import Device
@@ -27,10 +27,13 @@ from snugtune.ops.plain import Dropout
 from snugtune.spec.job import Job
 from snugtune.spec.kernels import PLAIN
 
+WEIGHT_ROWS = 320  # of a frozen weight in a small case: two tiles of any kernel, and part of a third
+
 
 class Output(NamedTuple):
     values: Tensor
     unit: float  # the precision that is asked of it
+    floor: float = 0.0  # see `agreement.mismatch`
 
 
 class Prepared(NamedTuple):
@@ -92,6 +95,7 @@ class MethodCase(Case):
     def of(
         cls, operation: str, large: bool, method: str, arguments: tuple[Any, ...], options: dict[str, Any]
     ) -> "MethodCase":
+        arguments = arguments if large else _with_less_weight(method, arguments)
         seedless = tuple(each._replace(seed=7) if isinstance(each, Dropout) else each for each in arguments)
         blanks = tree_map_only(Tensor, lambda x: Blank(tuple(x.shape), x.stride(), x.dtype, x.requires_grad), seedless)
         return cls(operation, large, method, blanks, tuple(options.items()), False)
@@ -144,6 +148,20 @@ class MethodCase(Case):
                 yield from self._tensors(each, dtype)
 
 
+def _with_less_weight(method: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The same call on the first rows of its weight, since a whole one in float32 could take gigabytes."""
+    if method == "unpacked":
+        weight, user = arguments
+        shape = min(WEIGHT_ROWS, weight.shape[0]), weight.shape[1]
+        codes, scales = quantized.sizes(shape, weight.kind)
+        return weight._replace(values=weight.values[:codes], scales=weight.scales[:scales], shape=shape), user
+    if method == "fp8_product":
+        (rows, row_scales), codes, scales, dtype, backward = arguments
+        rows = rows[:, :WEIGHT_ROWS].contiguous() if backward else rows
+        return (rows, row_scales), codes[:WEIGHT_ROWS], scales[:WEIGHT_ROWS], dtype, backward
+    return (arguments[0][:WEIGHT_ROWS],) if method == "transposed" else arguments
+
+
 @dataclass(frozen=True)
 class Heads:
     """The attention of one kind of layer."""
@@ -179,6 +197,7 @@ class AttentionCase(Case):
         packed = pack([Example(trunk, tuple(branches)) for trunk, *branches in spans])
         forest = Forest(packed.positions, packed.ends, packed.trees, heads.causal, heads.window)
         captured = self.operation == "graphs" and not noise.exact
+        captured = captured and choice.can_be_captured(device, heads.size, heads.capped)  # else no Plan has graphs
         choose = choice.captured_attention if captured else choice.attention_over
         attention = choose(forest, device, dtype, heads.size, heads.capped)
         counts = [heads.queries, heads.keys, heads.keys]
@@ -193,7 +212,10 @@ class AttentionCase(Case):
 
         def outputs(tensors: list[Tensor]) -> dict[str, Output]:
             names = "the output", "the queries' gradient", "the keys' gradient", "the values' gradient"
-            return {name: Output(x, precision(noise.dtype)) for name, x in zip(names, tensors, strict=False)}
+            # Flash attention's backward pass reads the rounded output. That leaves the same error in a row's first
+            # tokens however long the row is, while a typical gradient shrinks with its length.
+            floors, unit = (0.0, 0.5, 0.5, 0.5), precision(noise.dtype)
+            return {name: Output(x, unit, floor) for name, x, floor in zip(names, tensors, floors, strict=False)}
 
         return Prepared(_replayed(run) if captured else run, outputs)
 

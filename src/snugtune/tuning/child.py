@@ -11,13 +11,17 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from snugtune.spec.errors import first_line
 from snugtune.tuning.bench import Bench
 
 PATIENCE = 600  # seconds for one request; compiling a kernel on a slow host takes a small part of that
+# Answers keep standard output to themselves, from before any library is imported and prints.
+_START = (
+    "import importlib, os, sys; answers = os.dup(1); os.dup2(2, 1); importlib.import_module(sys.argv[1]).serve(answers)"
+)
 
 
 class Died(Exception):
@@ -54,7 +58,7 @@ class Child:
         paths = [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), *map(os.path.abspath, sys.path)]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}
-        self._process = subprocess.Popen([sys.executable, "-P", "-m", __name__], env=environment, **pipes)
+        self._process = subprocess.Popen([sys.executable, "-P", "-c", _START, __name__], env=environment, **pipes)
         self._exchange("start", ())
 
     def _exchange(self, method: str, arguments: tuple[Any, ...]) -> Any:
@@ -67,6 +71,9 @@ class Child:
             process.stdin.flush()
             return pickle.load(process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
+            with suppress(subprocess.TimeoutExpired):  # it may be alive, and have answered with something else
+                process.wait(10)
+            process.kill()
             died = self._died(process.wait())
             self.close()
             raise died from None
@@ -92,14 +99,10 @@ class Child:
         self._cleanup.close()
 
 
-def _serve() -> None:
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # whatever libraries print
+def serve(descriptor: int) -> None:
+    """The child's side. It ends with its parent, whose end closes standard input."""
+    answers = os.fdopen(descriptor, "wb")
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         bench, method, arguments = pickle.load(sys.stdin.buffer)
         pickle.dump(getattr(bench, method)(*arguments), answers)
         answers.flush()
-
-
-if __name__ == "__main__":
-    _serve()

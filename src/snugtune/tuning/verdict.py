@@ -24,6 +24,7 @@ class Verdict:
 
     timed: bool
     trials: dict[str, dict[str, Trial]] = field(default_factory=dict)
+    finished: bool = True  # off if time ran out before every rival was tried
 
     @property
     def lasting(self) -> bool:
@@ -66,15 +67,23 @@ def agreed(verdicts: Sequence[Verdict]) -> Kernels:
     return Kernels(**chosen)
 
 
-def judge(child: Child, dtype: torch.dtype, cases: Sequence[Case], timed: bool, seconds: float) -> Verdict:
-    """First find a right candidate for every operation. Then, if `timed`, try its rivals until `seconds` are up."""
+def judge(
+    child: Child, dtype: torch.dtype, cases: Sequence[Case], timed: bool, seconds: float, earlier: Verdict | None = None
+) -> Verdict:
+    """First find a right candidate for every operation. Then, if `timed`, try its rivals until `seconds` are up.
+
+    The trials of an `earlier` verdict that was timed too are not made again.
+    """
     offered, deadline = candidates(child.bench.card.abilities, dtype), time.monotonic() + seconds
     operations = [name for name in OPERATIONS if any(case.operation == name for case in cases)]
-    verdict = Verdict(timed, {operation: {} for operation in operations})
+    known = earlier.trials if earlier and earlier.timed else {}
+    verdict = Verdict(timed, {operation: dict(known.get(operation, {})) for operation in operations})
 
     def attempt(operation: str, candidate: str) -> Trial:
-        so_far, earlier = verdict.kernels(), OPERATIONS[: OPERATIONS.index(operation)]
-        kernels = Kernels(**{name: so_far[name] for name in earlier}).using(operation, candidate)
+        if candidate in verdict.trials[operation]:
+            return verdict.trials[operation][candidate]
+        so_far, before = verdict.kernels(), OPERATIONS[: OPERATIONS.index(operation)]
+        kernels = Kernels(**{name: so_far[name] for name in before}).using(operation, candidate)
         own = [case for case in cases if case.operation == operation]
         try:
             trial = child.ask("trial", kernels, dtype, own, timed)
@@ -94,6 +103,8 @@ def judge(child: Child, dtype: torch.dtype, cases: Sequence[Case], timed: bool, 
         trials = verdict.trials.get(operation, {})
         if any(trial.seconds for trial in trials.values()):
             for candidate in offered[operation]:
-                if candidate not in trials and time.monotonic() < deadline:
+                if candidate in trials or time.monotonic() < deadline:
                     attempt(operation, candidate)
+                else:
+                    verdict.finished = False
     return verdict
