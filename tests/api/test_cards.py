@@ -11,6 +11,7 @@ from pathlib import Path
 
 import cards
 import jobs
+import numpy as np
 import pytest
 import simcard
 import tiny
@@ -21,6 +22,7 @@ import snugtune
 from snugtune import cli
 from snugtune.api import checking, comparison
 from snugtune.api.loading import Ladder, device_for
+from snugtune.data.cuts import joined
 from snugtune.engine import hardware
 from snugtune.engine.learner import Learner
 from snugtune.engine.rehearsal import Rehearsal
@@ -101,6 +103,22 @@ def test_a_t4_replays_graphs_with_dropout_and_no_kernel_that_multiplies(simulate
     assert not simcard.counts["sdpa: math"]
 
 
+@pytest.mark.parametrize("task", ["sft", "dpo"])
+def test_adapters_draw_the_same_dropout_under_every_plan_and_kernel(task, model):
+    opening = tiny.span(np.random.default_rng(1), 20, False)  # which a pass holds once, for however many rows it has
+    rows = [replace(row, trunk=joined(opening, row.trunk)) for row in tiny.rows(task, (12, 31, 5))]
+
+    def gradient(plan, rate=0.3):
+        learner = tiny.learner(model, task, plan, tiny.card(), dtype="float16", lora_dropout=rate)
+        return tiny.gradient(learner, rows)[1]
+
+    expected = gradient(Plan(tokens=1))
+    for plan in (GRAPHS, Plan(64, recomputed=1, tile=24, kernels=True)):
+        tiny.assert_same(gradient(plan), expected, 0.02)
+    with pytest.raises(AssertionError):
+        tiny.assert_same(gradient(Plan(), 0.0), expected, 0.2)
+
+
 def test_plain_runs_no_fast_path_and_a_run_may_resume_with_it(model, on_the_cpu, tmp_path):
     fields = {"eval_fraction": 0.2, "quantize": "fp8", "schedule": "constant"}
     run = cards.train("sft", model, tmp_path, plain=True, **fields)
@@ -140,8 +158,8 @@ def disturbed(task, model, out, moments, **fields):
 
 
 def assert_undisturbed(task, fields, count, model, tmp_path):
-    start = cards.weights(model) if fields.get("tune") else 0
-    disturbed(task, model, tmp_path / "cold", (), **fields)
+    unmoved = disturbed(task, model, tmp_path / "cold", (), learning_rate=0, **fields)[0]  # it also fills the cache
+    start = cards.weights(unmoved.path / "model")
     expected, allocations = disturbed(task, model, tmp_path / "calm", (), **fields)
     rng, retries = random.Random(count), 0
     # Loading and building the optimizer take the first few hundred.
@@ -157,7 +175,9 @@ def assert_undisturbed(task, fields, count, model, tmp_path):
     assert retries >= count // 2
 
 
-@pytest.mark.parametrize(("task", "fields"), [("sft", {"quantize": "nf4"}), ("dpo", {"tune": "full"})])
+@pytest.mark.parametrize(
+    ("task", "fields"), [("sft", {"quantize": "nf4", "lora_dropout": 0.2}), ("dpo", {"tune": "full"})]
+)
 def test_running_out_of_memory_once_or_twice_leaves_an_undisturbed_runs_weights(
     task, fields, simulate, model, tmp_path
 ):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -11,6 +12,7 @@ from snugtune.engine import hardware
 from snugtune.ops import fp8, quantized
 from snugtune.ops.candidates import candidates
 from snugtune.ops.logprobs import Head, token_logprobs
+from snugtune.ops.masks import token_keys
 from snugtune.ops.plain import Dropout, Frozen, GateAdapters, LogitShape, Norm, Plain, Rotation
 from snugtune.spec.kernels import Kernels
 from snugtune.tuning.bench import Bench, Trial
@@ -25,6 +27,12 @@ def fast(*plain):
     device = tiny.card()
     device.kernels = replace(device.kernels, **dict.fromkeys(plain, "plain"))
     return device.operations(True)
+
+
+def keys(like):
+    """Of one row that repeats a token, where keys are likeliest to be alike."""
+    found = token_keys(np.full(TOKENS, 5), np.arange(TOKENS), [[0, TOKENS]], 3)
+    return torch.from_numpy(found).to(like.device)
 
 
 @pytest.fixture
@@ -130,7 +138,12 @@ def test_widening(rank, noise):
 
 @pytest.mark.parametrize("plain", [(), ("lora_up",), ("lora_down",), ("lora_down", "dropout"), None])
 def test_dropout_has_one_mask_a_sibling_in_all_three_products_whichever_are_kernels(plain, noise):
-    ops, dropout, width, rank = Plain(on_card=True) if plain is None else fast(*plain), Dropout(0.25, 7, 2), 200, 8
+    ops, dropout, width, rank = (
+        Plain(on_card=True) if plain is None else fast(*plain),
+        Dropout(0.25, 7, 2, keys(noise(1))),
+        200,
+        8,
+    )
     x, a, grad = noise(TOKENS, width), noise(2 * rank, width), noise(TOKENS, 2 * rank)
     picks = torch.eye(2).to(x)
     masks = [
@@ -214,13 +227,9 @@ def test_only_the_forward_fp8_matmul_accumulates_fast(noise, with_fp8, monkeypat
     assert asked == [True, False]
 
 
-@pytest.mark.parametrize("salt", [None, 2**30 - 1])
-def test_the_twin_draws_the_kernels_very_masks(salt, noise):
+def test_the_twin_draws_the_kernels_very_masks(noise):
     x = noise(TOKENS, 2100).abs() + 1
-    salted = None if salt is None else torch.tensor([salt], device=x.device)
-    ours, twin = (
-        replace(ops, salt=salted).dropped(x, Dropout(0.3, 2**30 + 5, 2), 1) for ops in (fast(), Plain(on_card=True))
-    )
+    ours, twin = (ops.dropped(x, Dropout(0.3, 2**30 + 5, 2, keys(x)), 1) for ops in (fast(), Plain(on_card=True)))
     assert torch.equal(ours, twin) and (ours == 0).float().mean().item() == pytest.approx(0.3, abs=0.01)
 
 
@@ -228,7 +237,10 @@ def test_every_other_tiling_of_the_gate_and_of_lora_is_right_too(triton, noise):
     offered = candidates(triton[0].abilities, triton[1])
     calls = {
         "gate": ("gate", (noise(TOKENS, 600), "silu")),
-        "lora_up": ("widen", (noise(TOKENS, 200), noise(TOKENS, 16), noise(16, 200), None, Dropout(0.2, 1, 2))),
+        "lora_up": (
+            "widen",
+            (noise(TOKENS, 200), noise(TOKENS, 16), noise(16, 200), None, Dropout(0.2, 1, 2, keys(noise(1)))),
+        ),
         "lora_gate": (
             "adapted_gate_backward",
             (

@@ -3,6 +3,7 @@
 With no arguments, its exit status only says whether this machine can simulate a card.
 """
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -11,6 +12,8 @@ import sys
 import simcard
 from simcard import state
 from simcard.cards import card_named
+
+SET_DEATH_SIGNAL = 1  # With it, the child ends even if this process is killed.
 
 
 def main(name: str, *arguments: str) -> int:
@@ -25,7 +28,8 @@ def main(name: str, *arguments: str) -> int:
     os.environ[state.CARD] = name
     simcard.start()
     state.listen_to_children()
-    child = subprocess.Popen([sys.executable, *arguments])
+    prctl = ctypes.CDLL(None).prctl
+    child = subprocess.Popen([sys.executable, *arguments], preexec_fn=lambda: prctl(SET_DEATH_SIGNAL, signal.SIGKILL))
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The terminal sends Ctrl-C to the child as well.
     signal.signal(signal.SIGTERM, lambda number, frame: child.send_signal(number))
     status = child.wait()

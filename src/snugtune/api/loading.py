@@ -99,5 +99,5 @@ def rehearse_for_use(runner: Runner, workload: Workload) -> None:
 def goes_on_in_float32(job: Job, say: Callable[[str], None]) -> bool:
     """After an `Overflowed`. A dtype that the user chose is never changed."""
     if job.dtype == "auto":
-        say("This model overflows float16, so it is loaded again in float32.")
+        say("A value was not finite, so the model is loaded again.")
     return job.dtype == "auto"

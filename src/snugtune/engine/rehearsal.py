@@ -102,7 +102,7 @@ class Rehearsal:
     ) -> str | None:
         """What the Plan gets wrong with the `faster` changes and `kernels`, beside itself with the `plainer` ones."""
         network = self.network
-        key = (0,) if faster else ()  # graphs and compiled layers draw other masks, so they go without dropout
+        key = () if network.plan.compiled else (0,)  # compiled layers draw other masks, so they go without dropout
 
         def compare() -> str | None:
             # Both passes are made here, so that running out of memory redoes both under the same smaller Plan.

@@ -5,7 +5,7 @@ the adapters' gradients to their sums itself.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -40,7 +40,8 @@ class Captured:
         self.network, self.device, self.most = network, network.device, filled_size(network.plan.tokens)
         self.recorder, self.passes = Recorder(), 0
         self.graphs: dict[Any, _Graphs] = {}
-        self.inputs = self.device.empty((2 * self.most + 1,), torch.int64)  # tokens, positions, dropout's salt
+        self.inputs = self.device.empty((2 * self.most,), torch.int64)  # tokens, and then positions
+        self.keys = self.device.empty((self.most,), torch.int32).zero_()  # of dropout
         self.hidden = self.device.empty((self.most, network.embedding.weight.shape[1]), network.blueprint.dtype)
         self.tables: dict[int | None, Tensor] = {}
         self.adapted = next(each for each in network.skeleton.projections.values() if each.lora_a is not None)
@@ -50,7 +51,8 @@ class Captured:
         network, stack, count = self.network, self.network.stack, len(packed)
         size, inputs = filled_size(count), np.zeros(len(self.inputs), np.int64)
         inputs[:count], inputs[self.most : self.most + count] = packed.tokens, packed.positions
-        inputs[-1] = stack.seeds.integers(2**30)
+        if (keys := network.token_keys(packed)) is not None:
+            self.keys[:count] = self.device.put(keys)
         self.inputs.copy_(self.device.put(inputs))
         positions = inputs[self.most : self.most + size]
         ends = np.concatenate([packed.ends, np.arange(count, size) + 1])  # a filler sees only itself
@@ -78,18 +80,13 @@ class Captured:
     def _record(self, size: int, attentions: dict[int | None, Attention]) -> _Graphs:
         network, stack, learning = self.network, self.network.stack, torch.is_grad_enabled()
         tokens, positions = self.inputs[None, :size], self.inputs[None, self.most : self.most + size]
-        hidden, salt = self.hidden[:size], self.inputs[-1:]
+        hidden, keys = self.hidden[:size], self.keys[:size]
         outputs: list[Tensor] = []
 
         def forward() -> None:
-            before = stack.ops, stack.seeds
-            stack.ops, stack.seeds = replace(stack.ops, salt=salt), np.random.default_rng(0)
-            try:
-                with torch.set_grad_enabled(learning):
-                    output = network.run(network.model.base_model, tokens, positions, lambda s: attentions[s.window])
-                    outputs[:] = [output[0].squeeze(0)] * learning
-            finally:
-                stack.ops, stack.seeds = before
+            with torch.set_grad_enabled(learning):
+                output = network.run(network.model.base_model, tokens, positions, lambda s: attentions[s.window], keys)
+                outputs[:] = [output[0].squeeze(0)] * learning
             hidden.copy_(output[0].detach()[0])
 
         def backward() -> None:

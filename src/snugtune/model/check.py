@@ -55,7 +55,9 @@ def checked(blueprint: Blueprint, longest: int) -> tuple[Blueprint, str | None]:
             if fused:
                 unfused = first_line(error)
             else:
-                reason = reason or first_line(error)
+                # An error of any other type comes from a layer that wanted a mask, and got an attention.
+                worded = isinstance(error, ValueError | NotImplementedError)
+                reason = reason or (first_line(error) if worded else "its layers cannot take packed rows")
             continue
         break
     else:

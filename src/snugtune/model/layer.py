@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from snugtune.model import families
@@ -22,6 +23,7 @@ class Call:
     attention: Attention
     angles: tuple[Tensor, Tensor]
     seed: int  # of dropout's masks
+    keys: Tensor | None  # on a card, what else they follow from: one for each token
     tile: int
     adapters: Adapters | None  # joined adapters that last from call to call, while the weights stand still
 
@@ -68,13 +70,14 @@ class FusedLayer:
         del heads, q, k, v
         hidden = AfterAttention(ops, out, after)(hidden, mixed.contiguous())
         del mixed
-        return Mlp(ops, before_mlp, first, self.kind, second, after_mlp, call.tile, replayed)(hidden).view(shape)
+        hidden = Mlp(ops, before_mlp, first, self.kind, second, after_mlp, call.tile, replayed)(hidden)
+        return torch.ops.aten._unsafe_view(hidden, shape)  # FSDP2 warns of any output that autograd knows as a view
 
     def _product(self, number: int, like: Tensor, call: Call) -> Product:
         siblings, held = self.siblings[number], {} if call.adapters is None else call.adapters
         if (siblings.adapted or siblings.earlier) and siblings not in held:
             held[siblings] = JoinedAdapter(siblings, like)
-        return Product(siblings, held.get(siblings), call.ops, like.dtype, call.seed + 4 * number)
+        return Product(siblings, held.get(siblings), call.ops, like.dtype, call.seed + 4 * number, call.keys)
 
 
 def norm_of(module: Any) -> Norm:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import embedding
 
@@ -24,6 +25,7 @@ from snugtune.ops.attention import Attention, Blocks, Forest
 from snugtune.ops.device import Device
 from snugtune.ops.joined import parts_of
 from snugtune.ops.logprobs import Head, token_logprobs
+from snugtune.ops.masks import token_keys
 from snugtune.ops.plain import LogitShape, Plain
 from snugtune.ops.shards import local
 from snugtune.spec.errors import InputError
@@ -63,6 +65,7 @@ class Network:
         self.uninterrupted: Callable[[], AbstractContextManager[None]] = nullcontext  # the loop holds signals back
         self.swapped: list[tuple[Tensor, Tensor]] = []  # weights that hold the reference's values, and their own
         self._host_embeddings = False
+        self._dropout_seed: int | None = None
         self._captured: Captured | None = None
         self._starting: list[Tensor] | None = None
 
@@ -171,10 +174,17 @@ class Network:
         """`key` decides fused layers' draws, and () turns dropout off. `own` is the model's, beside the adapters'."""
         on, own = bool(key), own and bool(self.dropouts)
         self.stack.seeds = np.random.default_rng([len(key), *key])
+        drops = on and self.blueprint.fused and self.blueprint.job.lora_dropout and self.device.is_card
+        self._dropout_seed = int(np.random.default_rng(key).integers(2**30)) if drops else None
         if own or self.blueprint.job.lora_dropout:
             self.model.train(on and own)
             for module in chain(self.skeleton.layers, self.skeleton.projections.values()):
                 module.training = on
+
+    def token_keys(self, packed: Pack) -> NDArray[np.int32] | None:
+        """What the masks of fused layers' dropout follow from, while it is on and this is a card."""
+        seed = self._dropout_seed
+        return None if seed is None else token_keys(packed.tokens, packed.positions, packed.trees, seed)
 
     def remember_start(self) -> None:
         """Keep a copy of the trained weights in host memory, for `reference`."""
@@ -249,16 +259,23 @@ class Network:
             return choice.captured_attention(forest, self.device, self.blueprint.dtype, size, capped)
         return choice.attention_over(forest, self.device, self.blueprint.dtype, size, capped, traced=self.plan.compiled)
 
-    def run(self, module: nn.Module, tokens: Tensor, positions: Tensor | None, attentions: Attentions) -> Any:
+    def run(
+        self,
+        module: nn.Module,
+        tokens: Tensor,
+        positions: Tensor | None,
+        attentions: Attentions,
+        keys: Tensor | None = None,
+    ) -> Any:
         """Call the model or its backbone on (rows, tokens), each layer attending as `attentions` says."""
         options: dict[str, Any] = {} if self.blueprint.encoder else {"use_cache": False}
         if positions is not None:
             options["position_ids"] = positions + families.first_position(self.config)
-        self.stack.attentions = attentions
+        self.stack.attentions, self.stack.keys = attentions, keys
         try:
             return module(input_ids=tokens, **options)
         finally:
-            self.stack.attentions = None
+            self.stack.attentions = self.stack.keys = None
             self.stack.settle()
 
     def can_capture(self) -> bool:
@@ -276,7 +293,9 @@ class Network:
             return [self._captured(packed)[None]]
         tokens = self.device.put(packed.tokens)[None]
         if self.blueprint.packed:
-            return [self.run(module, tokens, self.device.put(packed.positions)[None], self.attentions(packed))[0]]
+            positions, keys = self.device.put(packed.positions)[None], self.token_keys(packed)
+            on_device = None if keys is None else self.device.put(keys)
+            return [self.run(module, tokens, positions, self.attentions(packed), on_device)[0]]
         return [self.run(module, tokens[:, tree[0] : tree[-1]], None, None)[0] for tree in packed.trees]
 
     def _rows(self, packed: Pack, indices: np.ndarray) -> Tensor:

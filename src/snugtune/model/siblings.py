@@ -100,11 +100,17 @@ class Product:
     """The siblings during one call of their layer. `low` is the input times the adapters' A."""
 
     def __init__(
-        self, siblings: Siblings, adapter: JoinedAdapter | None, ops: Plain, dtype: torch.dtype, seed: int
+        self,
+        siblings: Siblings,
+        adapter: JoinedAdapter | None,
+        ops: Plain,
+        dtype: torch.dtype,
+        seed: int,
+        keys: Tensor | None,
     ) -> None:
         self.siblings, self.ops, self.dtype, self.fp8 = siblings, ops, dtype, siblings.kind == "fp8"
         self.adapter = adapter if adapter and adapter.rank else None
-        self.dropout = Dropout(adapter.rate, seed, len(siblings.modules)) if adapter and adapter.rate else None
+        self.dropout = Dropout(adapter.rate, seed, len(siblings.modules), keys) if adapter and adapter.rate else None
 
     def whole(self, part: str) -> Tensor:
         return joined(self.siblings.tensors(part))

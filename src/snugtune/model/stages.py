@@ -31,6 +31,7 @@ class Stack:
         self.plan = Plan()
         self.ops = device.operations(False)
         self.seeds = np.random.default_rng(0)  # of fused layers' dropout
+        self.keys: Tensor | None = None  # on a card, that follows from these of the pack's tokens instead
         self.adapters: Adapters | None = None
         self.attentions: Attentions = None
         self.stages = [Stage(self, layer, index, windows[index]) for index, layer in enumerate(layers)]
@@ -143,9 +144,16 @@ class Stage:
     def _bound(self, options: dict[str, Any]) -> Callable[..., Any]:
         stack, plan = self.stack, self.stack.plan
         if self.fused and stack.attentions:
-            fused, seed, recomputed = self.fused, int(stack.seeds.integers(2**30)), self.index < plan.recomputed
+            fused, recomputed = self.fused, self.index < plan.recomputed
+            seed = int(stack.seeds.integers(2**30)) if stack.keys is None else self.index << 16
             call = Call(
-                stack.ops, stack.attentions(self), options["position_embeddings"], seed, plan.tile, stack.adapters
+                stack.ops,
+                stack.attentions(self),
+                options["position_embeddings"],
+                seed,
+                stack.keys,
+                plan.tile,
+                stack.adapters,
             )
             return lambda hidden: fused(hidden, call, replayed=recomputed and torch.is_grad_enabled())
         if stack.attentions:

@@ -159,7 +159,7 @@ class Mlp(Step):
         dropouts = [product.dropout for product in products]
         for start in range(0, len(out), self.tile):
             for product, dropout in zip(products, dropouts, strict=True):
-                product.dropout = dropout and dropout._replace(seed=dropout.seed + 16 * start)
+                product.dropout = dropout and dropout.of_tile(start)
             out[start : start + self.tile] = work(*(tensor[start : start + self.tile] for tensor in tensors))
         self.first.dropout, self.second.dropout = dropouts
         return out

@@ -158,26 +158,26 @@ class Fast(Plain):
     def dropped(self, x: Tensor, dropout: Dropout, mask: int) -> Tensor:
         out, width = torch.empty_like(x), x.shape[1]
         block = min(2048, padded(width))
-        arguments = x, out, dropout.seed + mask, self.salt, dropout.rate
+        arguments = x, out, dropout.seed + mask, dropout.keys, dropout.rate
         launch("thin.drop", (len(x), blocks(width, block)), *arguments, WIDTH=width, BLOCK=block)
         return out
 
     @serves("lora_down")
     def narrow_dropped(self, x: Tensor, a: Tensor, dropout: Dropout) -> Tensor:
-        return _narrow_dropped(x, a, dropout, self.salt, False)
+        return _narrow_dropped(x, a, dropout, False)
 
     @serves("lora_down")
     def narrow_dropped_backward(self, grad: Tensor, x: Tensor, dropout: Dropout) -> Tensor:
-        return _narrow_dropped(x, grad, dropout, self.salt, True).T
+        return _narrow_dropped(x, grad, dropout, True).T
 
     @serves("lora_up")
     def widen(self, y: Tensor, low: Tensor, up: Tensor, add: Tensor | None, dropout: Dropout | None) -> Tensor:
         rows, columns, warps, stages = tilings.lora_up(self.abilities)[self.kernels.lora_up]
-        rate, seed, masks = dropout or (0.0, 0, 1)
+        rate, seed, masks, keys = dropout or (0.0, 0, 1, None)
         rank, stride = len(up) // masks, 0 if add is None or add.ndim == 1 else add.stride(0)
         launch(
             "thin.widen", (blocks(len(y), rows) * blocks(y.shape[1], columns),), y, low, up, add, stride, *up.stride(),
-            len(y), seed, self.salt if dropout else None, rate, WIDTH=y.shape[1], RANK=rank, MASKS=masks,
+            len(y), seed, keys, rate, WIDTH=y.shape[1], RANK=rank, MASKS=masks,
             DROPS=bool(dropout), ROWS=rows, COLUMNS=columns, RANKS=min(64, padded(rank, 16)),
             num_warps=warps, num_stages=stages,
         )  # fmt: skip
@@ -264,7 +264,7 @@ def _levelled(codes: Tensor, local: Tensor | None, halves: int, constants: dict[
     return codes, scales
 
 
-def _narrow_dropped(x: Tensor, other: Tensor, dropout: Dropout, salt: Tensor | None, over_tokens: bool) -> Tensor:
+def _narrow_dropped(x: Tensor, other: Tensor, dropout: Dropout, over_tokens: bool) -> Tensor:
     (kept, summed), ranks = x.shape[:: -1 if over_tokens else 1], other.shape[over_tokens]
     rank = ranks // dropout.masks
     step = min(64, padded(rank, 16))
@@ -272,7 +272,7 @@ def _narrow_dropped(x: Tensor, other: Tensor, dropout: Dropout, salt: Tensor | N
     span = _span(summed, 64, across)
     sums = x.new_empty(blocks(summed, span), kept, ranks)
     launch(
-        "thin.narrow", (across, len(sums)), x, other, sums, len(x), span, dropout.seed, salt, dropout.rate,
+        "thin.narrow", (across, len(sums)), x, other, sums, len(x), span, dropout.seed, dropout.keys, dropout.rate,
         WIDTH=x.shape[1], RANK=rank, MASKS=dropout.masks, OVER_TOKENS=over_tokens, KEPT=64, SUMMED=64, RANKS=step,
     )  # fmt: skip
     return sums.sum(0)

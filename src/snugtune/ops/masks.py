@@ -1,19 +1,37 @@
-"""Dropout's masks in plain PyTorch: the very bits that the kernels draw, so either can stand in for the other."""
+"""The masks of the adapters' dropout on a card. No Plan, graph or kernel changes them."""
 
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
-def survivors(like: Tensor, seed: int, salt: Tensor | None, rate: float) -> Tensor:
-    """Which elements of a (tokens, width) tensor are kept. It follows from the seed and the place alone.
+def token_keys(
+    tokens: NDArray[np.int64], positions: NDArray[np.int64], trees: Sequence[Sequence[int]], seed: int
+) -> NDArray[np.int32]:
+    """For each token of a pack, a hash of `seed` and of its sequence up to there.
+
+    So a token has the same key in any pack, whether or not the tokens before it are shared with other rows.
+    """
+    sums = _scrambled(_scrambled(torch.from_numpy(positions + seed).int()) + torch.from_numpy(tokens).int()).numpy()
+    for tree in trees:
+        for start, end in pairwise(tree):
+            trunk = sums[tree[1] - 1 : tree[1]] if start > tree[0] else 0
+            sums[start:end] = sums[start:end].cumsum(dtype=np.int32) + trunk
+    return sums
+
+
+def survivors(like: Tensor, seed: int, keys: Tensor, rate: float) -> Tensor:
+    """Which elements of a (tokens, width) tensor are kept: the very bits that the kernels draw.
 
     The kernels' arithmetic is unsigned. Here it is in int32, which wraps around to the same bits.
     """
-    rows, columns = (torch.arange(size, dtype=torch.int32, device=like.device) for size in like.shape)
-    key = _scrambled(rows.new_full((1,), (seed + 2**31) % 2**32 - 2**31))
-    if salt is not None:
-        key = _scrambled(key + salt.int())
-    bits = _scrambled(_scrambled(key + rows)[:, None] + columns * 0x3C6EF35F)
+    columns = torch.arange(like.shape[1], dtype=torch.int32, device=like.device)
+    rows = _scrambled(_scrambled(columns.new_full((1,), (seed + 2**31) % 2**32 - 2**31)) + keys[: len(like)])
+    bits = _scrambled(rows[:, None] + columns * 0x3C6EF35F)
     return bits.bitwise_right_shift_(8).bitwise_and_(2**24 - 1) >= rate * 2**24
 
 

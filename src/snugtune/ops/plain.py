@@ -38,6 +38,13 @@ class Dropout(NamedTuple):
     rate: float
     seed: int
     masks: int
+    keys: Tensor | None = None  # on a card, each token's own; see `masks.token_keys`
+
+    def of_tile(self, start: int) -> "Dropout":
+        """For the tokens from `start` on."""
+        return (
+            self._replace(seed=self.seed + 16 * start) if self.keys is None else self._replace(keys=self.keys[start:])
+        )
 
 
 class GateAdapters(NamedTuple):
@@ -72,7 +79,6 @@ class Plain:
     on_card: bool = False
     multiplies_fp8: bool = False  # else the rounding is simulated
     upcasts: tuple[torch.dtype, ...] = ()  # dtypes that this CPU only emulates, many times more slowly than float32
-    salt: Tensor | None = None  # added to dropout's seeds, so that a CUDA graph can draw anew
     fuses_lora_gate: bool = False  # whether `adapted_gate` is faster than its parts
 
     def product(self, a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
@@ -170,8 +176,8 @@ class Plain:
 
     def dropped(self, x: Tensor, dropout: Dropout, mask: int) -> Tensor:
         """`x` under one of the dropout's masks."""
-        if self.on_card:
-            return x * survivors(x, dropout.seed + mask, self.salt, dropout.rate)
+        if dropout.keys is not None:
+            return x * survivors(x, dropout.seed + mask, dropout.keys, dropout.rate)
         generator = torch.Generator().manual_seed(dropout.seed + mask)  # on a CPU, nearly twice as fast as that hash
         return torch.empty_like(x).uniform_(generator=generator).ge_(dropout.rate).mul_(x)
 

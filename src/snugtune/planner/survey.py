@@ -82,8 +82,6 @@ class Survey:
                 with profiler.overheard(kernels, partial(hear, is_large), hear_attention):
                     self._passes(tokens, is_large)
         yield from calls
-        if network.can_capture():
-            yield from (replace(call, salted=True) for call in calls if call.drops and not call.large)
         for each in heads:
             yield from self._attention_cases(each)
 
@@ -100,8 +98,6 @@ class Survey:
         passes: list[Callable[[], object]] = [partial(forward, examples)] * (not (large and self._learning))
         if self._learning:
             passes.append(partial(Runner(network).backward, profiler.objective, examples, 1.0, (0,)))
-        if not large and network.blueprint.job.lora_dropout and network.can_capture():  # as graphs are checked
-            passes.append(partial(Runner(network).backward, profiler.objective, examples, 1.0, ()))
         if not large and not network.blueprint.classifier:  # as few tokens as a step of decoding has
             passes.append(partial(forward, profiler.stand_ins([(2,)])))
         if not large and network.blueprint.earlier and self._learning:  # without the new adapter, ranks differ

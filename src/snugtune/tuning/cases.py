@@ -5,7 +5,7 @@ float32 on one that has only the plain twins.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -89,7 +89,6 @@ class MethodCase(Case):
     method: str
     arguments: tuple[Any, ...]
     options: tuple[tuple[str, Any], ...]
-    salted: bool  # as within a CUDA graph
 
     @classmethod
     def of(
@@ -98,17 +97,12 @@ class MethodCase(Case):
         arguments = arguments if large else _with_less_weight(method, arguments)
         seedless = tuple(each._replace(seed=7) if isinstance(each, Dropout) else each for each in arguments)
         blanks = tree_map_only(Tensor, lambda x: Blank(tuple(x.shape), x.stride(), x.dtype, x.requires_grad), seedless)
-        return cls(operation, large, method, blanks, tuple(options.items()), False)
-
-    @property
-    def drops(self) -> bool:
-        return any(isinstance(each, Dropout) for each in self.arguments)
+        return cls(operation, large, method, blanks, tuple(options.items()))
 
     def prepare(self, noise: Noise) -> Prepared:
         device = noise.device
         arguments = tree_map(lambda leaf: self._filled(leaf, noise), self.arguments)
-        salt = noise.integers(1, below=2**30, dtype=torch.int64) if self.salted else None
-        method = getattr(replace(device.operations(True), salt=salt), self.method)
+        method = getattr(device.operations(True), self.method)
 
         def outputs(result: Any) -> dict[str, Output]:
             written = (result, arguments[1]) if self.method == "gate_backward" else result  # it overwrites `gu`
@@ -125,6 +119,8 @@ class MethodCase(Case):
         size = max(length * stride for length, stride in zip(leaf.shape, leaf.stride, strict=True))
         if leaf.dtype == torch.int64:  # the targets among the logits
             flat = noise.integers(size, below=self.arguments[0].shape[1], dtype=leaf.dtype)
+        elif leaf.dtype == torch.int32:  # dropout's keys, of either sign
+            flat = noise.integers(size, below=2**31 - 1, dtype=leaf.dtype) * 2
         elif self.method == "unpacked" and leaf.dtype == torch.uint8:
             flat = noise.integers(size, below=256, dtype=leaf.dtype)
         elif leaf.dtype.itemsize == 1:

@@ -25,12 +25,9 @@ def scrambled(x: Block) -> Block:
 
 
 @triton.jit
-def survives(seed: Number, salt: Pointer, rows: Block, columns: Block, rate: Number) -> Block:
-    """Dropout's mask. It follows from the seed and the place, so it is never stored."""
-    key = scrambled(seed)
-    if salt is not None:
-        key = scrambled(key + tl.load(salt).to(tl.uint32))
-    bits = scrambled(scrambled(key + rows.to(tl.uint32)) + columns.to(tl.uint32) * 0x3C6EF35F)
+def survives(seed: Number, keys: Block, columns: Block, rate: Number) -> Block:
+    """Dropout's mask. It follows from the seed, each token's key and the column, so it is never stored."""
+    bits = scrambled(scrambled(scrambled(seed) + keys.to(tl.uint32)) + columns.to(tl.uint32) * 0x3C6EF35F)
     return (bits >> 8).to(tl.float32) >= rate * 16777216.0
 
 

@@ -8,18 +8,19 @@ from snugtune.ops.kernels.common import Number, Pointer, survives
 
 @triton.jit(do_not_specialize=["seed"])
 def drop(
-    x: Pointer, out: Pointer, seed: Number, salt: Pointer, rate: Number, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    x: Pointer, out: Pointer, seed: Number, keys: Pointer, rate: Number, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     """Dropout alone, for a card that leaves the thin products to its own library."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     value = tl.load(x + row * WIDTH + columns, columns < WIDTH, 0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, tl.where(survives(seed, salt, row, columns, rate), value, 0), columns < WIDTH)
+    kept = survives(seed, tl.load(keys + row), columns, rate)
+    tl.store(out + row * WIDTH + columns, tl.where(kept, value, 0), columns < WIDTH)
 
 
 @triton.jit(do_not_specialize=["tokens", "seed"])
 def widen(
     y: Pointer, low: Pointer, up: Pointer, add: Pointer, add_stride: Number, up_by_rank: Number, up_by_column: Number,
-    tokens: Number, seed: Number, salt: Pointer, rate: Number, WIDTH: tl.constexpr, RANK: tl.constexpr,
+    tokens: Number, seed: Number, keys: Pointer, rate: Number, WIDTH: tl.constexpr, RANK: tl.constexpr,
     MASKS: tl.constexpr, DROPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, RANKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """y += low @ up + add. Each of MASKS runs of RANK ranks has its own dropout."""
@@ -36,13 +37,15 @@ def widen(
             left = tl.load(low + (rows * MASKS + mask) * RANK + ranks, (rows < tokens) & (ranks < RANK), 0)
             right = up + (mask * RANK + ranks[:, None]) * up_by_rank + columns * up_by_column
             term = tl.dot(left, tl.load(right, (ranks[:, None] < RANK) & (columns < WIDTH), 0), term)
-        total += tl.where(survives(seed + mask, salt, rows, columns, rate), term, 0) if DROPS else term
+        if DROPS:
+            term = tl.where(survives(seed + mask, tl.load(keys + rows, rows < tokens, 0), columns, rate), term, 0)
+        total += term
     tl.store(y + rows * WIDTH + columns, total, inside)
 
 
 @triton.jit(do_not_specialize=["tokens", "span", "seed"])
 def narrow(
-    x: Pointer, other: Pointer, out: Pointer, tokens: Number, span: Number, seed: Number, salt: Pointer, rate: Number,
+    x: Pointer, other: Pointer, out: Pointer, tokens: Number, span: Number, seed: Number, keys: Pointer, rate: Number,
     WIDTH: tl.constexpr, RANK: tl.constexpr, MASKS: tl.constexpr, OVER_TOKENS: tl.constexpr,
     KEPT: tl.constexpr, SUMMED: tl.constexpr, RANKS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -66,7 +69,8 @@ def narrow(
             rows, columns = kept, summed[None, :]
             at, present = (mask * RANK + ranks) * WIDTH + summed[:, None], summed[:, None] < WIDTH
         value = tl.load(x + rows * WIDTH + columns, (rows < tokens) & (columns < WIDTH), 0)
-        value = tl.where(survives(seed + mask, salt, rows, columns, rate), value, 0).to(value.dtype)
+        survivors = survives(seed + mask, tl.load(keys + rows, rows < tokens, 0), columns, rate)
+        value = tl.where(survivors, value, 0).to(value.dtype)
         total = tl.dot(value, tl.load(other + at, present & (ranks < RANK), 0), total)
     size = WIDTH if OVER_TOKENS else tokens
     tl.store(
