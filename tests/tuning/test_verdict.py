@@ -1,6 +1,5 @@
 """How a verdict is reached, remembered, agreed and kept."""
 
-import shutil
 import subprocess
 import time
 
@@ -147,7 +146,7 @@ def children(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_one_child_judges_cold_none_warm_and_a_resumed_run_keeps_its_kernels(
+def test_children_measure_and_judge_cold_none_starts_warm_and_a_resumed_run_keeps_its_kernels(
     children, tiny_model, tmp_path, monkeypatch
 ):
     def train(name, **fields):
@@ -157,12 +156,13 @@ def test_one_child_judges_cold_none_warm_and_a_resumed_run_keeps_its_kernels(
     planted = simcard.planted("norms.rotate", 0) if simcard.running() else torch.no_grad()
     with planted:
         whole = train("whole")
-    assert len(children) == 1 and children[0].poll() is not None
+    assert len(children) == 2 and all(each.poll() is not None for each in children)
     assert cards.given_up(whole) == ({"rotary"} if simcard.running() else set())
     train("parts", max_steps=1)
-    shutil.rmtree(tmp_path / "cache")
+    for verdict in tmp_path.glob("cache/**/verdict-*.json"):
+        verdict.unlink()
     resumed = train("parts")
-    assert len(children) == 1 and resumed.summary["kernels"] == whole.summary["kernels"]
+    assert len(children) == 2 and resumed.summary["kernels"] == whole.summary["kernels"]
     assert resumed.summary["fallbacks"] == whole.summary["fallbacks"]
     assert cards.apart(resumed, whole) <= (0 if simcard.running() else 0.1)
 

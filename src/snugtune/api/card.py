@@ -26,10 +26,20 @@ COLD_SECONDS = 45  # after which no further rival is timed; finding a right cand
 REPAYS_TIMING = 900  # seconds of a job from which a gain of a twentieth is worth the time to find it
 
 
-def this_card() -> Card:
-    """With its measured figures, if it has been measured."""
+def this_card(say: Callable[[str], None] | None = None) -> Card:
+    """With its own figures in place of the table's. Only with `say` is it measured, if it has not been before."""
     card = hardware.this_card()
-    return card if card.is_cpu else CardCache(card).measured(card) or card
+    if card.is_cpu:
+        return card
+    cache = CardCache(card)
+    if say and cache.measured(card) is None:
+        used = Cuda(card.abilities, card.context).held_by_others() + torch.cuda.memory_reserved()
+        bench = Bench(card, torch.cuda.current_device(), card.memory)
+        with cache.locked(), closing(Child(bench, say)) as child, suppress(Died):  # the estimates then stay
+            # Another process may have measured it while this one waited.
+            if cache.measured(card) is None and (measured := child.ask("measured", used, not is_interpreted())):
+                cache.keep_measured(measured)
+    return cache.measured(card) or card
 
 
 @dataclass(frozen=True)
@@ -48,7 +58,7 @@ class Tryout:
         if planning.judge:
             surveys.append(Survey(planning.judge.profiler, planning.judge.workload))
         cases = dict.fromkeys(case for survey in surveys for case in survey.cases(large=not is_interpreted()))
-        return cls(this_card(), planning.blueprint.dtype, list(cases), planning.budget.card)
+        return cls(planning.card, planning.blueprint.dtype, list(cases), planning.budget.card)
 
     @cached_property
     def cache(self) -> CardCache:
@@ -58,16 +68,11 @@ class Tryout:
         return self.cache.verdict(self.dtype, self.cases)
 
     def verdict(self, timed: bool, say: Callable[[str], None], seconds: float = COLD_SECONDS) -> Verdict:
-        """The remembered one if it serves. The card's own figures are measured too, unless they have been."""
+        """The remembered one if it serves."""
         card, cache, timed = self.card, self.cache, timed and not is_interpreted()
         # This process's context stays on the card beside the child's.
         bench = Bench(card, torch.cuda.current_device(), self.budget - card.context)
         with cache.locked(), closing(Child(bench, say)) as child:
-            if cache.measured(card) is None:
-                used = Cuda(card.abilities, card.context).held_by_others() + torch.cuda.memory_reserved()
-                with suppress(Died):  # the estimates then stay
-                    if measured := child.ask("measured", used, not is_interpreted()):
-                        cache.keep_measured(measured)
             verdict = self.remembered()
             if verdict is None or (timed and not (verdict.timed and verdict.finished)):
                 say(f"Checking {'and timing ' * timed}the fast paths on the {card.name}. The result is remembered.")
@@ -99,8 +104,6 @@ def tuned(
     if not fits:  # it is about to be refused, which should not take a minute
         return expected
     verdicts = group.together(lambda: tryout.verdict(float(seconds) > REPAYS_TIMING, say))
-    if any(group.gather(this_card() != tryout.card)):
-        expected = _with_measured_figures(expected, group)
     # A faster kernel that needs more memory than the job has is no use.
     for choices in (verdicts, [verdict.untimed() for verdict in verdicts]):
         kernels = agreed(choices)
@@ -126,12 +129,3 @@ def identity_of(planning: Planning, group: Group) -> list[str] | None:
     if planning.card.is_cpu or planning.blueprint.job.plain:
         return None
     return [str(planning.blueprint.dtype), *sorted(set(group.gather(CardCache(planning.card).identity)))]
-
-
-def _with_measured_figures(planning: Planning, group: Group) -> Planning:
-    """The budget counts the context, so where it is all that is free, it moves with the context."""
-    card = this_card()
-    card = replace(card, context=card.context + planning.group.buffers)
-    free = min(group.gather(hardware.card_memory(card)))
-    budget = replace(planning.budget, card=int(min(planning.blueprint.job.memory or free, free)))
-    return replace(planning, card=card, budget=budget)

@@ -97,13 +97,14 @@ def check() -> CheckReport:
     kernels, memory = ALL_PLAIN, None
     if not card.is_cpu:
         CardCache(card).forget()
+        card = this_card(say)
         plannings = [_planning(family, fields, card) for family, fields in _JOBS]
         cases = dict.fromkeys(case for planning in plannings for case in Tryout.of(planning).cases)
         tryout = Tryout(card, plannings[0].blueprint.dtype, list(cases), plannings[0].budget.card)
         verdict = tryout.verdict(True, say, TIMING_SECONDS)
-        card, kernels, operations = this_card(), verdict.kernels(), _described(verdict)
+        kernels, operations = verdict.kernels(), _described(verdict)
         say("Measuring the largest pass of a small model.")
-        memory = _attempt(_hard_pass, replace(plannings[0], card=card, chosen=kernels))
+        memory = _attempt(_hard_pass, replace(plannings[0], chosen=kernels))
     say("Training a tiny model on each rung.")
     with tempfile.TemporaryDirectory() as folder:
         trainer = _Tiny(_write_tiny_model(Path(folder)), card, kernels)

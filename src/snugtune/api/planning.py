@@ -109,7 +109,7 @@ def plan_workload(
         and (blueprint.kind not in (None, "fp8") or job.optimizer == "adamw_8bit")
     ):
         import_module("bitsandbytes")
-    card = card or this_card()  # again: on a CPU, what the process holds by now counts
+    card = card or this_card(None if job.plain else say)  # again: on a CPU, what the process holds by now counts
     if blueprint.kind == "fp8" and not blueprint.full and (not card.abilities.fp8 or dtype.itemsize != 2):
         chip = "A CPU" if card.is_cpu else f"The {card.name}"
         why = f"{chip} has no FP8 products" if not card.abilities.fp8 else "FP8 products need a 16-bit dtype"
