@@ -146,3 +146,21 @@ def test_the_peak_of_one_of_eight_shards_is_predicted_within_a_twentieth(card, t
             assert estimate.peak == pytest.approx(card.peak(), rel=0.05)
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.simulated
+def test_a_shard_holds_no_more_than_its_plan_counts_and_keeps_nothing_after_a_pass(card, tiny_model, recwarn):
+    model, fields = tiny_model(hidden_size=256, intermediate_size=1024), {"tune": "full", "dtype": "float16"}
+    estimator = snugtune.plan(model=model, max_length=32, gpus=2, gpu="h100", **fields).planning.search.estimator
+    estimate, before = estimator(Plan(32, shards=2, kernels=True)), simcard.memory.used
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        card.group = Pretended(0, 2, 2)
+        learner = tiny.learner(model, "sft", estimate.plan, card, **fields)
+        resting = simcard.memory.used
+        tiny.rehearse(learner, [(32,)])
+        assert simcard.memory.used - resting < 2**16
+        assert 0.7 < (simcard.memory.peak - before) / (estimate.phases["train"] - estimate.parts["overhead"]) <= 1
+        assert not [each for each in recwarn if "FSDP2" in str(each.message)]
+    finally:
+        dist.destroy_process_group()

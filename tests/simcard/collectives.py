@@ -13,19 +13,20 @@ _COLLECTIVES = (
 )  # fmt: skip
 
 
+def _to_host(value, on_card: list):
+    """It is not nested in `run`, where calling itself would make a cycle that keeps the card's tensors alive."""
+    if isinstance(value, list):
+        return [_to_host(each, on_card) for each in value]
+    if isinstance(value, Tensor) and value.is_cuda:
+        on_card.append(value)
+        return host_view(value.detach())
+    return value
+
+
 def _through_host(collective):
     def run(group, *args, **kwargs):
         on_card = []
-
-        def to_host(value):
-            if isinstance(value, list):
-                return [to_host(each) for each in value]
-            if isinstance(value, Tensor) and value.is_cuda:
-                on_card.append(value)
-                return host_view(value.detach())
-            return value
-
-        work = collective(group, *map(to_host, args), **kwargs)
+        work = collective(group, *(_to_host(each, on_card) for each in args), **kwargs)
         if on_card:
             touch(on_card, [])
             if work is not None:  # The views do not keep the card's memory, so the work must end here.

@@ -119,7 +119,7 @@ class Stage:
     def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         stack = self.stack
         if self.fused and self.index >= stack.running:
-            return hidden
+            return hidden.clone()  # FSDP2 warns of an output that is a view of the input
         stack.device.breathe()
         run = self._bound(kwargs | dict(zip(self._names, args, strict=False)))
         learning = torch.is_grad_enabled()
