@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, list_repo_files
 
 from snugtune.spec.errors import InputError, first_line
 
@@ -45,6 +45,20 @@ class Source:
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 2:
             raise InputError(f"{name} has no tokenizer files. Put tokenizer.json beside its config.json.")
         return tokenizer
+
+    def file(self, name: str) -> Path | None:
+        """One of the base's files, downloaded if need be, or None if it has no such file."""
+        return _file(self.base, name)
+
+    def file_names(self) -> list[str]:
+        """All of the base's files, by their paths within it, but for those in hidden folders."""
+        if Path(self.base).exists():
+            root = Path(self.base)
+            names = [path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()]
+        else:
+            with _hub(self.base):
+                names = list_repo_files(self.base)
+        return sorted(name for name in names if not any(part.startswith(".") for part in name.split("/")[:-1]))
 
     def weight_files(self) -> list[Path]:
         """Downloads them if need be."""
