@@ -162,7 +162,7 @@ def test_a_base_model_gets_the_template_that_it_was_trained_with(tiny_model, tmp
     run.export(tmp_path / "out")
     model, tokenizer = stock(tmp_path / "out")
     assert runs.greedy(model, tokenizer, "red", 6).removeprefix(" ") == run.predict("red", max_new_tokens=6)["text"]
-    assert model.generation_config.eos_token_id == [tokenizer.eos_token_id]
+    assert model.generation_config.eos_token_id == tokenizer.eos_token_id
     assert card_example(tmp_path / "out", monkeypatch)[1]["generated_text"][-1]["role"] == "assistant"
 
 

@@ -1,13 +1,12 @@
 """`snugtune train`: plan, load, train, save."""
 
-import copy
 import gc
 import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from snugtune.api.planning import plan_inputs
 from snugtune.api.reporting import Reporter
 from snugtune.api.run import Run
 from snugtune.api.setup import Inputs, open_inputs
-from snugtune.data.format import end_tokens, export_template
+from snugtune.data.format import end_tokens, standalone
 from snugtune.engine.checkpoints import Checkpoints
 from snugtune.engine.folder import RESTART, FollowedFolder, RunFolder
 from snugtune.engine.learner import Learner
@@ -28,6 +27,7 @@ from snugtune.engine.processes import joined
 from snugtune.engine.rehearsal import Rehearsal
 from snugtune.engine.runner import Restart, Runner
 from snugtune.model.network import Network
+from snugtune.model.published import Published
 from snugtune.model.saving import save_model
 from snugtune.model.source import open_source
 from snugtune.objectives import check_job, objective_for
@@ -236,8 +236,8 @@ class _Training:
         )
 
     def _saver(self, network: Network) -> Any:
-        data, tokenizer = self.inputs.data, copy.copy(self.inputs.tokenizer)
-        tokenizer.chat_template = export_template(tokenizer, data.format) or tokenizer.chat_template
+        data, tokenizer = self.inputs.data, self.inputs.tokenizer
+        published = Published(network.blueprint, tokenizer) if network.blueprint.full else None
         record = {
             "task": data.task,
             "format": asdict(data.format),
@@ -248,7 +248,13 @@ class _Training:
             "overflowed": self.inputs.source.overflowed,
             "origin": str(self.folder.origin.absolute()) if self.inputs.source.record else None,
         }
-        return partial(save_model, network, tokenizer, record)
+
+        def save(folder: Path) -> None:
+            # A stream may bring its first tool call at any update.
+            adapted = {"adapted_chats": bool(data.template and data.template.adapts)}
+            save_model(network, standalone(tokenizer, data.template), record | adapted, folder, published)
+
+        return save
 
     def _summary(self, loop: Loop) -> dict[str, Any]:
         data, progress, network = self.inputs.data, loop.progress, loop.runner.network

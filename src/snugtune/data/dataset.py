@@ -20,6 +20,7 @@ from snugtune.data.rows import Row, RowReader
 from snugtune.data.sources import Source, open_records
 from snugtune.data.split import Split, StoredSplit, StreamSplit, hold_out
 from snugtune.data.store import Checker, Store
+from snugtune.data.template import Template
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import PAIR_TASKS, SAMPLING_TASKS, Job, Task
 
@@ -38,6 +39,7 @@ class Data:
     labels: tuple[str, ...]
     label_values: tuple[Any, ...]
     format: PromptFormat
+    template: Template | None  # what its chats go through
     train: Split
     held_out: Split | None
     whole: Split  # every row of job.data, held out or not; of a stream, its first rows
@@ -131,6 +133,7 @@ def open_data(
         labels=classes.names if classes else (),
         label_values=classes.values if classes else (),
         format=coder.format,
+        template=None if coder.format.kind == "text" else coder.template,
         train=train,
         held_out=StoredSplit(eval_store, eval_rows, encode) if len(eval_rows) else None,
         whole=StoredSplit(store, np.arange(len(store)), encode),

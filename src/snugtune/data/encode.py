@@ -13,7 +13,7 @@ from snugtune.data.example import Example, Span
 from snugtune.data.format import PromptFormat, template_of
 from snugtune.data.records import MAX_ROW_BYTES, BadRow, TooLarge
 from snugtune.data.rows import Part, Row
-from snugtune.data.template import Template, Tools
+from snugtune.data.template import Template, Tools, thoughts
 from snugtune.data.tokens import Marked, tokens_of
 from snugtune.spec.job import Task
 
@@ -67,6 +67,8 @@ class RowEncoder:
             fixed, each = self.template.overhead
             extra = fixed + each * (len(messages) or 3)
             shape = tuple(["tool" if "tool_calls" in message else message["role"] for message in messages])
+            # Reasoning counts too, so that the template knows from the start whether it has to adapt any row.
+            shape += tuple(thoughts(messages or [{"content": answer} for answer in row.answers]))
             # A template can make anything of tools. Other chats it refuses for the order of their roles alone.
             if row.tools or "tool" in shape:
                 extra += max(_bytes(text) for text, _ in self._texts(row)) - prompt - max(sizes, default=0)
@@ -99,7 +101,7 @@ class RowEncoder:
             start = untrained(row.prompt) if isinstance(row.prompt, Span) else span([])
             sequences = [joined(start, answer) for answer in row.answers if isinstance(answer, Span)] or [start]
         else:
-            prompt, *answers = (self.tokens.literal(_flat(part)) for part in (row.prompt, *row.answers))
+            prompt, *answers = (self.tokens.literal(flat(part)) for part in (row.prompt, *row.answers))
             if self.is_encoder and prompt:
                 prompt += "\n\n" if not prompt[-1].isspace() else ""
             texts = [(prompt + answer, [(len(prompt), len(prompt + answer))]) for answer in answers] or [(prompt, [])]
@@ -128,7 +130,7 @@ class RowEncoder:
 
     def _chats(self, row: Row, dropped: int) -> list[tuple[Chat, Tools]]:
         """Each answer's whole chat less the `dropped` oldest exchanges, as the template can take it."""
-        chats = _whole_chats(row)
+        chats = whole_chats(row)
         if dropped:
             questions = _questions(chats[0])
             chats = [chat[: questions[0]] + chat[questions[dropped] :] for chat in chats]
@@ -159,7 +161,7 @@ class RowEncoder:
         cut = not fit(pieces)
         if cut:
             # Whole exchanges go first, oldest first, so that what is left is still a well-formed chat.
-            chat = _whole_chats(row)[0]
+            chat = whole_chats(row)[0]
             answers = [index for index, message in enumerate(chat) if is_trained(message)] or [len(chat)]
             most = len(_questions(chat[: answers[0 if len(row.answers) == 2 else -1]])[1:])
             dropped = bisect_left(range(most), True, key=lambda n: n > 0 and fit(self._pieces(row, n)))
@@ -175,7 +177,7 @@ class RowEncoder:
         return (trunk, branches, cut) if len(trunk) else (sequences[-1], (), True)
 
 
-def _whole_chats(row: Any) -> list[Chat]:
+def whole_chats(row: Any) -> list[Chat]:
     prompt = [m | {"weight": 0} if m["role"] == "assistant" else m for m in as_chat(row.prompt, "user")]
     return [prompt + as_chat(answer, "assistant") for answer in row.answers] or [prompt]
 
@@ -192,7 +194,7 @@ def _bytes(part: Part | None) -> int:
     return len(part) if part else 0
 
 
-def _flat(part: Any) -> str:
+def flat(part: Any) -> str:
     """A chat as an encoder reads it."""
     if not isinstance(part, list):
         return part or ""

@@ -1,5 +1,6 @@
 """The form in which rows became tokens, kept with a run so that prediction and export use the same."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -40,7 +41,18 @@ def template_of(tokenizer: Any, format: PromptFormat) -> Template:
     return Template(tokenizer, export_template(tokenizer, format))
 
 
+def standalone(tokenizer: Any, template: Template | None) -> Any:
+    """A copy of the tokenizer, with which transformers alone renders chats as `template` does."""
+    tokenizer = copy.copy(tokenizer)
+    if template:
+        tokenizer.chat_template = template.standalone()
+    return tokenizer
+
+
 def end_tokens(tokenizer: Any, format: PromptFormat) -> tuple[int, ...]:
     """The ids that end an answer, the one that training puts there first."""
-    turn = tokens_of(tokenizer).added.get(template_of(tokenizer, format).end) if format.kind == "chat" else None
-    return tuple(dict.fromkeys(token for token in (turn, tokenizer.eos_token_id) if token is not None))
+    ends = [tokenizer.eos_token_id]
+    if format.kind == "chat":
+        template, ids = template_of(tokenizer, format), tokens_of(tokenizer).added
+        ends = [ids.get(template.end), *ends, ids.get(template.call_end or "")]
+    return tuple(dict.fromkeys(token for token in ends if token is not None))

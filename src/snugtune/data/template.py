@@ -3,13 +3,16 @@
 Nothing here knows a model family: what a template can do is found by rendering small probes.
 """
 
+import copy
 import re
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
 
 from snugtune.data.chats import Chat, Message, as_json, is_trained
+from snugtune.data.preamble import TOOLS_HEADING, ChatTemplate, with_preamble, without_preamble
 from snugtune.data.records import BadRow
 from snugtune.data.tokens import Marked, any_of, tokens_of
 from snugtune.spec.errors import InputError
@@ -19,6 +22,7 @@ _MARK = "Qz7mark"
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\n*(.*)", re.DOTALL)
 _USER: Message = {"role": "user", "content": "a"}
 _ANSWER: Message = {"role": "assistant", "content": "b"}
+_TOOL = {"name": _MARK, "description": "a", "parameters": {"type": "object", "properties": {}}}
 
 
 def _alike(one: str, other: str) -> int:
@@ -31,10 +35,24 @@ def _call(name: str) -> Message:
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
+def thoughts(messages: Iterable[Message]) -> set[str]:
+    """The ways in which these messages give reasoning."""
+    return {
+        "apart" if "reasoning_content" in message else "within"
+        for message in messages
+        if "reasoning_content" in message or _THOUGHT.match(message["content"])
+    }
+
+
 class Template:
+    """A tokenizer's chat template. `adapts` is whether it has needed `adapted`, in this run or an earlier one."""
+
     def __init__(self, tokenizer: Any, source: str | None) -> None:
         """`source` replaces the tokenizer's own template."""
-        self._tokenizer, self._source, self._tokens = tokenizer, source, tokens_of(tokenizer)
+        self._tokenizer, self._tokens = copy.copy(tokenizer), tokens_of(tokenizer)
+        given = tokenizer.chat_template or ""
+        self.adapts = without_preamble(given) != given
+        self._tokenizer.chat_template = source or without_preamble(given)
         probe = [_USER, _ANSWER | {"content": _MARK}]
         if not self._shows(probe):
             raise InputError(
@@ -50,7 +68,7 @@ class Template:
     def render(self, chat: Chat, tools: Tools = None, generate: bool = False) -> str:
         try:
             return self._tokenizer.apply_chat_template(
-                chat, tools=tools, chat_template=self._source, add_generation_prompt=generate, tokenize=False
+                chat, tools=tools, add_generation_prompt=generate, tokenize=False
             )
         except (TemplateError, TypeError, ValueError, LookupError) as error:
             raise BadRow(f"the model's chat template refuses it ({str(error)[:200]})") from None
@@ -72,19 +90,47 @@ class Template:
 
     @cached_property
     def _has_tools(self) -> bool:
-        function = {"name": _MARK, "description": "a", "parameters": {"type": "object", "properties": {}}}
-        return self._shows([_USER], [{"type": "function", "function": function}])
+        return self._shows([_USER], [{"type": "function", "function": _TOOL}])
 
     @cached_property
     def _has_reasoning(self) -> bool:
         return self._shows([_USER, _ANSWER | {"reasoning_content": _MARK}])
 
     @cached_property
+    def _reads_thoughts(self) -> bool:
+        """Whether it finds the reasoning within an answer's text by itself."""
+        forms = {"content": "<think>\nr\n</think>\n\nb"}, {"reasoning_content": "r"}
+        try:
+            chats = [[_USER, _ANSWER | form, _USER, _ANSWER | form] for form in forms]
+            return self.render(chats[0]) == self.render(chats[1])
+        except BadRow:
+            return False
+
+    @cached_property
+    def call_end(self) -> str | None:
+        """The token that ends a turn of tool calls, which need not be `end`."""
+        tools = [{"type": "function", "function": _TOOL}] if self._has_tools else None
+        try:
+            answer = self._turn([_USER], _call(_MARK), tools)[1] if self._has_calls else ""
+        except BadRow:
+            return None
+        return next(reversed(self._tokens.special.findall(answer)), None)
+
+    def standalone(self) -> ChatTemplate:
+        """The template with which transformers alone renders a chat as it was trained."""
+        own = self._tokenizer.chat_template
+        if not self.adapts:
+            return own
+        return with_preamble(
+            own, system=self._has_system, tools=self._has_tools, calls=self._has_calls, reasoning=self._has_reasoning
+        )
+
+    @cached_property
     def rewrites(self) -> bool:
         """Whether a turn can read differently once it is history."""
         chat = [{"role": "system", "content": "s"}, _USER, _ANSWER | {"content": "<think>\nr\n</think>\n\nb"}]
         try:
-            return len(self.answers(*self.adapted([*chat, _USER, _ANSWER], None))) > 1
+            return len(self.answers(*self._adapted([*chat, _USER, _ANSWER], None)[:2])) > 1
         except BadRow:
             return True
 
@@ -96,9 +142,16 @@ class Template:
 
     def adapted(self, chat: Chat, tools: Tools) -> tuple[Chat, Tools]:
         """The chat, safe to render, with whatever the template would refuse or drop written into ordinary turns."""
+        chat, tools, needed = self._adapted(chat, tools)
+        self.adapts |= needed
+        return chat, tools
+
+    def _adapted(self, chat: Chat, tools: Tools) -> tuple[Chat, Tools, bool]:
+        """Also whether the template alone would have made another text of it. `preamble` is this in Jinja."""
         chat, tools = self._tokens.literal(chat), self._tokens.literal(tools)
-        if tools and not self._has_tools:
-            listing = "You can call these tools:\n" + "\n".join(as_json(tool["function"]) for tool in tools)
+        needed = bool(tools) and not self._has_tools
+        if tools and needed:
+            listing = "\n".join([TOOLS_HEADING, *(as_json(tool["function"]) for tool in tools)])
             if chat[0]["role"] == "system":
                 listing = f"{chat.pop(0)['content']}\n\n{listing}"
             chat, tools = [{"role": "system", "content": listing}, *chat], None
@@ -108,13 +161,15 @@ class Template:
             role, content = message["role"], message["content"]
             if role == "assistant" and (thought := _THOUGHT.match(content)) and self._has_reasoning:
                 message["reasoning_content"], content = thought[1].strip("\n"), thought[2]
+                needed |= not self._reads_thoughts
             elif "reasoning_content" in message and not self._has_reasoning:
                 content = f"<think>\n{message.pop('reasoning_content')}\n</think>\n\n{content}"
+                needed = True
             if "tool_calls" in message and not self._has_calls:
                 calls = (
                     f"<tool_call>\n{as_json(call['function'])}\n</tool_call>" for call in message.pop("tool_calls")
                 )
-                content = "\n".join(filter(None, (content, *calls)))
+                content, needed = "\n".join(filter(None, (content, *calls))), True
             if role == "tool" and not self._has_calls:
                 role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
             elif role == "system" and not self._has_system:
@@ -124,8 +179,8 @@ class Template:
                 result[-1]["content"] += f"\n\n{content}"
             else:
                 result.append(message | {"role": role, "content": content})
-            joins = moved
-        return result, tools
+            joins, needed = moved, needed or moved
+        return result, tools, needed
 
     def answers(self, chat: Chat, tools: Tools) -> list[Marked]:
         """Texts that hold the trained turns, each after exactly the prompt that would ask for it.

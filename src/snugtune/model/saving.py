@@ -1,20 +1,20 @@
 """Writing a trained model: a PEFT adapter, or a transformers model."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, groupby
+from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 
 from snugtune.model.adapter import PREFIX, A, B
 from snugtune.model.files import write_tensors
+from snugtune.model.layout import Block, Layout, Slices
 from snugtune.model.network import VALUE_HEAD, Network
 from snugtune.model.projection import Projection
+from snugtune.model.published import Published
 from snugtune.model.sharding import gathering
 from snugtune.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, FORMAT_VERSION, RECORD, WEIGHTS, WEIGHTS_INDEX
 from snugtune.spec.sizes import GiB
@@ -22,8 +22,13 @@ from snugtune.spec.sizes import GiB
 SHARD = 4 * GiB
 
 
-def save_model(network: Network, tokenizer: Any, record: dict[str, Any], folder: Path) -> None:
-    """`record` says how rows became tokens, and whatever else using the model needs."""
+def save_model(
+    network: Network, tokenizer: Any, record: dict[str, Any], folder: Path, published: Published | None = None
+) -> None:
+    """`record` says how rows became tokens, and whatever else using the model needs.
+
+    A run that trains every weight passes `published`, so that the base's files are not read at every save.
+    """
     blueprint = network.blueprint
     network.device.release()
     tensors = network.model.state_dict(keep_vars=True)
@@ -32,16 +37,18 @@ def save_model(network: Network, tokenizer: Any, record: dict[str, Any], folder:
             return
         folder.mkdir(parents=True, exist_ok=True)
         if blueprint.full:
-            write_model(network.model, lambda name: [whole(tensors[name]).detach()], folder)
+            published = published or Published(blueprint, tokenizer)
+            write_weights(published.layout, lambda name: [whole(tensors[name]).detach()], folder)
+            published.write(tokenizer, record["end_tokens"], folder)
         else:
             base = None if blueprint.earlier else record.get("origin")
             _write_adapter(network, whole, base or blueprint.source.base, folder)
-    if blueprint.full or blueprint.classifier:  # PEFT's format has no place for the labels
-        write_config(network.model, tokenizer, record["end_tokens"], folder)
+            tokenizer.save_pretrained(folder)
+            if blueprint.classifier:
+                write_config(network.model, tokenizer, folder)
     if network.value_head is not None:
         values = network.value_head.state_dict()
         write_tensors(folder / VALUE_HEAD, values, values.values())
-    tokenizer.save_pretrained(folder)
     facts = {
         "format_version": FORMAT_VERSION,
         "quantize": "none" if blueprint.full or not blueprint.kind else blueprint.kind.replace("fp4", "nf4"),
@@ -55,58 +62,37 @@ def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def write_config(model: Any, tokenizer: Any, end_tokens: list[int], folder: Path) -> None:
+def write_config(model: Any, tokenizer: Any, folder: Path) -> None:
+    """For a classifier's adapter, since PEFT's format has no place for the labels."""
     config = type(model.config).from_dict(model.config.to_dict())
     config.architectures = [type(model).__name__]
-    text = config.get_text_config()
-    if not model.can_generate():
-        # A decoder's classifier finds each row's last token by this id, so it must be one that no text ends with.
-        text.pad_token_id = tokenizer.pad_token_id
-    else:
-        from transformers import GenerationConfig
-
-        ids = {"bos_token_id": tokenizer.bos_token_id, "pad_token_id": tokenizer.pad_token_id}
-        GenerationConfig(eos_token_id=end_tokens or None, **ids).save_pretrained(folder)
+    config.get_text_config().pad_token_id = tokenizer.pad_token_id
     config.save_pretrained(folder)
 
 
-def write_model(model: Any, slices: Callable[[str], Iterable[Tensor]], folder: Path) -> None:
-    """Write the weights of a stock `model` (which may be on `meta`), asking `slices` for one at a time."""
-    unique: dict[int, tuple[str, Tensor]] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        unique.setdefault(id(tensor), (name, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")))
-    # Experts go back to the one-by-one form that other programs read; that takes a module's tensors at once.
-    converts = any(isinstance(rule, WeightConverter) for rule in get_model_conversion_mapping(model))
-    groups = [dict(group) for _, group in groupby(unique.values(), lambda item: item[0].rsplit(".", 2)[0])]
+def write_model(model: Any, slices: Slices, folder: Path) -> None:
+    """Write the weights of a stock `model` that has no base. It may be on `meta`."""
+    write_weights(Layout((), model), slices, folder)
 
-    def stored(group: dict[str, Tensor]) -> dict[str, Tensor]:
-        return revert_weight_conversion(model, group) if converts else group
 
-    def values(shard: list[dict[str, Tensor]]) -> Iterator[Tensor]:
-        for group in shard:
-            if converts:
-                whole = {name: torch.cat([part.cpu().reshape(-1) for part in slices(name)]) for name in group}
-                yield from stored({name: whole[name].view(like.shape) for name, like in group.items()}).values()
-            else:
-                yield from (part for name in group for part in slices(name))
-
-    shards: list[list[dict[str, Tensor]]] = [[]]
-    total = filled = 0
-    for group in groups:
-        size = sum(like.nbytes for like in group.values())
-        if filled and filled + size > SHARD:
+def write_weights(layout: Layout, slices: Slices, folder: Path) -> None:
+    """`slices` is asked for one weight at a time."""
+    shards: list[list[Block]] = [[]]
+    filled = 0
+    for block in layout.blocks:
+        if filled and filled + block.bytes > SHARD:
             shards.append([])
             filled = 0
-        shards[-1].append(group)
-        total, filled = total + size, filled + size
+        shards[-1].append(block)
+        filled += block.bytes
     index: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        layout = {name: like for group in shard for name, like in stored(group).items()}
-        write_tensors(folder / file, layout, values(shard))
-        index |= dict.fromkeys(layout, file)
+        likes = {key: like for block in shard for key, like in block.like.items()}
+        write_tensors(folder / file, likes, (part for block in shard for part in block.values(slices)))
+        index |= dict.fromkeys(likes, file)
     if len(shards) > 1:
-        write_json(folder / WEIGHTS_INDEX, {"metadata": {"total_size": total}, "weight_map": index})
+        write_json(folder / WEIGHTS_INDEX, {"metadata": {"total_size": layout.bytes}, "weight_map": index})
 
 
 def _write_adapter(network: Network, gathered: Callable[[Tensor], Tensor], base: str, folder: Path) -> None:

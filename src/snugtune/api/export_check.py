@@ -1,0 +1,248 @@
+"""An export against its run, from messages to loss.
+
+The run's side is snugtune's. The export's side is transformers', which is given the written folder and the messages.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from jinja2 import TemplateError
+from torch import Tensor
+from torch.nn.functional import cross_entropy, logsigmoid
+
+from snugtune.api.trained import Trained
+from snugtune.data.chats import Chat, is_trained
+from snugtune.data.columns import Columns, known_names
+from snugtune.data.cuts import joined, span, untrained
+from snugtune.data.encode import flat, whole_chats
+from snugtune.data.example import Span
+from snugtune.data.labels import Classes
+from snugtune.data.records import BadRow, Reading
+from snugtune.data.rows import Row, RowReader
+from snugtune.data.sources import open_records
+from snugtune.data.template import Template, Tools
+from snugtune.data.tokens import tokens_of
+from snugtune.model.blueprint import Blueprint
+from snugtune.model.published import GENERATION, is_path_note, stop_tokens
+from snugtune.model.streamed import Streamed, streamed_folder, streamed_run
+from snugtune.spec.errors import InputError, SnugtuneError, first_line
+from snugtune.spec.job import SAMPLING_TASKS
+
+ROWS, LENGTH, POSITIONS = 4, 128, 192  # of the check: its rows, their tokens, and the tokens whose logits it makes
+_READ, _LONGEST = 100, 100_000  # rows that are looked through for those, and the characters that one may have
+TOLERANCE, NOISE = 0.01, 0.02  # a share of the loss; and what rounding alone can move a small loss by on so few rows
+# The mean gap between single losses, in which errors cannot cancel: in float32, and with weights rounded to 16 bits.
+EXACT_GAP, ROUNDED_GAP = 1e-3, 0.15
+# Settings that may differ without making it another model. Tokens and labels are compared where they are used.
+_FREE = {"_name_or_path", "architectures", "dtype", "pad_token_id", "transformers_version", "vocab_size"}
+# Model-written rows, for where the run's own cannot be read.
+_SPARE = (
+    ("Why does bread rise?", "Yeast feeds on sugars in the dough and gives off gas, which the gluten traps."),
+    ("My parcel has not arrived yet.", "I am sorry about the wait. Send me the order number and I will trace it."),
+    ("What is 12 times 7, less 4?", "12 times 7 is 84, and 84 less 4 is 80. The answer is 80."),
+    ("Write a line about the sea.", "The tide came in at dusk and smoothed every footprint from the sand."),
+)
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "weather", "arguments": {"town": "Oslo"}}}
+_TOOL = {"name": "weather", "description": "Today's weather.", "parameters": {"type": "object", "properties": {}}}
+_TOOL_CHAT: Chat = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Is it raining in Oslo?"},
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "content": "dry", "tool_call_id": "call00001", "name": "weather"},
+    {"role": "assistant", "content": "No.", "reasoning_content": "It is dry."},
+]
+
+
+class _Differs(Exception):
+    """How the export is not the run."""
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """One sequence as the run has it, and what a user of transformers would give for it."""
+
+    ours: Span
+    text: str  # all of it; or, after `messages`, their answer
+    messages: Chat | None = None
+    tools: Tools = None
+    label: int | None = None
+
+    def theirs(self, tokenizer: Any) -> list[int]:
+        if self.messages is None:
+            return tokenizer(self.text, verbose=False)["input_ids"]
+        options = {"tools": self.tools, "add_generation_prompt": bool(self.text), "tokenize": False}
+        text = tokenizer.apply_chat_template(self.messages, **options) + self.text
+        return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+class ExportCheck:
+    def __init__(
+        self, trained: Trained, blueprint: Blueprint, template: Template | None, end_tokens: tuple[int, ...]
+    ) -> None:
+        self._trained, self._blueprint, self._template, self._ends = trained, blueprint, template, end_tokens
+        self._task = trained.job.task if blueprint.classifier else "sft"
+        self._tokens = tokens_of(trained.tokenizer)
+        self._samples = self._own_samples() or [s for row in self._spare_rows() for s in self._samples_of(row)]
+        # These are compared as tokens only. Later rows may have new tokens and tool calls that the first ones lack.
+        self._probes = [self._text(" ".join(trained.job.add_tokens) or "a", "")]
+        if template and template.adapts:
+            tools = [{"type": "function", "function": _TOOL}]
+            with suppress(BadRow):
+                self._probes += [self._turn(template, _TOOL_CHAT[:3], tools), self._whole(template, _TOOL_CHAT, tools)]
+
+    def check(self, folder: Path, dtype: str) -> dict[str, float]:
+        try:
+            return self._compared(folder, dtype)
+        except _Differs as difference:
+            raise SnugtuneError(
+                f"The merged model is not the run, so nothing was exported: {difference}.\n"
+                "Pass --no-check to keep it as it is."
+            ) from None
+
+    def _compared(self, folder: Path, dtype: str) -> dict[str, float]:
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            theirs = [sample.theirs(tokenizer) for sample in self._samples + self._probes]
+            export = streamed_folder(folder, self._blueprint.classifier)
+        except (OSError, ValueError, TypeError, LookupError, TemplateError, InputError) as error:
+            raise _Differs(f"transformers cannot use it ({first_line(error)})") from None
+        ours = [sample.ours.tokens.tolist() for sample in self._samples + self._probes]
+        for sample, one, other in zip(self._samples + self._probes, ours, theirs, strict=True):
+            if one != other:
+                at = next(n for n in count() if one[n : n + 1] != other[n : n + 1])
+                wanted, found = self._trained.tokenizer.decode(one[at:][:12]), tokenizer.decode(other[at:][:12])
+                maker = "tokenizer" if sample.messages is None else "chat template or tokenizer"
+                raise _Differs(f"its {maker} gives {found!r} where the run has {wanted!r}")
+        del tokenizer
+        run = streamed_run(self._blueprint)
+        _compare_settings(run.model.config.to_dict(), export.model.config.to_dict())
+        if self._task == "sft":
+            self._compare_stops(folder, export)
+        return _compare_losses(self._losses(run, ours), self._losses(export, theirs), dtype)
+
+    def _compare_stops(self, folder: Path, export: Streamed) -> None:
+        settings = transformers.GenerationConfig.from_model_config(export.model.config)
+        if (folder / GENERATION).is_file():
+            settings = transformers.GenerationConfig.from_pretrained(folder)
+        turns = [int(s.ours.tokens[-1]) for s in self._samples + self._probes if s.messages and s.text]
+        for token in sorted({*self._ends, *turns} - set(stop_tokens(settings.eos_token_id))):
+            raise _Differs(f"it does not stop on {self._trained.tokenizer.decode([token])!r}, which ends an answer")
+
+    def _losses(self, model: Streamed, tokens: list[list[int]]) -> Tensor:
+        """Of each row, pair or trained token, from the last LENGTH tokens of each sequence."""
+        length = min(LENGTH, self._trained.context)
+        sequences = [torch.tensor(each[-length:]) for each in tokens[: len(self._samples)]]
+        if self._task == "classify":
+            labels = torch.tensor([sample.label for sample in self._samples])
+            return cross_entropy(model.logits(sequences), labels, reduction="none")
+        if self._task == "reward":
+            chosen, rejected = model.logits(sequences).view(-1, 2).unbind(1)
+            return -logsigmoid(chosen - rejected)
+        found = [
+            (row, at, sequences[row][at + 1].item())
+            for row, sample in enumerate(self._samples)
+            for at in np.flatnonzero(sample.ours.trained[-length:][1:]).tolist()
+        ]
+        rows, positions, targets = torch.tensor(found[:: -(-len(found) // POSITIONS)]).unbind(1)
+        parts = zip(model.logits(sequences, (rows, positions)).split(16), targets.split(16), strict=True)
+        return torch.cat([cross_entropy(*part, reduction="none") for part in parts])
+
+    def _own_samples(self) -> list[_Sample]:
+        """Of the first rows of the run's data file, if that is still there and can be read."""
+        rows: list[list[_Sample]] = []
+        with suppress(InputError):
+            for row in self._own_rows():
+                with suppress(BadRow):
+                    rows += filter(None, [self._samples_of(row)])
+                if len(rows) == ROWS:
+                    break
+        return [sample for samples in rows for sample in samples]
+
+    def _own_rows(self) -> Iterator[Row]:
+        job = self._trained.job
+        own = None if job.task in SAMPLING_TASKS else job.eval_data or job.data
+        if not own or not os.path.lexists(own):
+            return
+        source = open_records(own, Reading(known_names(job)))
+        head = list(islice(source.read(), _READ))
+        if any(isinstance(cells, dict) for *_, cells in head):
+            columns = Columns(source.name, head, job, True)
+            reader = RowReader(columns.layout(self._task), self._task, columns.names)
+            for _, number, cells in head:
+                with suppress(BadRow):
+                    if isinstance(cells, dict):
+                        yield reader.read(number, cells)
+
+    def _spare_rows(self) -> Iterator[Row]:
+        for number, (prompt, answer) in enumerate(_SPARE):
+            if self._task == "classify":
+                yield Row(number, None, (prompt,))
+            else:
+                yield Row(number, prompt, (answer, "I cannot say.")[: 1 + (self._task == "reward")])
+
+    def _samples_of(self, row: Row) -> list[_Sample]:
+        """Nothing for token ids, or for a special token's text, which transformers would take for that token."""
+        parts, trained, template = [row.prompt, *row.answers], self._trained, self._template
+        if any(isinstance(part, Span) for part in parts) or len(str([parts, row.tools])) > _LONGEST:
+            return []
+        if self._tokens.literal([parts, row.tools]) != [parts, row.tools]:
+            return []
+        if not template or not (row.prompt or row.chats()):
+            samples = [self._text(flat(row.prompt), flat(answer)) for answer in row.answers]
+        elif self._task == "classify":
+            samples = [self._whole(template, chat, row.tools) for chat in whole_chats(row)]
+        else:
+            samples = [self._turn(template, chat, row.tools) for chat in whole_chats(row)]
+        if self._task == "classify":
+            label = row.number % 2 if row.label is None else Classes(trained.labels, trained.label_values).index(row)
+            return [replace(sample, label=label) for sample in samples]
+        return samples if self._task == "reward" or samples[0].ours.trained.any() else []
+
+    def _text(self, prompt: str, answer: str) -> _Sample:
+        tokens, text = self._tokens, prompt + answer
+        (middle,) = tokens.spans([(text, [(len(prompt), len(text))])])
+        return _Sample(untrained(joined(span(tokens.opening), middle, span(tokens.closing)), 1), text)
+
+    def _whole(self, template: Template, chat: Chat, tools: Tools) -> _Sample:
+        (ours,) = self._tokens.spans([(template.render(*template.adapted(chat, tools)), [])])
+        return _Sample(ours, "", chat, tools)
+
+    def _turn(self, template: Template, chat: Chat, tools: Tools) -> _Sample:
+        """The chat up to its last trained turn."""
+        last = max(index for index, message in enumerate(chat) if is_trained(message))
+        text, ranges = template.answers(*template.adapted(chat[: last + 1], tools))[-1]
+        (ours,) = self._tokens.spans([(text, ranges)])
+        return _Sample(ours, text[ranges[-1][0] :], chat[:last], tools)
+
+
+def _compare_settings(run: dict[str, Any], export: dict[str, Any]) -> None:
+    """A few short rows would not show a setting that acts on long ones, such as a window or RoPE's scaling."""
+    for name in sorted((run.keys() | export.keys()) - _FREE):
+        ours, theirs = run.get(name), export.get(name)
+        if name.endswith("_config") and isinstance(ours, dict) and isinstance(theirs, dict):
+            _compare_settings(ours, theirs)
+        elif ours != theirs and not is_path_note(name, ours):
+            raise _Differs(f"its {name} is {theirs}, and the run's is {ours}")
+
+
+def _compare_losses(run: Tensor, export: Tensor, dtype: str) -> dict[str, float]:
+    ours, theirs, gap = run.mean().item(), export.mean().item(), (run - export).abs().mean().item()
+    if dtype == "float32":
+        close = gap <= EXACT_GAP
+    else:
+        close = abs(theirs - ours) <= max(TOLERANCE * ours, NOISE) and gap <= max(ROUNDED_GAP, 2 * TOLERANCE * ours)
+    if not close:
+        advice = ". Try --dtype float32, which rounds nothing" * (dtype != "float32")
+        raise _Differs(
+            f"its loss on a few rows is {theirs:.4f} and the run's is {ours:.4f}, with single losses {gap:.4f} apart"
+            f"{advice}"
+        )
+    return {"run_loss": ours, "merged_loss": theirs}

@@ -1,0 +1,141 @@
+"""Running transformers' own model from its files, in float32 and in little memory."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from snugtune.model import families
+from snugtune.model.adapter import Adapter
+from snugtune.model.blueprint import Blueprint
+from snugtune.model.export import quantized_weights
+from snugtune.model.files import fill
+from snugtune.model.loading import Origin
+from snugtune.model.network import Network
+from snugtune.model.weights import Weights
+from snugtune.ops.device import Device
+from snugtune.spec.errors import InputError
+
+_LARGE_TABLE = 2**16  # rows; some families have a second table of tokens beside their input embeddings
+
+
+def streamed_run(blueprint: Blueprint) -> "Streamed":
+    """A run as it was trained, with its adapter kept apart from the weights."""
+    cpu, adapter = Device("cpu"), blueprint.earlier
+    origin, quantized = Origin(blueprint, cpu), quantized_weights(blueprint)
+    base = Origin(replace(blueprint, source=replace(blueprint.source, adapter=None)), cpu) if adapter else origin
+    with torch.device("meta"):
+        model = replace(blueprint, dtype=torch.float32).stock()
+
+    def slices(name: str) -> Iterator[Tensor]:
+        adapted = adapter and adapter.adapts(name.removesuffix(".weight"))
+        return (base if adapted else origin).merged(name, torch.float32, quantized.get(name))
+
+    return Streamed(model, slices, origin.has, adapter)
+
+
+def streamed_folder(folder: Path, classifier: bool) -> "Streamed":
+    """What `from_pretrained` would make of a folder, by transformers' config, class and rules for keys."""
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    builder = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
+    attention = "eager" if families.attention_cap(config) else None  # Its fused attention leaves the soft cap out.
+    with torch.device("meta"):
+        model = builder.from_config(config, dtype=torch.float32, attn_implementation=attention, trust_remote_code=False)
+    weights, tensors = Weights(sorted(folder.glob("*.safetensors")), model), model.state_dict(keep_vars=True)
+    found = {id(tensor): name for name, tensor in tensors.items() if name in weights}
+    stored = {name: name if name in weights else found.get(id(tensor)) for name, tensor in tensors.items()}
+    for name, weight in model.named_parameters():
+        if not (key := stored[name]) or weights.shape(key) != weight.shape:
+            raise InputError(f"it has no weight {name} of shape {tuple(weight.shape)}")
+    return Streamed(
+        model,
+        lambda name: (part.float() for part in weights.slices(stored[name] or name)),
+        lambda name: bool(stored[name]),
+    )
+
+
+class Streamed:
+    """`model` is on `meta`. Its large weights are read in slices as they are used, with `adapter` beside them."""
+
+    def __init__(
+        self,
+        model: Any,
+        slices: Callable[[str], Iterator[Tensor]],
+        has: Callable[[str], bool],
+        adapter: Adapter | None = None,
+    ) -> None:
+        self.model, self._slices, self.adapter = model.eval().requires_grad_(False), slices, adapter
+        names: dict[Any, str] = {module: name for name, module in model.named_modules()}
+        for module in names:
+            if buffers := list(module.buffers(recurse=False)):
+                for buffer in buffers:
+                    Network.materialize(buffer, torch.zeros_like(buffer, device="cpu"))
+                model._init_weights(module)
+        large = set()
+        for module, name in names.items():
+            table = isinstance(module, nn.Embedding) and module.num_embeddings >= _LARGE_TABLE
+            if isinstance(module, families.LINEARS) or table or module is model.get_input_embeddings():
+                large.add(module.weight)
+                use = self._product if isinstance(module, families.LINEARS) else self._look_up
+                vars(module)["forward"] = partial(use, module, name)
+        for module, part in families.expert_stacks(model):
+            large.add(module.get_parameter(part))
+            vars(module)["forward"] = partial(self._holding, module, part, f"{names[module]}.{part}", module.forward)
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if tensor not in large and (tensor.is_meta or has(name)):
+                Network.materialize(tensor, self._whole(name, tensor))
+
+    def _whole(self, name: str, like: Tensor) -> Tensor:
+        whole = torch.empty_like(like, device="cpu")
+        fill(whole, self._slices(name))
+        return whole
+
+    def _product(self, module: Any, name: str, x: Tensor) -> Tensor:
+        if isinstance(module, nn.Linear):
+            y, done = x.new_empty(*x.shape[:-1], module.out_features), 0
+            for rows in self._slices(f"{name}.weight"):
+                y[..., done : done + len(rows)] = x @ rows.T
+                done += len(rows)
+        else:
+            y = x @ self._whole(f"{name}.weight", module.weight)
+        if self.adapter and self.adapter.adapts(name):
+            a, b, scale = self.adapter.factors(name)
+            y += scale * (x @ a.T) @ b.T
+        return y if module.bias is None else y.add_(module.bias)
+
+    def _look_up(self, module: Any, name: str, tokens: Tensor) -> Tensor:
+        """Through the module's own code, which may scale, on a table of only the tokens in use."""
+        used, places = tokens.unique(return_inverse=True)
+        found, done = [], 0
+        for rows in self._slices(f"{name}.weight"):
+            found.append(rows[used[(used >= done) & (used < done + len(rows))] - done])
+            done += len(rows)
+        module.weight, module.padding_idx = nn.Parameter(torch.cat(found), False), None
+        return type(module).forward(module, places)
+
+    def _holding(self, module: Any, part: str, name: str, forward: Callable[..., Any], *args: Any, **more: Any) -> Any:
+        like = module.get_parameter(part)
+        setattr(module, part, nn.Parameter(self._whole(name, like), False))
+        output = forward(*args, **more)
+        setattr(module, part, like)
+        return output
+
+    @torch.no_grad()
+    def logits(self, sequences: Sequence[Tensor], at: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """A classifier's, a row each; or a language model's, `at` these rows and positions."""
+        config, lengths = self.model.config.get_text_config(), torch.tensor(list(map(len, sequences)))
+        used = set(torch.cat(list(sequences)).tolist())
+        if not families.is_encoder(config):
+            config.use_cache = False
+            config.pad_token_id = next(token for token in range(len(used) + 1) if token not in used)
+        tokens = nn.utils.rnn.pad_sequence(list(sequences), batch_first=True, padding_value=config.pad_token_id or 0)
+        inputs = {"input_ids": tokens, "attention_mask": (torch.arange(tokens.shape[1]) < lengths[:, None]).long()}
+        if at is None:
+            return self.model(**inputs).logits
+        with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, hidden: hidden[0][at][None]):
+            return self.model(**inputs).logits[0]
