@@ -79,10 +79,14 @@ class Streamed:
         large = set()
         for module, name in names.items():
             table = isinstance(module, nn.Embedding) and module.num_embeddings >= _LARGE_TABLE
-            if isinstance(module, families.LINEARS) or table or module is model.get_input_embeddings():
+            if table or module is model.get_input_embeddings():
+                # Some models send their tokens to this weight's device, so it must not stay on `meta`.
+                module.weight = nn.Parameter(torch.zeros(()).expand(module.weight.shape), False)
                 large.add(module.weight)
-                use = self._product if isinstance(module, families.LINEARS) else self._look_up
-                vars(module)["forward"] = partial(use, module, name)
+                vars(module)["forward"] = partial(self._look_up, module, name)
+            elif isinstance(module, families.LINEARS) and not name.endswith(".router"):  # A router does more.
+                large.add(module.weight)
+                vars(module)["forward"] = partial(self._product, module, name)
         for module, part in families.expert_stacks(model):
             large.add(module.get_parameter(part))
             vars(module)["forward"] = partial(self._holding, module, part, f"{names[module]}.{part}", module.forward)

@@ -1,0 +1,101 @@
+"""The template that a model is saved with renders, in transformers alone, what training rendered."""
+
+import copy
+from pathlib import Path
+
+import pytest
+from data.samples import QWEN, TEMPLATES, THINKER, assistant, system, tokenizer, user
+
+from snugtune.data.chats import read_chat
+from snugtune.data.dataset import open_data
+from snugtune.data.format import PromptFormat, dialogue_format, end_tokens, standalone, template_of
+from snugtune.data.records import BadRow
+from snugtune.spec.errors import InputError
+from snugtune.spec.job import Job
+
+FUNCTION = {"name": "add", "description": "sums <é>", "parameters": {"type": "object", "properties": {}}}
+TOOLS = [{"type": "function", "function": FUNCTION}] * 2
+CALL = {"id": "call00001", "type": "function", "function": {"name": "add", "arguments": {"x": "é", "a": [1]}}}
+RESULT = {"role": "tool", "content": "four", "tool_call_id": "call00001", "name": "add"}
+CALLING = [user("q"), assistant("", tool_calls=[CALL, CALL]), RESULT, RESULT, assistant("a")]
+CHATS = [
+    ([user("q"), assistant("a"), user("r"), assistant("b")], None),
+    ([system("S"), user("q"), assistant("a")], None),
+    ([user("q"), assistant("a", reasoning_content="why"), user("r"), assistant("<think>\nso\n</think>\n\nb")], None),
+    (CALLING, TOOLS),
+    ([system("S"), user("q"), assistant("so", tool_calls=[CALL], reasoning_content="why"), RESULT, user("r")], TOOLS),
+    ([user("q"), assistant("<think>why</think>", tool_calls=[CALL]), RESULT, assistant("a")], None),
+]
+SOURCES = TEMPLATES | {
+    "thinker": THINKER,
+    "spaced": "\n  {% if true %}" + THINKER + "{% endif %}",
+    "named": {"default": THINKER, "tool_use": QWEN},
+}
+
+
+def with_template(source):
+    made = copy.copy(tokenizer())
+    made.chat_template = source
+    return made
+
+
+def compare(made):
+    """Returns how many texts were compared."""
+    format, compared = dialogue_format(made), 0
+    template = template_of(made, format)
+    template.adapts = True
+    saved = standalone(made, template)
+    assert template_of(saved, format).standalone() == saved.chat_template  # A later run keeps it, and only once.
+    for whole, tools in CHATS:
+        for chat in (whole[:end] for end in range(2 if whole[0]["role"] == "system" else 1, len(whole) + 1)):
+            asks = chat[-1]["role"] != "assistant"
+            try:
+                trained = template.render(*template.adapted(read_chat(chat), tools), generate=asks)
+            except BadRow:
+                continue
+            assert saved.apply_chat_template(chat, tools=tools, add_generation_prompt=asks, tokenize=False) == trained
+            compared += 1
+    return compared
+
+
+@pytest.mark.parametrize("style", SOURCES)
+def test_the_saved_template_renders_what_was_trained(style):
+    assert compare(with_template(SOURCES[style])) >= 20
+
+
+@pytest.mark.exhaustive
+def test_so_does_every_template_that_trl_ships():
+    paths = sorted(Path(pytest.importorskip("trl").__file__).parent.glob("chat_templates/*.jinja"))
+    compared, differing = 0, []
+    for path in paths:
+        try:
+            compared += bool(compare(with_template(path.read_text())))
+        except InputError:
+            continue  # It does not write an answer as text.
+        except AssertionError:
+            differing.append(path.name)
+    assert not differing
+    assert compared > len(paths) / 2
+
+
+@pytest.mark.parametrize(
+    ("style", "row", "changes"),
+    [
+        ("chatml", {"messages": CHATS[1][0]}, False),
+        ("gemma", {"messages": CHATS[1][0]}, True),
+        ("qwen", {"messages": CALLING, "tools": TOOLS}, False),
+        ("chatml", {"messages": CHATS[0][0], "tools": TOOLS}, True),
+        ("chatml", {"messages": [user("q"), assistant("a", reasoning_content="why")]}, True),
+    ],
+)
+def test_a_template_changes_only_if_some_row_needed_it(style, row, changes):
+    rows = [{"messages": [user("a long question"), assistant("answer " * 40)]}] * 400
+    data = open_data(Job(model="tiny", data=[*rows[:101], row, *rows[101:]]), tokenizer(style), context=2048)
+    assert (standalone(tokenizer(style), data.template).chat_template != TEMPLATES[style]) == changes
+
+
+def test_the_token_that_ends_a_tool_call_ends_an_answer():
+    made = with_template(
+        QWEN.replace("{% endfor %}<|im_end|>", "{% endfor %}{{ '<|eot|>' if m.tool_calls else '<|im_end|>' }}")
+    )
+    assert made.convert_ids_to_tokens(end_tokens(made, PromptFormat("chat"))) == ["<|im_end|>", "</s>", "<|eot|>"]
