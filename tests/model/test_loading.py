@@ -5,11 +5,10 @@ import stock
 import tiny
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-from huggingface_hub import errors
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from snugtune.model import files, saving, source
+from snugtune.model import files, saving
 from snugtune.spec.errors import InputError
 
 ROWS = tiny.rows("sft")
@@ -116,15 +115,3 @@ def test_pickled_weights_are_not_read(tmp_path):
     (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(InputError, match="Only safetensors"):
         tiny.network(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("kind", "message"), [(errors.GatedRepoError, "gated.*hf auth login"), (errors.RepositoryNotFoundError, "spelling")]
-)
-def test_hub_refusals_name_the_fix(kind, message, monkeypatch):
-    def refuse(*_):
-        raise kind.__new__(kind)
-
-    monkeypatch.setattr(source, "hf_hub_download", refuse)
-    with pytest.raises(InputError, match=message):
-        source.open_source("some/model")

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from snugtune.api.lineage import check_reward, started_from
 from snugtune.api.loading import Ladder, device_for, goes_on_in_float32, loaded, rehearse_for_use, within_budget
 from snugtune.api.trained import Trained
 from snugtune.data.dataset import Data, Split
@@ -14,7 +15,7 @@ from snugtune.data.example import Example
 from snugtune.engine.loop import in_batches
 from snugtune.model.adapter import Adapter
 from snugtune.model.loading import restore
-from snugtune.model.source import Source, open_source
+from snugtune.model.source import Source
 from snugtune.objectives import check_job, objective_for
 from snugtune.ops.device import Device
 from snugtune.planner.workload import Workload
@@ -31,6 +32,7 @@ def evaluate(trained: Trained, rows: Any, job: Job) -> dict[str, Any]:
     start = _start_of(trained, job) if job.task == "dpo" else None
     _needs(job.reward, "reward function", "--reward file.py:function, or reward=")
     check_job(job)
+    check_reward(job, trained.source.record)
     data, split = _open(trained, rows, job)
     rows_in_all = split.rows or 1
     updates = ceil(rows_in_all / (job.batch_size or 1) / 3)  # with no backward pass, three batches are an update's work
@@ -109,16 +111,15 @@ def _start_of(trained: Trained, job: Job) -> Source:
         raise InputError(f"{why}, which an export does not keep. Evaluate the run itself.")
     if job.tune != trained.job.tune:
         raise InputError(f"{why}, whose weights cannot be retraced once quantised. Leave out --quantize.")
-    name = trained.source.record.get("origin") or job.model
     try:
-        start = open_source(name)
+        start = started_from(trained.folder, trained.source.record)
     except InputError as error:
-        raise InputError(f"{why}, {name}, which cannot be read.\n{error}") from None
-    if start.adapter and trained.source.adapter:
+        raise InputError(f"{why}. {error}") from None
+    if start.adapter and trained.source.adapter and "models" not in trained.source.record:
         # The saved adapter ends with a copy of the one that the run started from.
         earlier, saved = Adapter(start.adapter), Adapter(trained.source.adapter)
         name, rank = next(iter(earlier.ranks().items()))
         kept = saved.factors(name)[0][job.lora_rank :][:rank] if saved.adapts(name) else torch.empty(0)
         if not torch.equal(kept, earlier.factors(name)[0]):
-            raise InputError(f"{why}, {name}, which has changed since. Put back the model that was there.")
+            raise InputError(f"{why}, {start.adapter}, which has changed since. Put back the model that was there.")
     return start

@@ -33,7 +33,7 @@ def plan(job: Job) -> PlanReport:
     card = card_named(job.gpu) if job.gpu else None
     count = job.gpus or (1 if card else processes_for(job))
     group = Group(0, count, min(count, CARDS_A_MACHINE))
-    source = open_source(job.model)
+    source = open_source(job.model, job.revision)
     notes = []
     if job.data is not None:
         try:

@@ -1,10 +1,11 @@
 """From a Job to its tokenizer, data, model shape and Plan, all before any weight is read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from snugtune.api.lineage import resumed_source
 from snugtune.data.dataset import Data, open_data
-from snugtune.model import families
+from snugtune.model import families, fingerprint
 from snugtune.model.source import Source, open_source
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
@@ -20,9 +21,24 @@ class Inputs:
 def open_inputs(job: Job, source: Source | None = None, tokenizer: Any = None) -> Inputs:
     if job.data is None:
         raise InputError("No data was given. Name a file, a folder or a hub data set with --data.")
-    source = source or open_source(job.model)
+    source = source or open_source(job.model, job.revision)
+    job = job.but(revision=source.revision)
     tokenizer = tokenizer or source.tokenizer()
     tokenizer.add_tokens(list(job.add_tokens))
     config = source.config
     data = open_data(job, tokenizer, context=families.context_of(config), encoder=families.is_encoder(config))
     return Inputs(source, tokenizer, data)
+
+
+def open_to_train(job: Job) -> Inputs:
+    """A run that is resumed keeps the model that it started from, whatever `job.model` has come to mean."""
+    inputs = open_inputs(job, resumed_source(job))
+    # The default folder depends on the task, which only the data has told.
+    source = None if job.out else resumed_source(job.but(out=inputs.data.job.out))
+    if source is None:
+        return inputs
+    first, second = (
+        (each.revision, each.config, fingerprint.of_tokenizer(each.tokenizer_folder()))
+        for each in (source, inputs.source)
+    )
+    return replace(inputs, source=source) if first == second else open_inputs(job, source)

@@ -14,11 +14,12 @@ import torch
 
 from snugtune.api.card import card_record, identity_of
 from snugtune.api.launch import launch, launched, processes_for
+from snugtune.api.lineage import lineage
 from snugtune.api.loading import Ladder, device_for, goes_on_in_float32, loaded, within_budget
 from snugtune.api.planning import plan_inputs
 from snugtune.api.reporting import Reporter
 from snugtune.api.run import Run
-from snugtune.api.setup import Inputs, open_inputs
+from snugtune.api.setup import Inputs, open_to_train
 from snugtune.data.format import end_tokens, export_template
 from snugtune.engine.checkpoints import Checkpoints
 from snugtune.engine.folder import RESTART, FollowedFolder, RunFolder
@@ -29,7 +30,6 @@ from snugtune.engine.rehearsal import Rehearsal
 from snugtune.engine.runner import Restart, Runner
 from snugtune.model.network import Network
 from snugtune.model.saving import save_model
-from snugtune.model.source import open_source
 from snugtune.objectives import check_job, objective_for
 from snugtune.objectives.objective import Objective
 from snugtune.ops.device import Device
@@ -58,7 +58,7 @@ def train(job: Job, plan: Plan | None = None) -> Run:
 
 def train_here(job: Job, group: Group, plan: Plan | None = None) -> Run:
     """This process's part of the run. Every process of `group` calls it."""
-    inputs, display = open_inputs(job), Display(quiet=not group.leads)
+    inputs, display = open_to_train(job), Display(quiet=not group.leads)
     job = inputs.data.job
     check_job(job)
     folder = (RunFolder if group.leads else FollowedFolder)(job.out or ".")
@@ -96,9 +96,8 @@ def _prepared(
     if done == schedule.updates and group.gather(folder.summary.exists())[0]:
         display.say(f"The run in {folder.path} is finished. Raise epochs or max_steps to extend it.")
         return None
-    source = open_source(str(folder.origin)) if state and folder.origin.is_dir() else inputs.source
     overflowed = inputs.source.overflowed or bool(state and state["progress"].get("overflowed"))
-    inputs = replace(inputs, source=replace(source, overflowed=overflowed or source.overflowed))
+    inputs = replace(inputs, source=replace(inputs.source, overflowed=overflowed))
     saved = restart or state
     earlier = plan or _earlier_plan(saved, job, group)
     report = plan_inputs(inputs, earlier=earlier, group=group, saved=saved and saved.get("card"), say=display.say)
@@ -215,7 +214,7 @@ class _Training:
         loop.start(state)
         self.device.group.together(lambda: folder.start(data.job, state))
         self.began = True
-        if self.inputs.source.record and not state:  # that run may go on, be pruned or be deleted
+        if self.inputs.source.may_change and not state:
             folder.adopt(self.inputs.source.folder, folder.origin)
         done = loop.progress.step
         with (
@@ -246,9 +245,9 @@ class _Training:
             "label_values": list(data.label_values),
             "job": data.job.record(),
             "overflowed": self.inputs.source.overflowed,
-            "origin": str(self.folder.origin.absolute()) if self.inputs.source.record else None,
+            **lineage(data.job, self.inputs.source),
         }
-        return partial(save_model, network, tokenizer, record)
+        return partial(save_model, network, tokenizer, record, origin=self.folder.origin)
 
     def _summary(self, loop: Loop) -> dict[str, Any]:
         data, progress, network = self.inputs.data, loop.progress, loop.runner.network

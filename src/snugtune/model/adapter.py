@@ -1,45 +1,165 @@
-"""Reading a LoRA adapter in PEFT's format."""
+"""Reading a LoRA adapter as PEFT would load it. Whatever would give another model here is refused by name."""
 
 import math
+import re
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
-from snugtune.model.files import TensorFiles
+from snugtune.model.files import TensorFiles, stamp
 from snugtune.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 from snugtune.spec.errors import InputError
 
 PREFIX = "base_model.model."
 A, B = ".lora_A.weight", ".lora_B.weight"
+EMBEDDING_A, EMBEDDING_B = ".lora_embedding_A", ".lora_embedding_B"
+
+# Fields that may have any value. Those of `_CHOICES` may have the values listed, and every other must be off or empty.
+_HONOURED = {
+    *("base_model_name_or_path", "revision", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("modules_to_save", "ensure_weight_tying"),
+}
+_WITHOUT_EFFECT = {  # on a loaded model's outputs, at least while the fields that they serve are off
+    *("peft_version", "auto_mapping", "inference_mode", "runtime_config", "lora_dropout", "fan_in_fan_out"),
+    *("megatron_core", "qalora_group_size", "eva_config", "loftq_config", "corda_config", "astra_config"),
+}
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "peft_type": ("LORA",),
+    "task_type": (None, "CAUSAL_LM", "SEQ_CLS"),
+    "bias": ("none", "all", "lora_only"),
+    # The others, such as PiSSA, OLoRA and LoftQ, change the base's own weights.
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "mica", "nora"),
+}
+_DEFAULTS: dict[str, Any] = {"peft_type": None, "r": 8, "lora_alpha": 8}
+_OFF: tuple[Any, ...] = (None, False, [], {})
 
 
 class Adapter:
+    """LoRA inside the layers stays beside the weights. Outside them, as on the embeddings, it is folded into them."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.config = read_json(folder / ADAPTER_CONFIG)
-        odd = [
-            key for key in ("use_dora", "alpha_pattern", "lora_bias", "trainable_token_indices") if self.config.get(key)
-        ]
-        if self.config.get("peft_type") != "LORA" or odd:
-            raise InputError(
-                f"{folder} is not a plain LoRA adapter ({', '.join(odd) or self.config.get('peft_type')}). "
-                "Merge it into its model with PEFT, and start from that."
-            )
+        self.config = _DEFAULTS | read_json(folder / ADAPTER_CONFIG)
+        for name, value in self.config.items():
+            if name not in _HONOURED | _WITHOUT_EFFECT and value not in _CHOICES.get(name, _OFF):
+                raise self.refusal(f"has {name}={str(value)[:80]}")
         self.files = TensorFiles([folder / ADAPTER_WEIGHTS])
+        self._pairs: dict[str, tuple[str, str]] = {}  # the keys of A and B, by module
+        # Both are keys by the weight's name. A saved module is a copy, which a weight tied to it does not follow.
+        self.copies: dict[str, str] = {}
+        self.overwritten: dict[str, str] = {}
+        try:
+            self._sort_keys()
+            self._scales = {name: self._scale(name) for name in self._pairs}
+        except (re.error, TypeError, AttributeError) as error:
+            raise InputError(f"{folder / ADAPTER_CONFIG} is not a valid LoRA config: {error}.") from None
+
+    def refusal(self, what: str) -> InputError:
+        return InputError(
+            f"The adapter in {self.folder} {what}, which snugtune cannot load as PEFT would.\n"
+            "Merge it into its model with PEFT's merge_and_unload, and start from that."
+        )
+
+    def _sort_keys(self) -> None:
+        shapes = self.files.shapes
+        for a, b in ((A, B), (EMBEDDING_A, EMBEDDING_B)):
+            for key in shapes:
+                stem = key.removesuffix(a)
+                if key.startswith(PREFIX) and key.endswith(a) and stem + b in shapes:
+                    self._pairs[stem.removeprefix(PREFIX)] = key, stem + b
+        for key in sorted(shapes.keys() - {key for pair in self._pairs.values() for key in pair}):
+            name = key.removeprefix(PREFIX)
+            if name == key or ".lora_" in name or name.rpartition(".")[0] in self._pairs:
+                raise self.refusal(f"holds {key}")
+            if ".modules_to_save." not in name:  # PEFT writes these a second time, and reads the plain key.
+                under = re.sub(r"\.(base_layer|original_module)\.", ".", name)
+                (self.copies if under == name and self._is_saved(name) else self.overwritten)[under] = key
+
+    def _is_saved(self, weight: str) -> bool:
+        return any(f".{module}." in f".{weight}" for module in self.config.get("modules_to_save") or ())
+
+    def _scale(self, name: str) -> float:
+        if not self._targets(name):
+            raise self.refusal(f"has LoRA weights for {name}, a module that its config does not target")
+        rank, alpha = self._setting("r", "rank_pattern", name), self._setting("lora_alpha", "alpha_pattern", name)
+        a, b = (self.files.shapes[key] for key in self._pairs[name])
+        if len(a) != 2 or len(b) != 2 or not 0 < rank == a[0] == b[1]:
+            raise self.refusal(f"has r={rank} for {name}, but weights of the shapes {a} and {b}")
+        return alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
+
+    def _setting(self, field: str, patterns: str, name: str) -> Any:
+        given = self.config.get(patterns) or {}
+        found = (value for pattern, value in given.items() if re.fullmatch(rf"(.*\.)?({pattern})", name))
+        return next(found, given.get(name, self.config[field]))
+
+    def _targets(self, name: str) -> bool:
+        def among(modules: str | list[str]) -> bool:
+            if isinstance(modules, str):
+                return bool(re.fullmatch(modules, name))
+            return any(f".{name}".endswith(f".{module}") for module in modules)
+
+        targets, layers = self.config.get("target_modules"), self.config.get("layers_to_transform")
+        if among(self.config.get("exclude_modules") or []):
+            return False
+        # PEFT chooses these modules by itself, the last by following the tied embeddings.
+        if targets in (None, "all-linear") or (self.config.get("ensure_weight_tying") and _layer_of(name) is None):
+            return True
+        if isinstance(targets, str) or name in targets or layers in (None, []):
+            return among(targets)
+        return among(targets) and _layer_of(name) in (layers if isinstance(layers, list) else [layers])
 
     def ranks(self) -> dict[str, int]:
-        """The rank at each projection that it adapts."""
-        names = [key.removeprefix(PREFIX).removesuffix(A) for key in self.files.shapes if key.endswith(A)]
-        return {name: self.files.shapes[PREFIX + name + A][0] for name in names}
+        """The rank at each projection that it adapts inside the layers."""
+        return {name: self.files.shapes[a][0] for name, (a, _) in self._pairs.items() if self.adapts(name)}
 
     def adapts(self, name: str) -> bool:
-        return PREFIX + name + A in self.files.shapes
+        return name in self._pairs and _layer_of(name) is not None
+
+    def folds(self, weight: str) -> bool:
+        module, _, part = weight.rpartition(".")
+        return part == "weight" and module in self._pairs and not self.adapts(module)
+
+    def shape(self, name: str) -> tuple[int, int]:
+        """Of the product of the module's factors."""
+        a, b = (self.files.shapes[key] for key in self._pairs[name])
+        return (a[1], b[0]) if self._pairs[name][0].endswith(EMBEDDING_A) else (b[0], a[1])
 
     def factors(self, name: str) -> tuple[Tensor, Tensor, float]:
-        """A, B and the scale of their product."""
-        a, b = (self.files.read(PREFIX + name + part).float() for part in (A, B))
-        return a, b, self.config["lora_alpha"] / (math.sqrt(len(a)) if self.config.get("use_rslora") else len(a))
+        """A, B and the scale, such that the module's weight gains scale * B @ A."""
+        a, b = (self.files.read(key).float() for key in self._pairs[name])
+        if self._pairs[name][0].endswith(EMBEDDING_A):
+            a, b = b.T, a.T
+        return a, b, self._scales[name]
 
     def whole_key(self, name: str) -> str | None:
         """Its key for a weight that it replaces whole, such as a head's."""
-        return PREFIX + name if PREFIX + name in self.files.shapes else None
+        return self.copies.get(name) or self.overwritten.get(name)
+
+    def changed(self) -> set[str]:
+        """The weights that differ from the base's once it is loaded."""
+        return {*self.copies, *self.overwritten, *(f"{name}.weight" for name in self._pairs if not self.adapts(name))}
+
+    def unties(self, embedding: str, head: str) -> bool:
+        """Whether these two weights, which are one in the base, come to differ."""
+        if self.config.get("ensure_weight_tying") and (embedding in self.copies or self.folds(embedding)):
+            return embedding in self.copies and self.folds(head)
+        if self.folds(embedding) or self.folds(head):
+            return True
+        if embedding in self.copies and head in self.copies:
+            path = self.folder / ADAPTER_WEIGHTS
+            return not _equal(path, stamp(path), self.copies[embedding], self.copies[head])
+        return embedding in self.copies or head in self.copies
+
+
+def _layer_of(name: str) -> int | None:
+    return next((int(part) for part in name.split(".") if part.isdecimal()), None)
+
+
+@lru_cache(8)
+def _equal(path: Path, _stamp: tuple[int, ...], first: str, second: str) -> bool:
+    files = TensorFiles([path])
+    alike = files.shapes[first] == files.shapes[second]
+    return alike and all(map(Tensor.equal, files.slices(first), files.slices(second)))

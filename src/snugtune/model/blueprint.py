@@ -16,6 +16,8 @@ from snugtune.ops import fp8
 from snugtune.spec.errors import InputError, Overflowed, TrainingStopped, nearest
 from snugtune.spec.job import Job
 
+_HEADS = ("lm_head", "embed_out", "score", "classifier", "pre_classifier", "head")
+
 
 @dataclass(frozen=True)
 class Blueprint:
@@ -45,6 +47,23 @@ class Blueprint:
     @cached_property
     def earlier(self) -> Adapter | None:
         return Adapter(self.source.adapter) if self.source.adapter else None
+
+    @cached_property
+    def _ends(self) -> list[str]:
+        """The embedding's weight by name, then any that is tied to it. Empty unless an adapter may change them."""
+        if not (self.earlier and self.earlier.changed()):
+            return []
+        with torch.device("meta"):
+            model = self._build(self._unadapted_config(), None)
+        embedding = model.get_input_embeddings()
+        first = next(f"{name}.weight" for name, module in model.named_modules() if module is embedding)
+        tied = (name for name, weight in model.named_parameters(remove_duplicate=False) if weight is embedding.weight)
+        return list(dict.fromkeys((first, *tied)))
+
+    @cached_property
+    def untied(self) -> list[str]:
+        """The names of the embedding's and the head's weights, if the base ties them and the adapter parts them."""
+        return self._ends if self.earlier and len(self._ends) == 2 and self.earlier.unties(*self._ends) else []
 
     @cached_property
     def stored_quantization(self) -> dict[str, Any]:
@@ -81,10 +100,18 @@ class Blueprint:
         return Skeleton(self)
 
     def config(self) -> Any:
+        config = self._unadapted_config()
+        text = config.get_text_config()
+        if self.earlier and (key := next(filter(None, map(self.earlier.whole_key, self._ends)), None)):
+            text.vocab_size = self.earlier.files.shapes[key][0]  # It was trained on resized embeddings.
+        text.vocab_size = max(text.vocab_size, self.vocabulary, self.source.record.get("vocabulary", 0))
+        if self.untied:
+            config.tie_word_embeddings = text.tie_word_embeddings = False
+        return config
+
+    def _unadapted_config(self) -> Any:
         config = copy.deepcopy(self.source.config)
         vars(config).pop("quantization_config", None)
-        text = config.get_text_config()
-        text.vocab_size = max(text.vocab_size, self.vocabulary, self.source.record.get("vocabulary", 0))
         if self.classifier:
             names = self.labels or ("score",)
             config.id2label, config.label2id = dict(enumerate(names)), {name: i for i, name in enumerate(names)}
@@ -93,11 +120,17 @@ class Blueprint:
 
     def stock(self, attention: str | None = None) -> Any:
         """transformers' own model, untouched."""
-        config = self.config()
+        return self._build(self.config(), attention)
+
+    def _build(self, config: Any, attention: str | None) -> Any:
         # Its fused attention leaves the soft cap out.
         attention = attention or ("eager" if families.attention_cap(config) else None)
         builder = families.model_class(config, self.classifier)
         return builder.from_config(config, dtype=self.dtype, attn_implementation=attention, trust_remote_code=False)
+
+
+def _is_projection(name: str, module: nn.Module | None) -> bool:
+    return isinstance(module, families.LINEARS) and not name.endswith(".router")
 
 
 class Skeleton:
@@ -111,6 +144,7 @@ class Skeleton:
         self.quantized: dict[str, Quantized] = {}  # by the name of the weight that each stands for
         self.heads = self._heads()
         self.embeddings = self._embeddings()
+        self.inherited = self._inherited()
         if not blueprint.full:
             self._swap_projections()
         if blueprint.trainable:
@@ -137,12 +171,33 @@ class Skeleton:
         ends = self.model.get_input_embeddings(), self.model.get_output_embeddings()
         return {name: module for name, module in self.model.named_modules() if any(module is end for end in ends)}
 
+    def _inherited(self) -> list[str]:
+        """The weights that the earlier adapter changes. It is refused if it holds one that has no place here."""
+        earlier = self.blueprint.earlier
+        if not earlier:
+            return []
+        tensors, modules = self.model.state_dict(), dict(self.model.named_modules())
+        for name in earlier.ranks():
+            module = modules.get(name)
+            if not (name.startswith(f"{self.prefix}.") and _is_projection(name, module)):
+                raise earlier.refusal(f"adapts {name}, a module that is not a projection in the model's layers")
+            shape = tensors[f"{name}.weight"].shape[:: 1 if isinstance(module, nn.Linear) else -1]
+            if earlier.shape(name) != shape:
+                raise earlier.refusal(f"was made for a {name} of the shape {earlier.shape(name)}, not {tuple(shape)}")
+        for name in sorted(earlier.changed()):
+            top = name.partition(".")[0]
+            of_another_task = top not in modules and top in _HEADS
+            if name not in tensors and not of_another_task:
+                raise earlier.refusal(f"holds {name}, a weight that the model does not have")
+        return sorted(earlier.changed() & tensors.keys())
+
     def _swap_projections(self) -> None:
         kind, earlier = self.blueprint.kind, self.blueprint.earlier
         left_dense = self.blueprint.stored_quantization.get("llm_int8_skip_modules") or ()
         for name, module in list(self.layers.named_modules(prefix=self.prefix)):
-            if isinstance(module, families.LINEARS) and not name.endswith(".router"):
+            if _is_projection(name, module):
                 dense = any(f".{part}." in f".{name}." for part in left_dense)
+                dense |= f"{name}.weight" in self.inherited
                 dense |= kind == "fp8" and any(side % fp8.MULTIPLE for side in module.weight.shape)
                 self.projections[name] = projection = Projection(module, None if dense else kind).eval()
                 self.model.set_submodule(name, projection)
@@ -151,11 +206,10 @@ class Skeleton:
         if kind and not self.blueprint.stored_quantization:
             paths = {module: name for name, module in self.model.named_modules()}
             for module, name in families.expert_stacks(self.layers):
-                self.quantized[f"{paths[module]}.{name}"] = quantize_experts(module, name, kind)
+                if f"{paths[module]}.{name}" not in self.inherited:
+                    self.quantized[f"{paths[module]}.{name}"] = quantize_experts(module, name, kind)
         if earlier:
             for name, rank in earlier.ranks().items():
-                if name not in self.projections:
-                    raise InputError(f"{earlier.folder} adapts {name}, which is not a projection inside a layer.")
                 self.projections[name].add_earlier(rank)
 
     def _add_adapters(self) -> None:

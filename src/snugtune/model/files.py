@@ -27,6 +27,7 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 class TensorFiles:
     def __init__(self, paths: Sequence[Path]) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.sizes: dict[str, int] = {}  # in bytes
         self._places: dict[str, tuple[Path, int, str]] = {}  # the file, the first byte, and the dtype's code
         for path in paths:
             try:
@@ -38,6 +39,7 @@ class TensorFiles:
             self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}  # the last file's
             for key, entry in sorted(header.items()):
                 self.shapes[key] = tuple(entry["shape"])
+                self.sizes[key] = entry["data_offsets"][1] - entry["data_offsets"][0]
                 self._places[key] = path, start + entry["data_offsets"][0], entry["dtype"]
 
     def read(self, key: str, rows: slice | None = None) -> Tensor:
@@ -64,8 +66,28 @@ class TensorFiles:
         for rows in row_slices(shape):
             yield self.read(key, rows if shape else None)
 
+    def sample(self, key: str, blocks: int, size: int) -> Iterator[bytes]:
+        """Its dtype, then `blocks` runs of `size` bytes from its start to its end, or all of it if that is less."""
+        path, start, code = self._places[key]
+        total = self.sizes[key]
+        whole = total <= blocks * size
+        yield code.encode()
+        with path.open("rb", buffering=0) as file:
+            for at in range(0, total, size) if whole else (n * (total - size) // (blocks - 1) for n in range(blocks)):
+                file.seek(start + at)
+                yield file.read(min(size, total - at))
+
     def fill(self, target: Tensor, key: str) -> None:
         fill(target, self.slices(key))
+
+
+def stamp(path: Path) -> tuple[int, ...]:
+    """A key for what this process remembers of a file. It changes whenever the file may have."""
+    try:
+        stat = path.stat()
+    except OSError as error:
+        raise _damaged(path, error) from None
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def _damaged(path: Path, cause: object) -> InputError:

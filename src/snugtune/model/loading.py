@@ -42,12 +42,31 @@ class Origin:
         names: dict[int, list[str]] = {}
         for name, tensor in self.stock.state_dict(keep_vars=True).items():
             names.setdefault(id(tensor), []).append(name)
-        return {name: tied for tied in names.values() for name in tied}
+        return {name: tied for tied in (*names.values(), self.blueprint.untied) for name in tied}
 
     def _find(self, name: str) -> tuple[tuple[int, ...], Iterator[Tensor]] | None:
-        for alias in self._aliases[name]:
-            if self.earlier and (key := self.earlier.whole_key(alias)):
-                return self.earlier.files.shapes[key], self.earlier.files.slices(key)
+        """The weight with all that the earlier adapter does to it, except for LoRA inside the layers."""
+        found, earlier = self._stored(name), self.earlier
+        folded = self.folded(name)
+        if not (found and earlier and folded):
+            return found
+        if earlier.shape(folded) != found[0]:
+            raise earlier.refusal(f"was made for a {folded} of the shape {earlier.shape(folded)}, not {found[0]}")
+        return found[0], _with_lora(found[1], earlier, folded)
+
+    def _sharing(self, name: str) -> list[str]:
+        return [name] if name in self.blueprint.untied else self._aliases[name]
+
+    def folded(self, name: str) -> str | None:
+        """The module outside the layers whose LoRA belongs in this weight."""
+        found = (alias for alias in self._sharing(name) if self.earlier and self.earlier.folds(alias))
+        return next(found, "").removesuffix(".weight") or None
+
+    def _stored(self, name: str) -> tuple[tuple[int, ...], Iterator[Tensor]] | None:
+        if earlier := self.earlier:
+            keys = *map(earlier.copies.get, self._sharing(name)), *map(earlier.overwritten.get, self._aliases[name])
+            if key := next(filter(None, keys), None):
+                return earlier.files.shapes[key], earlier.files.slices(key)
         for alias in self._aliases[name]:
             if alias in self.weights:
                 return self.weights.shape(alias), self.weights.slices(alias)
@@ -66,7 +85,8 @@ class Origin:
             return slices
         if wanted[0] == self.stock.config.get_text_config().vocab_size > shape[0] and shape[1:] == wanted[1:]:
             return _grown(slices, wanted[0] - shape[0])
-        raise InputError(f"{self.blueprint.source.base}: {name} is {shape}, but its config calls for {tuple(wanted)}.")
+        owner = self.earlier.folder if self.earlier and self.earlier.whole_key(name) else self.blueprint.source.base
+        raise InputError(f"{owner}: {name} is {shape}, but the model's config calls for {tuple(wanted)}.")
 
     def fill_quantized(self, name: str, target: Quantized) -> None:
         if self.weights.is_quantized(name):
@@ -88,6 +108,9 @@ class Origin:
         """A weight with the earlier adapter added, over the base as that adapter saw it (`quantized`, if it was)."""
         module = name.removesuffix(".weight")
         adapted = self.earlier is not None and self.earlier.adapts(module)
+        if self.folded(name):  # Plain rounding would lose most of the LoRA in it.
+            generator = Device("cpu").generator(crc32(name.encode()))
+            return (round_stochastically(part.contiguous(), dtype, generator) for part in self.slices(name))
         if not adapted and quantized is None:
             return (part.to(dtype) for part in self.slices(name))
         return self._merge(name, dtype, quantized, self.earlier if adapted else None)
@@ -111,6 +134,14 @@ class Origin:
                 part = round_stochastically(exact, dtype, generator)
             done += len(part)
             yield (part.T if transposed else part).to(dtype)
+
+
+def _with_lora(slices: Iterator[Tensor], adapter: Adapter, module: str) -> Iterator[Tensor]:
+    a, b, scale = adapter.factors(module)
+    done = 0
+    for part in slices:
+        yield torch.addmm(part.float(), b[done : done + len(part)], a, alpha=scale)
+        done += len(part)
 
 
 def _grown(slices: Iterator[Tensor], extra: int) -> Iterator[Tensor]:
@@ -142,7 +173,7 @@ def load(network: Network, plan: Plan) -> None:
         elif optional or not isinstance(tensor, nn.Parameter):
             if origin.has(name) and not (optional and _other_classes(blueprint, name)):
                 fill(tensor, origin.slices(name))
-        elif blueprint.full:
+        elif blueprint.full or origin.folded(name):
             fill(tensor, origin.merged(name, tensor.dtype, as_adapted.get(name)))
         else:
             fill(tensor, origin.slices(name))

@@ -12,6 +12,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 
 from snugtune.model.adapter import PREFIX, A, B
+from snugtune.model.blueprint import Skeleton
 from snugtune.model.files import write_tensors
 from snugtune.model.network import VALUE_HEAD, Network
 from snugtune.model.projection import Projection
@@ -22,8 +23,10 @@ from snugtune.spec.sizes import GiB
 SHARD = 4 * GiB
 
 
-def save_model(network: Network, tokenizer: Any, record: dict[str, Any], folder: Path) -> None:
-    """`record` says how rows became tokens, and whatever else using the model needs."""
+def save_model(
+    network: Network, tokenizer: Any, record: dict[str, Any], folder: Path, origin: Path | None = None
+) -> None:
+    """`record` holds what using the model needs. `origin` is where the run keeps another run's model to start from."""
     blueprint = network.blueprint
     network.device.release()
     tensors = network.model.state_dict(keep_vars=True)
@@ -34,8 +37,8 @@ def save_model(network: Network, tokenizer: Any, record: dict[str, Any], folder:
         if blueprint.full:
             write_model(network.model, lambda name: [whole(tensors[name]).detach()], folder)
         else:
-            base = None if blueprint.earlier else record.get("origin")
-            _write_adapter(network, whole, base or blueprint.source.base, folder)
+            kept = origin if blueprint.source.may_change and not blueprint.earlier else None
+            _write_adapter(network, whole, str(kept.absolute()) if kept else blueprint.source.base, folder)
     if blueprint.full or blueprint.classifier:  # PEFT's format has no place for the labels
         write_config(network.model, tokenizer, record["end_tokens"], folder)
     if network.value_head is not None:
@@ -111,7 +114,7 @@ def write_model(model: Any, slices: Callable[[str], Iterable[Tensor]], folder: P
 
 def _write_adapter(network: Network, gathered: Callable[[Tensor], Tensor], base: str, folder: Path) -> None:
     blueprint, skeleton = network.blueprint, network.skeleton
-    job, earlier = blueprint.job, blueprint.earlier
+    job, repo = blueprint.job, blueprint.source.repo
     adapted = {name: p for name, p in skeleton.projections.items() if p.lora_a is not None or p.earlier_a is not None}
     rank = job.lora_rank + max(0 if p.earlier_a is None else len(p.earlier_a) for p in adapted.values())
     scale = (job.lora_alpha or job.lora_rank) / job.lora_rank
@@ -119,32 +122,58 @@ def _write_adapter(network: Network, gathered: Callable[[Tensor], Tensor], base:
     for name, projection in adapted.items():
         layout[PREFIX + name + A] = torch.empty(rank, projection.in_features, device="meta")
         layout[PREFIX + name + B] = torch.empty(projection.out_features, rank, device="meta")
-    whole = skeleton.whole_modules()
-    if earlier and any(earlier.whole_key(f"{name}.weight") for name in skeleton.embeddings):
-        whole |= skeleton.embeddings
-    weights = {
-        f"{PREFIX}{name}.{part}": weight for name, module in whole.items() for part, weight in module.named_parameters()
-    }
+    whole, loose = _kept_whole(skeleton)
+    tensors = network.model.state_dict(keep_vars=True)
+    weights = {PREFIX + name: tensors[name] for name in tensors if _within(name, whole)}
+    for name in loose:
+        module, _, part = name.rpartition(".")
+        weights[f"{PREFIX}{module}{'.base_layer' * (module in adapted)}.{part}"] = tensors[name]
     factors = (factor for p in adapted.values() for factor in _joined(p, job.lora_rank, rank, scale))
     write_tensors(folder / ADAPTER_WEIGHTS, layout | weights, chain(factors, map(gathered, weights.values())))
 
-    # Short names, as people write them, unless they would also match modules that have no adapter.
-    short = {name.rpartition(".")[2] for name in adapted}
-    matched = {name for name, _ in network.model.named_modules() if name.rpartition(".")[2] in short}
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if blueprint.classifier else "CAUSAL_LM",
         "base_model_name_or_path": base,
+        "revision": repo.commit if repo else None,
         "r": rank,
         "lora_alpha": scale * rank,
         "lora_dropout": job.lora_dropout,
-        "bias": "none",
+        "bias": "all" if any(name.endswith(".bias") for name in loose) else "none",
         "fan_in_fan_out": any(projection.transposed for projection in adapted.values()),
         "inference_mode": True,
-        "target_modules": sorted(short) if matched == set(adapted) else list(adapted),
-        "modules_to_save": [name.rpartition(".")[2] for name in whole] or None,
+        "target_modules": _shortened(list(adapted), network.model),
+        "modules_to_save": _shortened(whole, network.model) or None,
     }
     write_json(folder / ADAPTER_CONFIG, config)
+
+
+def _kept_whole(skeleton: Skeleton) -> tuple[list[str], list[str]]:
+    """The modules that an adapter saves whole, and the single weights of other modules that it must carry too."""
+    whole = list(skeleton.whole_modules())
+    if any(f"{name}.weight" in skeleton.inherited for name in skeleton.embeddings):
+        whole += [name for name in skeleton.embeddings if name not in whole]
+    loose = []
+    for name in skeleton.inherited:
+        owner, _, part = name.rpartition(".")
+        # PEFT puts no LoRA on or within a saved module.
+        alone = owner not in skeleton.projections and not any(skeleton.model.get_submodule(owner).children())
+        if alone and part == "weight" and not _within(name, whole):
+            whole.append(owner)
+        else:
+            loose.append(name)
+    return whole, [name for name in loose if not _within(name, whole)]
+
+
+def _within(name: str, modules: list[str]) -> bool:
+    return name.startswith(tuple(f"{module}." for module in modules))
+
+
+def _shortened(names: list[str], model: Any) -> list[str]:
+    """Short names, as people write them, unless they would also match other modules."""
+    short = {name.rpartition(".")[2] for name in names}
+    matched = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in short}
+    return sorted(short) if matched == set(names) else names
 
 
 def _joined(projection: Projection, trained: int, rank: int, scale: float) -> tuple[Tensor, Tensor]:

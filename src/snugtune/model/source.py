@@ -1,23 +1,27 @@
 """Where a model comes from: the hub, a folder, or an earlier run. Nothing here reads weights or runs remote code."""
 
 import json
-from collections.abc import Iterator
+import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors as hub_errors
-from huggingface_hub import hf_hub_download, list_repo_files
-
+from snugtune.model import fingerprint
+from snugtune.model.hub import Folder, Repo
 from snugtune.spec.errors import InputError, first_line
 
 RECORD = "snugtune.json"  # beside saved weights: how they were trained, and so how to use them
 FORMAT_VERSION = 1
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+CONFIG, ORIGIN = "config.json", "origin"
+_PICKLED = (
+    "Only safetensors weights are read, since a pickled .bin file can run code; save_pretrained converts one that you "
+    "trust."
+)
+
+Identity = dict[str, str]  # fingerprints by what they are of, and the hub's commit as "revision"; never a path
 
 
 @dataclass(frozen=True)
@@ -27,66 +31,173 @@ class Source:
     adapter: Path | None = None  # a LoRA adapter that lies on top of them
     record: dict[str, Any] = field(default_factory=dict)
     overflowed: bool = False  # whether it has been seen to overflow float16
+    repo: Repo | None = None  # the base, if it is on the hub
+    revision: str | None = None  # the commit of what was named, base or adapter, if that is on the hub
+    trained_on: Identity = field(default_factory=dict)  # the base that the adapter needs, where that is known
 
     @property
     def folder(self) -> Path:
         """Of a model that snugtune saved."""
         return self.adapter or Path(self.base)
 
+    @property
+    def may_change(self) -> bool:
+        """Whether it is another run's model, which that run may extend, prune or delete."""
+        return bool(self.record) and not self.revision
+
+    @property
+    def _files(self) -> Folder | Repo:
+        return self.repo or Folder(self.base)
+
+    def file(self, name: str) -> Path | None:
+        """One of the base's files, downloaded if need be, or None if it has no such file."""
+        return self._files.file(name)
+
+    def file_names(self) -> list[str]:
+        """All of the base's files, by their paths within it."""
+        return self._files.names()
+
+    def tokenizer_folder(self) -> Path:
+        own = self.adapter and (self.adapter / "tokenizer_config.json").exists()
+        return self.folder if own else self._files.on_disk()
+
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        name = self.adapter if self.adapter and (self.adapter / "tokenizer_config.json").exists() else self.base
+        folder = self.tokenizer_folder()
+        name = folder if folder == self.adapter else self.base
         try:
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except (OSError, ValueError, TypeError) as error:
             raise InputError(f"{name}: its tokenizer cannot be loaded. {first_line(error)}") from None
         # Given only a config, transformers makes up a tokenizer that knows nothing but its special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 2:
             raise InputError(f"{name} has no tokenizer files. Put tokenizer.json beside its config.json.")
+        if not tokenizer.chat_template and (folder / "chat_template.json").is_file():  # only processors read this file
+            tokenizer.chat_template = read_json(folder / "chat_template.json").get("chat_template")
         return tokenizer
 
-    def file(self, name: str) -> Path | None:
-        """One of the base's files, downloaded if need be, or None if it has no such file."""
-        return _file(self.base, name)
-
-    def file_names(self) -> list[str]:
-        """All of the base's files, by their paths within it, but for those in hidden folders."""
-        if Path(self.base).exists():
-            root = Path(self.base)
-            names = [path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()]
-        else:
-            with _hub(self.base):
-                names = list_repo_files(self.base)
-        return sorted(name for name in names if not any(part.startswith(".") for part in name.split("/")[:-1]))
-
     def weight_files(self) -> list[Path]:
-        """Downloads them if need be."""
-        index = _file(self.base, WEIGHTS_INDEX)
-        names = sorted(set(read_json(index)["weight_map"].values())) if index else [WEIGHTS]
+        """Downloads them if need be. Every load comes through here, so none reads a base that has changed."""
+        self.check_base()
+        return self._weight_files()
+
+    def _weight_files(self) -> list[Path]:
+        files = self._files
+        files.on_disk()
+        index = None if files.file(WEIGHTS) else files.file(WEIGHTS_INDEX)  # transformers prefers the single file too
+        names = sorted(set(read_json(index).get("weight_map", {}).values())) if index else [WEIGHTS]
         with ThreadPoolExecutor(4) as pool:
-            paths = list(pool.map(partial(_file, self.base), names))
+            paths = list(pool.map(files.fetch, names))
         if None in paths:
-            raise InputError(
-                f"{self.base} has no {names[paths.index(None)]}. Only safetensors weights are read, since a pickled "
-                ".bin file can run code; transformers' save_pretrained converts one that you trust."
-            )
+            advice = "Its index names that file, so download or copy the model again." if index else _PICKLED
+            raise InputError(f"{self.base} has no {names[paths.index(None)]}. {advice}")
         return [path for path in paths if path]
 
+    def base_identity(self) -> Identity:
+        return ({"revision": self.repo.commit} if self.repo else {}) | {
+            "weights": fingerprint.of_weights(self._weight_files()),
+            CONFIG: fingerprint.of_config(read_json(self._files.on_disk() / CONFIG)),
+        }
 
-def open_source(name: str) -> Source:
-    folder = saved_model(Path(name))
-    record = read_record(folder)
-    if not (folder / ADAPTER_CONFIG).is_file():
-        base = str(folder.absolute()) if folder.is_dir() else name
-        return Source(base, read_config(base), None, record, record.get("overflowed", False))
-    base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path", "")
-    if not base:
+    def identity(self) -> Identity:
+        """Of the base together with the adapter."""
+        if not self.adapter:
+            return self.base_identity()
+        return self.base_identity() | {
+            "adapter weights": fingerprint.of_weights([self.adapter / ADAPTER_WEIGHTS]),
+            ADAPTER_CONFIG: fingerprint.of_config(read_json(self.adapter / ADAPTER_CONFIG)),
+        }
+
+    def check_base(self) -> None:
+        if self.trained_on and (changed := differences(self.trained_on, self.base_identity())):
+            raise InputError(
+                f"{self.adapter} was trained on {self.base}, which has changed since ({changed}).\n"
+                f"Put that model back. If it has moved, give its new place as base_model_name_or_path in "
+                f"{self.folder / ADAPTER_CONFIG}."
+            )
+
+
+def differences(before: Identity, now: Identity, ignored: tuple[str, ...] = ()) -> str:
+    """What is no longer as it was, in words, or nothing. The same files are the same model, wherever they came from."""
+    parts = sorted(part for part in {*before, *now} - {"revision", *ignored} if before.get(part) != now.get(part))
+    return ", ".join(f"other {part}" for part in parts)
+
+
+def open_source(
+    name: str, revision: str | None = None, base: str | None = None, base_revision: str | None = None
+) -> Source:
+    """`revision` is that of `name` on the hub. The others override what an adapter says of its base."""
+    if Path(name).exists():
+        if revision:
+            raise InputError(f"{name} is a folder, and only a model on the hub has revisions. Leave out --revision.")
+        folder = saved_model(Path(name))
+        if (folder / ADAPTER_CONFIG).is_file():
+            return _open_adapter(folder, None, base, base_revision)
+        record, path = read_record(folder), str(folder.absolute())
+        return Source(path, read_config(path), None, record, record.get("overflowed", False))
+    repo = Repo.at(name, revision, (CONFIG, ADAPTER_CONFIG))
+    if not repo.file(ADAPTER_CONFIG):
+        return Source(name, read_config(name, repo), repo=repo, revision=repo.commit)
+    repo.fetch(ADAPTER_WEIGHTS)
+    return _open_adapter(repo.on_disk(), repo, base, base_revision)
+
+
+def _open_adapter(folder: Path, repo: Repo | None, base: str | None, base_revision: str | None) -> Source:
+    record, fields = read_record(folder), read_json(folder / ADAPTER_CONFIG)
+    shown, named = repo.name if repo else folder, base or fields.get("base_model_name_or_path")
+    if not named or not isinstance(named, str):
         raise InputError(f"{folder / ADAPTER_CONFIG} does not name its base model. Set base_model_name_or_path.")
-    try:
-        return Source(base, read_config(base), folder, record, record.get("overflowed", False))
-    except InputError as error:
-        raise InputError(f"{folder} is an adapter for {base}, which cannot be read.\n{error}") from None
+    if not (folder / ADAPTER_WEIGHTS).is_file():
+        raise InputError(f"{shown} has no {ADAPTER_WEIGHTS}. {_PICKLED}")
+    trained_on = record.get("models", {}).get("base", {})
+    revision = base_revision or fields.get("revision") or trained_on.get("revision")
+
+    def on(base: str) -> Source:
+        try:
+            files = _files_at(base, revision)
+            on_hub = files if isinstance(files, Repo) else None
+            if files.file(ADAPTER_CONFIG):
+                raise InputError("That is an adapter too. Merge it into its own base first.")
+            config = read_config(files.name, on_hub)
+        except InputError as error:
+            raise InputError(f"{shown} is an adapter for {base}, which cannot be read.\n{error}") from None
+        overflowed, commit = record.get("overflowed", False), repo.commit if repo else None
+        source = Source(files.name, config, folder, record, overflowed, on_hub, commit, trained_on)
+        if not on_hub:  # A hub model is checked once its weights are fetched.
+            source.check_base()
+        return source
+
+    if moved := _moved_along(folder, record, named):
+        try:
+            return on(str(moved))
+        except InputError:
+            if not Path(named).exists():
+                raise
+    return on(named)
+
+
+def _files_at(name: str, revision: str | None) -> Folder | Repo:
+    return Folder(str(Path(name).absolute())) if Path(name).exists() else Repo.at(name, revision, (CONFIG,))
+
+
+def run_of(model: Path) -> Path | None:
+    """The run whose final model or checkpoint this folder is, going by where it lies."""
+    model = model.resolve()
+    if model.name != "model":
+        return None
+    return model.parents[2] if model.parent.parent.name == "checkpoints" else model.parent
+
+
+def _moved_along(folder: Path, record: dict[str, Any], base: str) -> Path | None:
+    """Where the base lies if it was copied or moved with the run, as `origin/` always is."""
+    run, before = run_of(folder), record.get("job", {}).get("out")
+    if not (run and before and Path(base).is_absolute()):
+        return None
+    within = os.path.relpath(base, before)
+    place = Path(os.path.normpath(run / within))
+    # Without a fingerprint, only the run's own copy can be trusted to be the same model.
+    return place if place.is_dir() and (within == ORIGIN or "models" in record) else None
 
 
 def saved_model(folder: Path) -> Path:
@@ -108,10 +219,10 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
-def read_config(name: str) -> Any:
+def read_config(name: str, repo: Repo | None = None) -> Any:
     from transformers import CONFIG_MAPPING
 
-    path = _file(name, "config.json")
+    path = (repo or _files_at(name, None)).fetch(CONFIG)
     if path is None:
         raise InputError(f"{name} has no config.json, so it is not a transformers model or a snugtune run.")
     fields = read_json(path)
@@ -134,40 +245,3 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise InputError(f"{path} should hold a JSON object.")
     return fields
-
-
-def _file(name: str, filename: str) -> Path | None:
-    if Path(name).exists():
-        return Path(name, filename) if Path(name, filename).is_file() else None
-    with _hub(name):
-        try:
-            return Path(hf_hub_download(name, filename))
-        except hub_errors.LocalEntryNotFoundError:
-            if filename != WEIGHTS_INDEX:  # offline, a model without one looks the same
-                raise
-        except hub_errors.EntryNotFoundError:
-            pass
-    return None
-
-
-@contextmanager
-def _hub(name: str) -> Iterator[None]:
-    try:
-        yield
-    except hub_errors.GatedRepoError:
-        raise InputError(
-            f"{name} is a gated model. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
-        ) from None
-    except hub_errors.HFValidationError:
-        raise InputError(f'There is no folder "{name}", and it is not a hub id such as "Qwen/Qwen3-0.6B".') from None
-    except hub_errors.RepositoryNotFoundError:
-        raise InputError(
-            f'There is no model "{name}" on the hub, and no such folder. Check the spelling; if it is private, '
-            "run `hf auth login`."
-        ) from None
-    except (hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError) as error:
-        cause = first_line(error.__cause__ or error)
-        raise InputError(
-            f'The model "{name}" is not a folder, and the hub did not supply it ({cause}).\n'
-            "Check the spelling and the connection; if it is gated or private, run `hf auth login`."
-        ) from None

@@ -77,6 +77,7 @@ class Job(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     model: Text = Field(description="hub id, folder, or an earlier run's folder")
+    revision: Text | None = _field(None, "branch, tag or commit of a model on the hub; the run records the commit")
     data: Source = _field(None, "file, folder or hub data set to train on")
     eval_data: Source = _field(None, "rows to evaluate on")
     eval_fraction: float | None = _field(
@@ -165,7 +166,10 @@ class Job(BaseModel):
     @classmethod
     def read(cls, path: str | os.PathLike[str] | None = None, /, **fields: Any) -> "Job":
         """The job in the YAML file at `path`, if any, with `fields` laid over it."""
-        fields = (_read_yaml(Path(path)) if path is not None else {}) | fields
+        saved = _read_yaml(Path(path)) if path is not None else {}
+        if fields.get("model") not in (None, saved.get("model")):
+            saved.pop("revision", None)  # It belongs to the model that is being replaced.
+        fields = saved | fields
         for name in fields:
             if name not in cls.model_fields:
                 raise InputError(unknown_option(name))

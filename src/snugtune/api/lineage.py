@@ -1,0 +1,94 @@
+"""The models that a run rests on: noted when it starts, and found again or refused whenever it is taken up."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from snugtune.model import fingerprint
+from snugtune.model.source import (
+    ADAPTER_CONFIG,
+    ORIGIN,
+    Identity,
+    Source,
+    differences,
+    open_source,
+    read_record,
+    run_of,
+    saved_model,
+)
+from snugtune.rollout.judge import RewardRun
+from snugtune.rollout.rewards import names_a_run
+from snugtune.spec.errors import InputError
+from snugtune.spec.job import Job
+
+_TOKENIZER = "tokenizer files"
+
+
+def lineage(job: Job, source: Source) -> dict[str, Any]:
+    """For the run's record. It names no path, so an export can carry it."""
+    models = {"base": source.base_identity(), "start": _start_identity(source), "reward": _reward_identity(job)}
+    return {"origin": source.may_change, "models": models}
+
+
+def _start_identity(source: Source) -> Identity:
+    return source.identity() | {_TOKENIZER: fingerprint.of_tokenizer(source.tokenizer_folder())}
+
+
+def _reward_identity(job: Job) -> Identity:
+    if not names_a_run(job.reward):
+        return {}
+    return RewardRun.open(job.reward, torch.float32).blueprint.source.identity()
+
+
+def started_from(saved: Path, record: dict[str, Any], same_tokenizer: bool = False) -> Source:
+    """The model that the run which wrote the folder `saved` started from, exactly as it was then."""
+    job, run, before = record["job"], run_of(saved), record.get("models", {}).get("start", {})
+    name, revision, base = job["model"], job.get("revision"), None
+    if record.get("origin") and run and (run / ORIGIN).is_dir():
+        name = str(run / ORIGIN)
+    elif record.get("origin") and not before:  # An older record gives the path, and no fingerprint.
+        name = record["origin"]
+    if before and (saved / ADAPTER_CONFIG).is_file():  # The run's own adapter knows where the base lies now.
+        trained = open_source(str(saved))
+        base = trained.base
+        if ADAPTER_CONFIG not in before:
+            name, revision = base, trained.repo.commit if trained.repo else None
+    try:
+        source = open_source(name, revision, base, before.get("revision"))
+    except InputError as error:
+        raise InputError(f"The run started from {name}, which cannot be read.\n{error}") from None
+    now = _start_identity(source) if before else {}
+    if changed := differences(before, now, ignored=() if same_tokenizer else (_TOKENIZER,)):
+        raise InputError(
+            f"The run started from {name}, which has changed since ({changed}). Put back the model that was there."
+        )
+    return source
+
+
+def check_reward(job: Job, record: dict[str, Any]) -> None:
+    """Refuse a reward run that has changed under the name that `record` knows it by."""
+    before = record.get("models", {}).get("reward")
+    same_name = before and job.record()["reward"] == record["job"]["reward"]
+    if same_name and (changed := differences(before, _reward_identity(job))):
+        raise InputError(
+            f"The run's reward was {job.reward}, which has changed since ({changed}). Put back the run that was there."
+        )
+
+
+def resumed_source(job: Job) -> Source | None:
+    """If `job` takes up the run in its `out`, the model that this run started from."""
+    if job.overwrite or not job.out or not any(Path(job.out).glob("checkpoints/step-*")):
+        return None
+    saved = saved_model(Path(job.out))
+    record = read_record(saved)
+    before = record.get("job", {})
+    # A folder that is gone was recorded by its absolute path.
+    same = before.get("model") in (job.model, str(Path(job.model).absolute()))
+    if not same or job.revision not in (None, before.get("revision")):
+        return None
+    try:
+        check_reward(job, record)
+        return started_from(saved, record, same_tokenizer=True)
+    except InputError as error:
+        raise InputError(f"{job.out} cannot be resumed. {error}\nOr give another --out to start afresh.") from None

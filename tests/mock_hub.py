@@ -1,0 +1,103 @@
+"""A stand-in for the hub on loopback, which the real client talks to. It can push, fail and cut downloads."""
+
+import hashlib
+import json
+import re
+import threading
+from collections import defaultdict
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+
+from huggingface_hub import HfApi, constants, file_download
+from huggingface_hub.utils import _http
+
+from snugtune.model import hub
+
+LISTING = "the listing"
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.revisions = defaultdict(dict)  # by repo and by revision: its commit, and its files
+        self.faults = {}  # by file: an iterator of statuses, "cut" or "drop", one for each request
+        self.gated, self.requests = set(), []
+
+    def push(self, repo, folder, tag="main"):
+        files = {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
+        commit = hashlib.sha1(repr(files).encode()).hexdigest()
+        self.revisions[repo] |= dict.fromkeys(("main", tag, commit), (commit, files))
+        return commit
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        found = re.fullmatch(r"(?:/api/models)?/(\w+/\w+)/(?:resolve|revision)/(\w+)/?([^?]*).*", self.path)
+        if not found:
+            return self.answer(404)
+        repo, revision, name = found.groups()
+        self.server.requests.append(name or LISTING)
+        fault = next(self.server.faults.get(name or LISTING, iter(())), None)
+        if fault == "drop":
+            return None
+        if isinstance(fault, int):
+            return self.answer(fault)
+        for code, status, applies in (
+            ("GatedRepo", 403, repo in self.server.gated),
+            ("RepoNotFound", 404, repo not in self.server.revisions),
+            ("RevisionNotFound", 404, revision not in self.server.revisions.get(repo, ())),
+        ):
+            if applies:
+                return self.answer(status, {"X-Error-Code": code})
+        commit, files = self.server.revisions[repo][revision]
+        if not name:
+            info = {"id": repo, "sha": commit, "siblings": [{"rfilename": file} for file in files]}
+            return self.answer(200, body=json.dumps(info).encode())
+        if name not in files:
+            return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(files[name]).hexdigest()}"'}
+        return self.answer(200, headers, files[name], cut=fault == "cut")
+
+    do_HEAD = do_GET
+
+    def answer(self, status, headers=None, body=b"", cut=False):
+        self.send_response(status)
+        for name, value in ((headers or {}) | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[: len(body) // 2] if cut else body)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def serving(monkeypatch, cache):
+    """Point the hub's client at a new mock and an empty cache, with no token and no waiting between retries."""
+    with Hub() as server:
+        address = f"http://127.0.0.1:{server.server_port}"
+        settings = {
+            "ENDPOINT": address,
+            "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(cache / "hub"),
+            "HF_ASSETS_CACHE": str(cache / "assets"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", cache / "assets", raising=False)
+        monkeypatch.setattr(hub, "model_info", HfApi(endpoint=address).model_info)
+        for module in (hub, file_download, _http):
+            monkeypatch.setattr(module, "time", SimpleNamespace(**vars(module.time) | {"sleep": lambda _: None}))
+        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+        thread.start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+            thread.join()
