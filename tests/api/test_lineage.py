@@ -144,3 +144,11 @@ def test_a_large_models_fingerprint_samples_every_tensor_and_ignores_dates_and_s
 
     assert of(tensors) == of(*({name: tensor} for name, tensor in tensors.items()))
     assert len({of(tensors), *(of(tensors | {name: tensors[name] * 1.001}) for name in tensors)}) == 5
+
+
+@pytest.mark.parametrize(
+    ("mebibytes", "expected"), [(1, "5459891c97435388ea3894c11b13f41a"), (65, "edb4e2edf17d808cf666eee84320dd7f")]
+)
+def test_fingerprints_stay_as_saved_runs_hold_them(mebibytes, expected, tmp_path):
+    save_file({"weight": torch.arange(mebibytes * 2**18, dtype=torch.int32)}, tmp_path / "weights")
+    assert fingerprint.of_weights([tmp_path / "weights"]) == expected

@@ -80,7 +80,10 @@ def resumed_source(job: Job) -> Source | None:
     """If `job` takes up the run in its `out`, the model that this run started from."""
     if job.overwrite or not job.out or not any(Path(job.out).glob("checkpoints/step-*")):
         return None
-    saved = saved_model(Path(job.out))
+    try:
+        saved = saved_model(Path(job.out))
+    except InputError:
+        return None  # There is nothing to go on from, which the run's folder will explain.
     record = read_record(saved)
     before = record.get("job", {})
     # A folder that is gone was recorded by its absolute path.
