@@ -26,17 +26,14 @@ _LARGE_TABLE = 2**16  # rows; some families have a second table of tokens beside
 
 def streamed_run(blueprint: Blueprint) -> "Streamed":
     """A run as it was trained, with its adapter kept apart from the weights."""
-    cpu, adapter = Device("cpu"), blueprint.earlier
-    origin, quantized = Origin(blueprint, cpu), quantized_weights(blueprint)
-    base = Origin(replace(blueprint, source=replace(blueprint.source, adapter=None)), cpu) if adapter else origin
+    origin, quantized = Origin(blueprint, Device("cpu")), quantized_weights(blueprint)
     with torch.device("meta"):
         model = replace(blueprint, dtype=torch.float32).stock()
 
     def slices(name: str) -> Iterator[Tensor]:
-        adapted = adapter and adapter.adapts(name.removesuffix(".weight"))
-        return (base if adapted else origin).merged(name, torch.float32, quantized.get(name))
+        return origin.unmerged(name, torch.float32, quantized.get(name))
 
-    return Streamed(model, slices, origin.has, adapter)
+    return Streamed(model, slices, origin.has, blueprint.earlier)
 
 
 def streamed_folder(folder: Path, classifier: bool) -> "Streamed":
