@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from copy import deepcopy
 
 import pytest
 import runs
 import tiny
 import torch
 import transformers
+from model import test_adapters as adapters
 from safetensors.torch import load_file, save_file
 
 import snugtune
@@ -154,6 +156,33 @@ def test_keys_without_a_prefix_get_one_only_beside_a_new_head(tmp_path, task):
     assert set(load_file(tmp_path / "out/model.safetensors")) == (
         set(bare) if task == "sft" else {*whole, "score.weight"}
     )
+
+
+_SAMPLED = ("patterns", "LoRA on tied, scaled embeddings", "one tied end saved")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=() if kind in _SAMPLED else pytest.mark.exhaustive) for kind in adapters.HONOURED]
+)
+def test_a_run_from_any_kind_of_adapter_exports_pefts_logits(kind, tiny_model, tmp_path):
+    family, fields = deepcopy(adapters.HONOURED[kind])
+    base, vocabulary = tiny_model(family), fields.pop("vocabulary", None)
+    folder = adapters.written(adapters.base_of(base, vocabulary), tmp_path / "theirs", **fields)
+    runs.train(folder, tmp_path, eval_fraction=0, max_steps=1, learning_rate=0).export(tmp_path / "out")
+    found = adapters.base_of(tmp_path / "out")(input_ids=adapters.TOKENS).logits[0]
+    assert tiny.distance(found, adapters.peft_logits(adapters.base_of(base, vocabulary), folder)) < 1e-5
+
+
+@pytest.mark.exhaustive
+def test_a_base_stored_in_4_bits_is_exported_whole(base, tmp_path):
+    bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, device_map="cpu", quantization_config=bits)
+    model.save_pretrained(tmp_path / "q")
+    tiny.tokenizer().save_pretrained(tmp_path / "q")
+    runs.train(tmp_path / "q", tmp_path, eval_fraction=0, max_steps=1).export(tmp_path / "out")
+    assert load_file(tmp_path / "out/model.safetensors").keys() == load_file(base / "model.safetensors").keys()
+    assert "quantization_config" not in read(tmp_path / "out/config.json")
 
 
 def test_a_tool_calling_model_answers_in_a_pipeline_as_it_predicts(tool_run, tmp_path):

@@ -19,7 +19,11 @@ from snugtune.spec.errors import InputError
 from snugtune.spec.sizes import show_size
 
 DTYPES = ("bfloat16", "float16", "float32")
-_PUBLIC = ("format_version", "vocabulary", "task", "format", "labels", "label_values", "overflowed", "adapted_chats")
+# The fields of a run's record that are known to name no path.
+_PUBLIC = {
+    *("format_version", "vocabulary", "overflowed", "models"),
+    *("task", "format", "adapted_chats", "labels", "label_values"),
+}
 
 
 def export(

@@ -88,10 +88,9 @@ class Layout(Weights):
 
     def _carried(self) -> Iterator[Block]:
         used = {*self._keys.values(), *(key for parts in self._parts.values() for key, _ in parts)}
-        usual = next(self.slices(self._embedding)).dtype
-        for key in self.files.shapes:
-            if key not in used and not self._is_quantization_state(key):
-                yield self._copied(key, usual)
+        if others := [key for key in self.files.shapes if key not in used and not self._is_quantization_state(key)]:
+            usual = next(self.slices(self._embedding)).dtype
+            yield from (self._copied(key, usual) for key in others)
 
     def _is_quantization_state(self, key: str) -> bool:
         return key.rpartition(".")[0].removesuffix(".quant_state") in self._four_bit

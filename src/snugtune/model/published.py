@@ -17,9 +17,10 @@ import transformers
 
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.layout import Layout
+from snugtune.model.source import CONFIG, Source
 from snugtune.spec.errors import InputError
 
-CONFIG, GENERATION = "config.json", "generation_config.json"
+GENERATION = "generation_config.json"
 _TOKENIZER_CONFIG, _TEMPLATE, _TEMPLATES = "tokenizer_config.json", "chat_template.jinja", "additional_chat_templates"
 # A local folder may hold anything, the user's data too, so only these are taken.
 _TOKENIZER_FILES = (
@@ -82,6 +83,10 @@ class Published:
             if name.endswith("config.json"):
                 with self._files.edited(name) as fields:
                     _drop_paths(fields)
+
+    def layout_from(self, copy: Path) -> Layout:
+        """The same, reading what it carries over from a copy of the base."""
+        return Layout(Source(str(copy), None).weight_files(), self._model, self.keeps_class)
 
     @property
     def keeps_class(self) -> bool:

@@ -42,12 +42,13 @@ def save_model(
         if whole is None:
             return
         folder.mkdir(parents=True, exist_ok=True)
+        kept = origin if blueprint.source.may_change and not blueprint.earlier else None
         if blueprint.full:
             published = published or Published(blueprint, tokenizer)
-            write_weights(published.layout, lambda name: [whole(tensors[name]).detach()], folder)
+            layout = published.layout_from(kept) if kept else published.layout
+            write_weights(layout, lambda name: [whole(tensors[name]).detach()], folder)
             published.write(tokenizer, record["end_tokens"], folder)
         else:
-            kept = origin if blueprint.source.may_change and not blueprint.earlier else None
             _write_adapter(network, whole, str(kept.absolute()) if kept else blueprint.source.base, folder)
             tokenizer.save_pretrained(folder)
             if blueprint.classifier:

@@ -32,7 +32,7 @@ def public_name(name: str) -> str:
 
 def model_card(source: Source, dtype: str, name: str, summary: dict[str, Any]) -> str:
     """`summary` is the run's, where it describes these very weights."""
-    record, base = source.record, source.base if source.adapter else source.record["job"]["model"]
+    record, base = source.record, source.base if source.adapter and source.repo else source.record["job"]["model"]
     job, scores = record["job"], record["task"] in ("classify", "reward")
     tag = "text-classification" if scores else "text-generation"
     front = {"library_name": "transformers", "pipeline_tag": tag, "tags": ["snugtune", record["task"]]}
