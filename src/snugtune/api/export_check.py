@@ -34,7 +34,7 @@ from snugtune.model.blueprint import Blueprint
 from snugtune.model.published import GENERATION, is_path_note, stop_tokens
 from snugtune.model.streamed import Streamed, streamed_folder, streamed_run
 from snugtune.spec.errors import InputError, SnugtuneError, first_line
-from snugtune.spec.job import SAMPLING_TASKS
+from snugtune.spec.job import SAMPLING_TASKS, Task
 
 ROWS, LENGTH, POSITIONS = 4, 128, 192  # of the check: its rows, their tokens, and the tokens whose logits it makes
 _READ, _LONGEST = 100, 100_000  # rows that are looked through for those, and the characters that one may have
@@ -88,7 +88,7 @@ class ExportCheck:
         self, trained: Trained, blueprint: Blueprint, template: Template | None, end_tokens: tuple[int, ...]
     ) -> None:
         self._trained, self._blueprint, self._template, self._ends = trained, blueprint, template, end_tokens
-        self._task = trained.job.task if blueprint.classifier else "sft"
+        self._task: Task = trained.source.record["task"] if blueprint.classifier else "sft"
         self._tokens = tokens_of(trained.tokenizer)
         self._samples = self._own_samples() or [s for row in self._spare_rows() for s in self._samples_of(row)]
         # These are compared as tokens only. Later rows may have new tokens and tool calls that the first ones lack.

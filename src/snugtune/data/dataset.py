@@ -39,7 +39,6 @@ class Data:
     labels: tuple[str, ...]
     label_values: tuple[Any, ...]
     format: PromptFormat
-    template: Template | None  # what its chats go through
     train: Split
     held_out: Split | None
     whole: Split  # every row of job.data, held out or not; of a stream, its first rows
@@ -48,6 +47,7 @@ class Data:
     sizes: Sizes
     _lengths: Lengths = field(repr=False)
     _dropped: int = field(repr=False)
+    template: Template | None = field(default=None, repr=False)  # what its chats go through
 
     @property
     def rows_cut(self) -> int:

@@ -115,6 +115,7 @@ class Published:
             # A decoder's classifier finds each row's last token by this id, so it must be one that no text ends with.
             config.get_text_config().pad_token_id = tokenizer.pad_token_id
             fields["id2label"] = config.id2label  # It gives the head's size, even where the names are the defaults.
+            fields.pop("num_labels", None)
         _apply_changes(fields, blueprint.source.config.to_dict(), config.to_dict())
         fields.pop("quantization_config", None)
         if not self.keeps_class or not fields.get("architectures"):
