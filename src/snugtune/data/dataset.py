@@ -20,6 +20,7 @@ from snugtune.data.rows import Row, RowReader
 from snugtune.data.sources import Source, open_records
 from snugtune.data.split import Split, StoredSplit, StreamSplit, hold_out
 from snugtune.data.store import Checker, Store
+from snugtune.data.template import Template
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import PAIR_TASKS, SAMPLING_TASKS, Job, Task
 
@@ -46,6 +47,7 @@ class Data:
     sizes: Sizes
     _lengths: Lengths = field(repr=False)
     _dropped: int = field(repr=False)
+    template: Template | None = field(default=None, repr=False)  # what its chats go through
 
     @property
     def rows_cut(self) -> int:
@@ -131,6 +133,7 @@ def open_data(
         labels=classes.names if classes else (),
         label_values=classes.values if classes else (),
         format=coder.format,
+        template=None if coder.format.kind == "text" else coder.template,
         train=train,
         held_out=StoredSplit(eval_store, eval_rows, encode) if len(eval_rows) else None,
         whole=StoredSplit(store, np.arange(len(store)), encode),
