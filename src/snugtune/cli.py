@@ -17,6 +17,7 @@ from rich.console import Console
 import snugtune
 from snugtune.api.importing import imported
 from snugtune.report import results
+from snugtune.report.streams import lasting_stderr, open_standard_streams
 from snugtune.report.text import plain
 from snugtune.spec.errors import InputError, SnugtuneError, nearest
 from snugtune.spec.job import Job, unknown_option
@@ -209,6 +210,7 @@ def _write_json(value: Any, file: TextIO) -> None:
     print("[]" if before == "[" else "\n]", file=file)
 
 
+@lasting_stderr()
 def run(argv: Sequence[str]) -> int:
     try:
         arguments = _parse(argv)
@@ -235,6 +237,7 @@ def run(argv: Sequence[str]) -> int:
 def main() -> NoReturn:
     # Importing torch and transformers makes a million lasting objects, which the collector would walk again and again.
     gc.set_threshold(200_000)
+    open_standard_streams()
     status = run(sys.argv[1:])
     if "triton" not in sys.modules:  # which prints pages about leaks if its objects are not collected at exit
         gc.freeze()

@@ -204,7 +204,7 @@ def test_one_process_running_out_of_memory_does_not_end_the_run(shards, alone, t
     summary = snugtune.train(**job | {"reward": f"{tmp_path}/faulty.py:grade", "gpus": 2, "overwrite": True}).summary
     assert (summary["retries"], summary["settings"]["shards"]) == (1, shards)
     assert figures(tmp_path / "run") == pytest.approx(figures(alone["grpo"]), rel=1e-4, abs=1e-5)
-    assert not (tmp_path / "run" / "restart.json").exists()
+    assert not (tmp_path / "run" / ".snugtune-restart.json").exists()
 
 
 def test_rows_are_dealt_evenly_and_once():

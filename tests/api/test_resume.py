@@ -56,7 +56,7 @@ def saved_steps(out):
         ("sft", "llama", {"dtype": "float16", "train_embeddings": True}),
         ("classify", "bert", {}),
         ("reward", "llama", {}),
-        ("dpo", "llama", {"tune": "full"}),
+        ("dpo", "llama", {"tune": "full", "batch_size": 3, "max_steps": 9}),
         ("ppo", "llama", {}),
         ("grpo", "llama", {"tune": "full", "beta": 0.1}),
     ],
@@ -76,6 +76,7 @@ def test_a_stopped_run_saves_and_resumes_bit_for_bit(task, family, fields, tiny_
     ("owner", "method", "action", "error"),
     [
         (Learner, "gradient", signalled(signal.SIGINT), KeyboardInterrupt),
+        (Learner, "gradient", signalled(signal.SIGHUP), KeyboardInterrupt),
         (Learner, "gradient", raises(ZeroDivisionError()), ZeroDivisionError),
         (Runner, "evaluate", signalled(signal.SIGINT), KeyboardInterrupt),
     ],
@@ -150,6 +151,21 @@ def test_a_full_disk_is_foreseen_and_never_damages_the_last_checkpoint(tiny_mode
     snugtune.train(**job)
     snugtune.train(**job | {"out": tmp_path / "whole"})
     assert jobs.outcome(tmp_path / "run") == jobs.outcome(tmp_path / "whole")
+
+
+def test_a_disk_that_fills_under_the_metrics_is_told_of(tiny_model, tmp_path, monkeypatch):
+    during(monkeypatch, RunFolder, "log", 2, raises(OSError(errno.ENOSPC, "No space left on device")))
+    with pytest.raises(snugtune.TrainingStopped, match=r"No space left.*resumes the run"):
+        snugtune.train(**jobs.job("classify", tiny_model(), tmp_path, eval_fraction=0))
+
+
+def test_a_run_goes_on_when_standard_error_is_closed(tiny_model, tmp_path, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", pipe)
+        run = snugtune.train(**jobs.job("classify", tiny_model(), tmp_path, eval_fraction=0, max_steps=1))
+    assert run.summary["steps"] == 1
 
 
 def test_a_few_kills_at_random_moments_lose_nothing():

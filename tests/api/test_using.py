@@ -100,6 +100,8 @@ def test_what_python_held_is_asked_for(tiny_model, tmp_path):
     )
     with pytest.raises(InputError, match="--reward"):
         run.evaluate()
+    assert run.evaluate(reward=runs.vowels)["reward"] == pytest.approx(logged(run)["reward"])
+    (tmp_path / "held_out.rows.jsonl").unlink()
     with pytest.raises(InputError, match="--data"):
         run.evaluate(reward=runs.vowels)
     assert run.evaluate(["red", "blue"], reward=lambda query, response: len(query))["reward"] == 3.5
@@ -139,7 +141,11 @@ def test_a_classifier_answers_in_the_users_labels(trained, family):
     model, tokenizer = runs.with_peft(run.path / "model")
     for text, found in zip(runs.WORDS, run.predict(runs.WORDS), strict=True):
         chance, index = model(**tokenizer(text, return_tensors="pt")).logits[0].softmax(0).max(0)
-        expected = {"label": ("warm", "<b>cool</b>", "dull")[index], "value": index + 1}
+        expected = {
+            "row": runs.WORDS.index(text) + 1,
+            "label": ("warm", "<b>cool</b>", "dull")[index],
+            "value": index + 1,
+        }
         assert found == expected | {"probability": pytest.approx(chance.item(), 1e-4)}
 
 
@@ -162,7 +168,10 @@ def test_the_model_is_loaded_once_and_rows_are_read_as_needed(trained, monkeypat
 
 def test_a_file_gives_a_row_each_and_a_bad_row_gives_none(trained, capsys, tmp_path):
     run, path = trained("classify"), runs.write(tmp_path / "new.jsonl", [{"text": "red"}] * 300)
-    assert len(json.loads(command(capsys, "predict", run.path, "--data", path, "--json")[1])) == 300
+    path.write_text(path.read_text().replace("red", "", 1))
+    empty, *results = json.loads(command(capsys, "predict", run.path, "--data", path, "--json")[1])
+    assert empty == {"row": 1, "label": None, "value": None, "probability": None, "error": 'the "text" cell is empty'}
+    assert [result["row"] for result in results if result["label"]] == list(range(2, 301))
     path.write_text(path.read_text() + "{broken\n")
     status, out, err = command(capsys, "predict", run.path, "--data", path)
     assert (status, out) == (2, "")

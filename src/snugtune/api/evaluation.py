@@ -11,8 +11,11 @@ from snugtune.api.loading import Ladder, device_for, goes_on_in_float32, loaded,
 from snugtune.api.trained import Trained
 from snugtune.data.dataset import Data, Split
 from snugtune.data.example import Example
+from snugtune.engine.folder import HELD_OUT
 from snugtune.engine.loop import in_batches
+from snugtune.model import runs
 from snugtune.model.adapter import Adapter
+from snugtune.model.listing import STATE, read_object
 from snugtune.model.loading import restore
 from snugtune.model.source import Source, open_source
 from snugtune.objectives import check_job, objective_for
@@ -83,19 +86,36 @@ def _counted(batches: Iterable[list[Example]], count: Callable[[int], None]) -> 
 
 def _open(trained: Trained, rows: Any, job: Job) -> tuple[Data, Split]:
     if rows is None:
-        rows = job.eval_data
-        if job.data is None or (rows is None and job.eval_fraction == 0):
-            raise InputError(f"{trained.folder} has no held-out rows. Name the rows to evaluate on with --data.")
-        _needs(rows or job.data, "data", "--data FILE, or data=")
-    if rows is not None:
-        data = trained.data(job.but(data=rows, eval_data=None, eval_fraction=0, max_steps=_ENDLESS))
-        if data.train.rows is None:
-            data.notes.append(f"The data is a stream, so only its first {data.whole.rows:,} rows are evaluated.")
-        return data, data.whole
+        data = _held_out(trained, job)
+        if data.held_out is None:
+            raise InputError("This run had too few rows to hold any out. Name the rows to evaluate on with --data.")
+        return data, data.held_out
+    data = trained.data(job.but(data=rows, eval_data=None, eval_fraction=0, max_steps=_ENDLESS))
+    if data.train.rows is None:
+        data.notes.append(f"The data is a stream, so only its first {data.whole.rows:,} rows are evaluated.")
+    return data, data.whole
+
+
+def _held_out(trained: Trained, job: Job) -> Data:
+    """From the run's own copy of them; or else from its data, if that is still what it was."""
+    advice = "Name the rows to evaluate on with --data."
+    if job.data is None or (job.eval_data is None and job.eval_fraction == 0):
+        raise InputError(f"{trained.folder} has no held-out rows. {advice}")
+    run = runs.run_of(trained.folder)
+    states = (read_object(path / STATE) for path in (runs.checkpoints(run) if run else ()))
+    recorded = [trained.source.record.get("data_fingerprint"), *(state.get("fingerprint") for state in states)]
+    fingerprint = next(filter(None, recorded), "")
+    if run and (kept := trained.held_out(run / HELD_OUT, job, fingerprint)):
+        return kept
+    for source in (job.data, job.eval_data):
+        _needs(source, "data", "--data FILE, or data=")
+    if not fingerprint:
+        raise InputError(f"{trained.folder} has no record left of which rows were held out. {advice}")
     data = trained.data(job)
-    if data.held_out is None:
-        raise InputError("This run had too few rows to hold any out. Name the rows to evaluate on with --data.")
-    return data, data.held_out
+    if data.fingerprint != fingerprint:
+        names = " or ".join(filter(None, (job.data, job.eval_data)))
+        raise InputError(f"{names} has changed since training, so the held-out rows cannot be found again. {advice}")
+    return data
 
 
 def _needs(recorded: Any, what: str, how: str) -> None:

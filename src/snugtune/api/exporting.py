@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, logsigmoid
 
+from snugtune.api.destination import check_target, publish
 from snugtune.api.trained import Trained
 from snugtune.data.columns import known_names
 from snugtune.data.cuts import joined
 from snugtune.data.example import Example
 from snugtune.data.records import Reading
 from snugtune.data.sources import open_records
-from snugtune.engine.folder import RunFolder
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.export import Streamed, write_merged
 from snugtune.model.saving import write_json
@@ -49,7 +49,7 @@ def export(
     if dtype not in DTYPES:
         raise InputError(f'dtype cannot be "{dtype}". Give one of {", ".join(DTYPES)}.')
     target = out.expanduser().resolve()
-    _check_target(trained, target, overwrite)
+    check_target(trained, target, overwrite)
     job = trained.job.but(tune="lora", quantize="none")  # the blueprint knows of a quantised base from the record
     blueprint = Blueprint(job, trained.source, getattr(torch, record["dtype"]), trained.labels, trainable=False)
     with torch.device("meta"):
@@ -72,27 +72,8 @@ def export(
             result.update(run_loss=loss(Streamed(blueprint)), merged_loss=loss(Streamed(merged)))
             _check_losses(result["run_loss"], result["merged_loss"], dtype)
 
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        RunFolder(target.parent).publish(target, write)
-    except OSError as error:
-        raise InputError(f"{out} could not be written ({error.strerror}). Give another --out.") from None
+    publish(target, write)
     return result
-
-
-def _check_target(trained: Trained, target: Path, overwrite: bool) -> None:
-    for needed in (trained.folder, Path(trained.source.base)):
-        if needed.exists() and needed.resolve().is_relative_to(target):
-            raise InputError(f"{target} holds weights that the export is made from. Give another --out.")
-    if any(RunFolder(folder).owns(target) for folder in target.parents):
-        raise InputError(f"{target} is one of a run's own files. Give another --out.")
-    if target.is_file():
-        raise InputError(f"{target} is a file. Give a folder as --out.")
-    if target.is_dir() and any(target.iterdir()):
-        if not (target / "config.json").is_file() or not any(target.glob("*.safetensors")):
-            raise InputError(f"{target} is not empty, and what it holds is not a model. Give another --out.")
-        if not overwrite:
-            raise InputError(f"{target} already holds a model. Give another --out, or pass --overwrite to replace it.")
 
 
 def _public(record: dict[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 
 from snugtune.api.remote import Lender
+from snugtune.engine.interrupts import stopping_signals
 from snugtune.spec.errors import InputError, TrainingStopped
 from snugtune.spec.job import Job, how_to_resume
 
@@ -86,7 +87,7 @@ def _attempt(fields: dict[str, Any], count: int, lender: Lender, store: Path) ->
                 worker.send_signal(number)
 
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in stopping_signals():
                 before = signal.signal(number, pass_on)
                 cleanup.callback(signal.signal, number, before)
         _wait(workers, outcomes)

@@ -4,14 +4,17 @@ import gc
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import count, islice
 from typing import Any
 
 from snugtune.api import answers
 from snugtune.api.loading import Ladder, device_for, goes_on_in_float32, loaded, rehearse_for_use
 from snugtune.api.trained import Trained, fitting
+from snugtune.data.dataset import Unanswerable
 from snugtune.data.example import Example
 from snugtune.data.records import counted
-from snugtune.engine.loop import EVALUATION_ROWS, in_batches
+from snugtune.engine.loop import EVALUATION_ROWS
 from snugtune.engine.runner import Runner
 from snugtune.planner.workload import Workload
 from snugtune.report.plan import PlanReport
@@ -52,23 +55,38 @@ class Predictor:
         most = job.max_new_tokens or NEW_TOKENS
         need, cut = _Need(), 0
         if isinstance(rows, os.PathLike):  # a bad row, or one too long to fit, is found before the first answer
-            need = self._needed(self.trained.inputs(rows, job), most)
-        for number, batch in enumerate(in_batches(self.trained.inputs(rows, job))):
-            need |= self._needed(batch, most)
-            try:
-                results = self._answered(batch, need, job, temperature, number, on_text)
-            except Overflowed:
-                if not goes_on_in_float32(self.job, self.display.say):
-                    raise
-                results = None
-            if results is None:  # only here, past the handler, can the model be freed
-                self.unload()
-                self.trained = self.trained.overflowed()
-                results = self._answered(batch, need, job, temperature, number, on_text)
-            cut += sum(example.cut for example in batch)
-            yield from results
+            need = self._needed((each for each in self.trained.inputs(rows, job) if isinstance(each, Example)), most)
+        notes: list[str] = []
+        queries = self.trained.inputs(rows, job, notes)
+        for number in count():
+            batch = list(islice(queries, EVALUATION_ROWS))
+            while notes:
+                self.display.say(notes.pop(0))
+            if not batch:
+                break
+            examples = [each for each in batch if isinstance(each, Example)]
+            need |= self._needed(examples, most)
+            answer = partial(self._answered, examples, need, job, temperature, number, on_text)
+            results = iter(self._without_overflow(answer) if examples else ())
+            cut += sum(example.cut for example in examples)
+            for query in batch:
+                yield {"row": query.row} | (next(results) if isinstance(query, Example) else self._no_answer(query))
         if cut:
             self.display.say(f"Cut {counted(cut, 'row')} to the length that this model takes.")
+
+    def _without_overflow(self, answer: Callable[[], list[dict[str, Any]]]) -> list[dict[str, Any]]:
+        try:
+            return answer()
+        except Overflowed:
+            if not goes_on_in_float32(self.job, self.display.say):
+                raise
+        self.unload()  # only here, past the handler, can the model be freed
+        self.trained = self.trained.overflowed()
+        return answer()
+
+    def _no_answer(self, query: Unanswerable) -> dict[str, Any]:
+        scores = ["label", "value", "probability"] if self.trained.labels else ["score"]
+        return dict.fromkeys(["text", "ended"] if self.generates else scores) | {"error": query.cause}
 
     def _answered(
         self, batch: Sequence[Example], need: _Need, job: Job, temperature: float, number: int,

@@ -10,9 +10,9 @@ from snugtune.api.comparison import Comparison
 from snugtune.data.dataset import Data
 from snugtune.engine.folder import RunFolder
 from snugtune.engine.loop import Loop
+from snugtune.model.listing import read_object
 from snugtune.model.loading import restore
 from snugtune.model.network import Network
-from snugtune.model.source import read_json
 from snugtune.report.data import describe
 from snugtune.report.page import Page
 from snugtune.report.plan import PlanReport
@@ -38,8 +38,8 @@ class Reporter:
     ) -> None:
         self.say = say
         self.network, self.folder, self.comparison = network, folder, Comparison(data, network, report)
-        if resuming and (folder.path / COMPARISON).is_file():
-            rows = [row | {"after": None} for row in read_json(folder.path / COMPARISON)["rows"]]
+        if resuming and folder.has(COMPARISON) and (earlier := read_object(folder.path / COMPARISON).get("rows")):
+            rows = [row | {"after": None} for row in earlier]
         else:
             outputs = zip(self.comparison.rows(), self.comparison.outputs(say), strict=False)
             rows = [row | {"before": before, "after": None} for row, before in outputs]
@@ -52,10 +52,8 @@ class Reporter:
     def watching(self, loop: Loop) -> Iterator[None]:
         """Around the loop's run, once the folder has been put in order."""
         self._store()
-        if self.folder.metrics.is_file():
-            with self.folder.metrics.open("rb") as lines:
-                for line in lines:
-                    self.page.add(json.loads(line))
+        for line in self.folder.each_line():
+            self.page.add(line)
         self._write("training")
         try:
             yield
@@ -92,7 +90,8 @@ class Reporter:
 
     def _write(self, status: str) -> None:
         started = time.monotonic()
-        page = self.page.render(status, self.network.device.peak(), self.folder.path / "samples.jsonl")
+        samples = self.folder.path / "samples.jsonl" if self.folder.has("samples.jsonl") else None
+        page = self.page.render(status, self.network.device.peak(), samples)
         with suppress(OSError):  # a full disk is told of by the next checkpoint, which can stop the run safely
             self.folder.write(PAGE, page)
         self._due = time.monotonic() + max(REFRESH_SECONDS, 100 * (time.monotonic() - started))

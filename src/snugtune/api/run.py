@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator, Sized
-from functools import cached_property
 from pathlib import Path
 from typing import Any, overload
 
@@ -10,7 +9,7 @@ from snugtune.api import evaluation, exporting
 from snugtune.api.predicting import Predictor
 from snugtune.api.trained import Trained
 from snugtune.engine.folder import RunFolder
-from snugtune.model.source import read_json
+from snugtune.model.source import RECORD, read_json
 from snugtune.spec.errors import InputError, nearest
 from snugtune.spec.job import Job
 from snugtune.spec.using import EVALUATING, HOLDING, PREDICTING
@@ -27,6 +26,7 @@ class Run:
             raise InputError(f"There is no run at {self.path}. Give the folder that was `train`'s --out.")
         self._folder = RunFolder(self.path.absolute())
         self._held: tuple[list[Any], Predictor] | None = None
+        self._opened: tuple[list[Any], Trained] | None = None
 
     @property
     def metrics(self) -> list[Result]:
@@ -36,9 +36,16 @@ class Run:
     def summary(self) -> Result:
         return read_json(self._folder.summary)
 
-    @cached_property
+    @property
     def _trained(self) -> Trained:
-        return Trained.at(self._folder.path)
+        """Opened anew once the run has gone on, or another has taken its place."""
+        path = self._folder.path
+        marks = [path / RECORD, path / "model" / RECORD, self._folder.summary, *path.glob("checkpoints/step-*")]
+        stamp: list[Any] = [(mark, mark.stat().st_ctime_ns) for mark in sorted(marks) if mark.exists()]
+        if self._opened is None or self._opened[0] != stamp:
+            self.close()
+            self._opened = stamp, Trained.at(path)
+        return self._opened[1]
 
     def _job(self, options: dict[str, Any]) -> Job:
         options = {name: value for name, value in (self._options | options).items() if value is not None}

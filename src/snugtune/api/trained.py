@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from snugtune.api.planning import plan_workload
-from snugtune.data.dataset import Data, open_data, open_queries
+from snugtune.data.dataset import Data, Unanswerable, open_data, open_queries
 from snugtune.data.example import Example
 from snugtune.data.format import PromptFormat
+from snugtune.data.held_out import open_saved_rows
+from snugtune.data.labels import Classes
 from snugtune.model import families
 from snugtune.model.source import RECORD, Source, open_source, saved_model
 from snugtune.planner.workload import Workload
@@ -69,8 +71,14 @@ class Trained:
         """`job`'s data, in the form and with the labels of training."""
         return open_data(job, self.tokenizer, labels=self.labels, label_values=self.label_values, **self._reading())
 
-    def inputs(self, rows: Any, job: Job) -> Iterator[Example]:
-        return open_queries(rows, job, self.tokenizer, **self._reading())
+    def held_out(self, file: Path, job: Job, fingerprint: str) -> Data | None:
+        """The rows that the run kept in `file`, unless that is missing, damaged or of other data."""
+        classes = Classes(self.labels, self.label_values) if job.task == "classify" else None
+        return open_saved_rows(file, fingerprint, job, self.tokenizer, classes, **self._reading())
+
+    def inputs(self, rows: Any, job: Job, notes: list[str] | None = None) -> Iterator[Example | Unanswerable]:
+        columns = self.source.record.get("columns", ())
+        return open_queries(rows, job, self.tokenizer, trained_on=columns, notes=notes, **self._reading())
 
     def plan(self, job: Job, workload: Workload, say: Callable[[str], None]) -> PlanReport:
         """For this machine, with nothing to train."""

@@ -1,10 +1,11 @@
 """`snugtune train`: plan, load, train, save."""
 
 import copy
+import errno
 import gc
 import json
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
@@ -20,25 +21,28 @@ from snugtune.api.reporting import Reporter
 from snugtune.api.run import Run
 from snugtune.api.setup import Inputs, open_inputs
 from snugtune.data.format import end_tokens, export_template
+from snugtune.data.held_out import saved_rows
 from snugtune.engine.checkpoints import Checkpoints
-from snugtune.engine.folder import RESTART, FollowedFolder, RunFolder
+from snugtune.engine.folder import HELD_OUT, FollowedFolder, RunFolder
 from snugtune.engine.learner import Learner
 from snugtune.engine.loop import SAVE_SECONDS, Loop
 from snugtune.engine.processes import joined
 from snugtune.engine.rehearsal import Rehearsal
 from snugtune.engine.runner import Restart, Runner
+from snugtune.model.listing import RECORD, STATE, read_object
 from snugtune.model.network import Network
 from snugtune.model.saving import save_model
-from snugtune.model.source import open_source
+from snugtune.model.source import Source, open_source
 from snugtune.objectives import check_job, objective_for
 from snugtune.objectives.objective import Objective
 from snugtune.ops.device import Device
 from snugtune.ops.group import ALONE, Group
 from snugtune.report.plan import PlanReport, in_words
 from snugtune.report.progress import Display
+from snugtune.report.streams import lasting_stderr
 from snugtune.report.trackers import check_installed, tracking
-from snugtune.spec.errors import DoesNotFit, InputError, Overflowed
-from snugtune.spec.job import Job
+from snugtune.spec.errors import DoesNotFit, InputError, Overflowed, TrainingStopped
+from snugtune.spec.job import Job, how_to_resume
 from snugtune.spec.plan import Plan
 from snugtune.spec.schedule import Schedule
 from snugtune.spec.sizes import show_size
@@ -46,6 +50,7 @@ from snugtune.spec.sizes import show_size
 PROBED_ROWS = 16  # the shortest two of these show whether a model overflows float16
 
 
+@lasting_stderr()
 def train(job: Job, plan: Plan | None = None) -> Run:
     """`plan`, for benchmarks and tests, is used in place of the planner's if it fits."""
     job = job.but(gpu=None)  # it names a card to plan for; training uses those that are here
@@ -58,11 +63,11 @@ def train(job: Job, plan: Plan | None = None) -> Run:
 
 def train_here(job: Job, group: Group, plan: Plan | None = None) -> Run:
     """This process's part of the run. Every process of `group` calls it."""
-    inputs, display = open_inputs(job), Display(quiet=not group.leads)
+    inputs, display = open_inputs(job, _kept_start(job)), Display(quiet=not group.leads)
     job = inputs.data.job
     check_job(job)
     folder = (RunFolder if group.leads else FollowedFolder)(job.out or ".")
-    with ExitStack() as held:
+    with _disk_errors_told(job), ExitStack() as held:
         group.together(lambda: held.enter_context(folder.claimed()))
         while training := _prepared(job, inputs, folder, display, group, plan):
             try:
@@ -80,23 +85,46 @@ def train_here(job: Job, group: Group, plan: Plan | None = None) -> Run:
     return Run(folder.path)
 
 
+def _kept_start(job: Job) -> Source | None:
+    """The copy that a run keeps of the run it started from, which may since have changed, moved or gone."""
+    folder = RunFolder(job.out or ".")
+    if not job.out or job.overwrite or not folder.has("origin") or not (folder.origin / RECORD).is_file():
+        return None
+    models = (read_object(path / STATE).get("job", {}).get("model") for path in folder.checkpoints())
+    return open_source(str(folder.origin)) if job.record()["model"] in models else None
+
+
+@contextmanager
+def _disk_errors_told(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
+            raise
+        raise TrainingStopped(
+            f"The run could not write in {job.out} ({error.strerror}). Its checkpoints are untouched. "
+            f"{how_to_resume(job)}"
+        ) from error
+
+
 def _prepared(
     job: Job, inputs: Inputs, folder: RunFolder, display: Display, group: Group, plan: Plan | None
 ) -> "_Training | None":
     """The run, planned from where its folder stands; or None if it is finished."""
     data = inputs.data
     schedule = Schedule(job, data.train.rows)
-    state, restart = group.together(lambda: (folder.resume_from(job, data.fingerprint), folder.restart(job)))[0]
+    resumed = partial(folder.resume_from, job, data.fingerprint, display.say)
+    state, restart = group.together(lambda: (resumed(), folder.restart(job)))[0]
     done = state["progress"]["step"] if state else 0
     if done > schedule.updates:
         raise InputError(
             f"{folder.path} has already made {done:,} updates, and this job has {schedule.updates:,}. "
             "Raise epochs or max_steps to extend it, or give another --out."
         )
-    if done == schedule.updates and group.gather(folder.summary.exists())[0]:
+    if done == schedule.updates and group.gather(folder.finished())[0]:
         display.say(f"The run in {folder.path} is finished. Raise epochs or max_steps to extend it.")
         return None
-    source = open_source(str(folder.origin)) if state and folder.origin.is_dir() else inputs.source
+    source = (state and _kept_start(job)) or inputs.source
     overflowed = inputs.source.overflowed or bool(state and state["progress"].get("overflowed"))
     inputs = replace(inputs, source=replace(source, overflowed=overflowed or source.overflowed))
     saved = restart or state
@@ -216,19 +244,19 @@ class _Training:
         self.device.group.together(lambda: folder.start(data.job, state))
         self.began = True
         if self.inputs.source.record and not state:  # that run may go on, be pruned or be deleted
-            folder.adopt(self.inputs.source.folder, folder.origin)
-        done = loop.progress.step
+            folder.adopt(self.inputs.source.folder, "origin")
+        if data.held_out and (rows := saved_rows(data)):
+            folder.publish(HELD_OUT, rows)
+        done, tracked = loop.progress.step, data.job if self.device.group.leads else data.job.but(report_to=())
         with (
             self.reporter.watching(loop),
-            tracking(
-                data.job if self.device.group.leads else data.job.but(report_to=()), done, loop.progress.run
-            ) as self.track,
+            tracking(tracked, done, loop.progress.run, partial(folder.claim, made=True)) as self.track,
             self.display.training(done, loop.schedule.updates, self.device.peak),
         ):
             loop.run()
         summary = self._summary(loop)
         folder.write("summary.json", json.dumps(summary, indent=2) + "\n")
-        folder.discard(folder.path / RESTART)
+        folder.forget_restart()
         self.say(
             f"Done: {summary['steps']:,} updates at {summary['tokens_per_second']:,.0f} tokens/s, with a peak of "
             f"{show_size(summary['measured_peak_bytes'])} ({show_size(self.report.peak_bytes)} predicted). "
@@ -245,6 +273,8 @@ class _Training:
             "labels": list(data.labels),
             "label_values": list(data.label_values),
             "job": data.job.record(),
+            "data_fingerprint": data.fingerprint,
+            "columns": list(data.columns),
             "overflowed": self.inputs.source.overflowed,
             "origin": str(self.folder.origin.absolute()) if self.inputs.source.record else None,
         }

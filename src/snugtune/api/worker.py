@@ -6,11 +6,13 @@ import signal
 import sys
 import threading
 import traceback
+from contextlib import redirect_stdout
 from multiprocessing.connection import Connection
 from typing import Any
 
 from snugtune.api.launch import RESTART
 from snugtune.api.remote import Borrower
+from snugtune.report.streams import lasting_stderr
 from snugtune.spec.errors import SnugtuneError, TrainingStopped
 from snugtune.spec.job import Job
 
@@ -40,10 +42,11 @@ def main(descriptor: str, store: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     gc.set_threshold(200_000)
     connection = Borrower.connection = Connection(int(descriptor))
-    outcome = _outcome(Job.read(**connection.recv()), store)
+    with lasting_stderr(), redirect_stdout(sys.stderr):
+        outcome = _outcome(Job.read(**connection.recv()), store)
+        sys.stderr.flush()
     with Borrower.lock:
         connection.send(outcome)
-    sys.stderr.flush()
     os._exit(outcome[0] != "done")  # a process group's own shutdown would wait for the others
 
 

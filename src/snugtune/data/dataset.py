@@ -1,10 +1,10 @@
 """Opening a job's data: one scan that checks every row, then splits that tokenise rows as they are needed."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,15 +15,15 @@ from snugtune.data.example import Example, Sizes
 from snugtune.data.format import PromptFormat, dialogue_format
 from snugtune.data.labels import Classes, LabelCensus, doubts
 from snugtune.data.lengths import Lengths, Shape, bounding_shape, largest
-from snugtune.data.records import BadRow, Reading, Records, TooLarge, counted, listed
+from snugtune.data.records import BadRow, EmptyCell, Reading, Record, Records, TooLarge, counted, listed
 from snugtune.data.rows import Row, RowReader
 from snugtune.data.sources import Source, open_records
-from snugtune.data.split import Split, StoredSplit, StreamSplit, hold_out
+from snugtune.data.split import Encode, Split, StoredSplit, StreamSplit, hold_out
 from snugtune.data.store import Checker, Store
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import PAIR_TASKS, SAMPLING_TASKS, Job, Task
 
-__all__ = ["Data", "Split", "open_data", "open_queries"]
+__all__ = ["Data", "Split", "open_data", "open_queries", "reopened"]
 
 STREAM_HEAD = 1000  # rows of a stream that are read before training
 _COLUMNS_FROM = 100  # rows
@@ -39,9 +39,10 @@ class Data:
     label_values: tuple[Any, ...]
     format: PromptFormat
     train: Split
-    held_out: Split | None
+    held_out: StoredSplit | None
     whole: Split  # every row of job.data, held out or not; of a stream, its first rows
     fingerprint: str
+    columns: tuple[str, ...]  # of job.data, by their keys
     notes: list[str]
     sizes: Sizes
     _lengths: Lengths = field(repr=False)
@@ -123,8 +124,6 @@ def open_data(
     if source.stream:
         train = StreamSplit(source, store, records, np.flatnonzero(held), checker, encode)
         shapes = (_stream_shape(coder, store),) * (job.batch_size or 1)
-    sample = list(StoredSplit(store, np.unique(np.linspace(0, len(store) - 1, _MEAN_FROM).astype(np.intp)), encode))
-    means = (float(np.mean(counts)) for counts in zip(*((len(e), e.trained_tokens) for e in sample), strict=True))
     return Data(
         job=job,
         task=task,
@@ -135,19 +134,75 @@ def open_data(
         held_out=StoredSplit(eval_store, eval_rows, encode) if len(eval_rows) else None,
         whole=StoredSplit(store, np.arange(len(store)), encode),
         fingerprint=hashlib.sha256((store.fingerprint + eval_store.fingerprint).encode()).hexdigest(),
+        columns=tuple(columns.names),
         notes=notes,
-        sizes=Sizes(largest(shapes, job.batch_size or 1), *means),
+        sizes=_sizes(store, encode, largest(shapes, job.batch_size or 1)),
         _lengths=lengths,
         _dropped=checker.dropped,
     )
 
 
-def open_queries(
-    source: Any, job: Job, tokenizer: Any, *, context: int, encoder: bool, format: PromptFormat
-) -> Iterator[Example]:
-    """Rows to predict on, in order and in the form that the run was trained in."""
+def reopened(
+    name: str, rows: Iterable[Row], job: Job, tokenizer: Any, classes: Classes | None, stream: bool,
+    *, context: int, encoder: bool, format: PromptFormat,
+) -> Data:  # fmt: skip
+    """Rows that a run has already read and checked, all of them to evaluate on."""
     assert job.task, "the job of a run is filled"
-    _, columns, records = _begin(source, job, Reading(known_names(job)), lenient=True)
+    coder = RowEncoder(tokenizer, job.task, format, _limits(job, context, stream), encoder)
+
+    def encode(row: Row) -> Example:
+        return coder.encode(row, classes.index(row) if classes else None)
+
+    checker = Checker(_AsRead(Layout(), job.task, {}), coder, classes.index if classes else None, skip=None)
+    store = Store(name, checker, ((name, row.number, {"row": row}) for row in rows))
+    split, lengths = (
+        StoredSplit(store, np.arange(len(store)), encode),
+        Lengths(store, encode, coder, job.batch_size or 1),
+    )
+    return Data(
+        job=job,
+        task=job.task,
+        labels=classes.names if classes else (),
+        label_values=classes.values if classes else (),
+        format=format,
+        train=split,
+        held_out=split,
+        whole=split,
+        fingerprint=store.fingerprint,
+        columns=(),
+        notes=[],
+        sizes=_sizes(store, encode, lengths.largest),
+        _lengths=lengths,
+        _dropped=0,
+    )
+
+
+class _AsRead(RowReader):
+    def read(self, number: int, record: dict[Any, Any]) -> Row:
+        return record["row"]
+
+
+def _sizes(store: Store, encode: Encode, shapes: tuple[Shape, ...]) -> Sizes:
+    sample = list(StoredSplit(store, np.unique(np.linspace(0, len(store) - 1, _MEAN_FROM).astype(np.intp)), encode))
+    means = (float(np.mean(counts)) for counts in zip(*((len(e), e.trained_tokens) for e in sample), strict=True))
+    return Sizes(shapes, *means)
+
+
+class Unanswerable(NamedTuple):
+    """A row that has nothing to predict on."""
+
+    row: int
+    cause: str
+
+
+def open_queries(
+    source: Any, job: Job, tokenizer: Any, *, context: int, encoder: bool, format: PromptFormat,
+    trained_on: Iterable[str] = (), notes: list[str] | None = None,
+) -> Iterator[Example | Unanswerable]:  # fmt: skip
+    """Every row to predict on, in order and in the form that the run was trained in. `trained_on` names columns."""
+    assert job.task, "the job of a run is filled"
+    reading = Reading(known_names(job) | set(filter(None, trained_on)), [] if notes is None else notes, every_row=True)
+    _, columns, records = _begin(source, job, reading, lenient=True)
     layout = columns.inputs(job.task, plain_text=format.kind == "text")
     scores = job.task in ("classify", "reward")
     if scores or job.task in SAMPLING_TASKS:
@@ -157,7 +212,17 @@ def open_queries(
         limits = Limits(room, min(room, job.max_prompt_length or room))
     coder = RowEncoder(tokenizer, job.task, format, limits, encoder)
     reader = RowReader(layout, job.task, columns.names, allow_empty=scores and isinstance(source, list))
-    return (coder.encode(checked.row) for checked in Checker(reader, coder, None, skip=None).good(records))
+    checker, alone = Checker(reader, coder, None, skip=None), isinstance(source, list) and len(source) == 1
+
+    def query(record: Record) -> Example | Unanswerable:
+        result = checker.checked(record)
+        if isinstance(result, EmptyCell) and not alone:
+            return Unanswerable(record[1], result.cause)
+        if isinstance(result, BadRow):
+            raise InputError(f"{record[0]}, row {record[1]}: {result.cause}.\n{result.fix}.")
+        return coder.encode(result.row)
+
+    return map(query, records)
 
 
 def _begin(given: Any, job: Job, reading: Reading, lenient: bool) -> tuple[Source, Columns, Records]:

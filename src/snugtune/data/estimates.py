@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from snugtune.data.encode import RowEncoder
 from snugtune.data.records import BadRow
 from snugtune.data.rows import Row
+from snugtune.data.tokens import WINDOW
 
 _BETWEEN_WORDS = re.compile(r" (?<=\S )(?=\S)")  # tokenizers start a new token at a lone space
 _EDGES = 3  # tokens that a text's first and last words may gain or lose beside a template's text
@@ -36,6 +37,8 @@ class Estimates:
         if row.tools or None in parts or (frame := self._frame(row)) is None:
             return None
         texts = [text for part in parts for text in part or ()]
+        if sum(map(len, texts)) > 2 * WINDOW:  # its words would be tokenised all at once
+            return None
         prompt, *answers = (sum(map(self._count, part or ())) for part in parts)
         longest = prompt + max(answers, default=0)
         margin = _EDGES * len(texts) + longest // _SLACK

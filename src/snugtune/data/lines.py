@@ -49,11 +49,14 @@ def lines(path: Path) -> Iterator[tuple[int, str | BadRow]]:
 
 
 def read_text(path: Path, reading: Reading) -> Records:
+    last = 0
     for number, line in lines(path):
-        if isinstance(line, BadRow):
-            yield str(path), number, line
-        elif not line.isspace():
-            yield str(path), number, undecoded(line) or {"text": line.rstrip()}
+        if isinstance(line, str) and line.isspace():
+            continue
+        if reading.every_row:
+            yield from ((str(path), empty, {"text": ""}) for empty in range(last + 1, number))
+        last = number
+        yield str(path), number, line if isinstance(line, BadRow) else undecoded(line) or {"text": line.rstrip()}
 
 
 def read_json(path: Path, reading: Reading) -> Records:

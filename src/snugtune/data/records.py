@@ -26,6 +26,10 @@ class TooLarge(BadRow):
         super().__init__(f"it is over the limit of {MAX_ROW_BYTES // MiB} MiB a row", "Split it into shorter rows")
 
 
+class EmptyCell(BadRow):
+    """The row has the column, with nothing in it."""
+
+
 # (file or source, row number, cells by column name)
 Record = tuple[str, int, dict[Any, Any] | BadRow]
 Records = Iterator[Record]
@@ -38,6 +42,7 @@ class Reading:
     known: frozenset[str]  # column names that mark a header
     notes: list[str] = field(default_factory=list)
     for_eval: bool = False
+    every_row: bool = False  # each is to get a result, so an empty one counts, and only a sure header is taken for one
 
 
 def too_deep() -> BadRow:

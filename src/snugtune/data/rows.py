@@ -10,7 +10,7 @@ import numpy as np
 from snugtune.data.chats import WRITTEN_CHAT, Chat, as_chat, decoded, is_trained, read_chat, read_tools
 from snugtune.data.columns import NAMES, Layout
 from snugtune.data.example import Span
-from snugtune.data.records import BadRow, column_key, is_missing, kind_of, plain_value, quoted
+from snugtune.data.records import BadRow, EmptyCell, column_key, is_missing, kind_of, plain_value, quoted
 from snugtune.spec.job import SAMPLING_TASKS, Task
 
 Part = str | Chat | Span
@@ -68,7 +68,9 @@ class RowReader:
         return f"the {quoted(self.names.get(key, key))} cell"
 
     def _empty(self, cells: dict[str, Any], key: str) -> BadRow:
-        return BadRow(f"{self._cell(key)} is {'empty' if key in cells else 'missing'}", "Fill it in")
+        if key in cells:
+            return EmptyCell(f"{self._cell(key)} is empty", "Fill it in")
+        return BadRow(f"{self._cell(key)} is missing", "Fill it in")
 
     def _part(self, cells: dict[str, Any], key: str) -> Part:
         value: Any = cells.get(key)

@@ -37,6 +37,9 @@ class StoredSplit:
     def _examples(self, indices: Iterable[int]) -> Iterator[Example]:
         return (self._encode(self._store[index]) for index in indices)
 
+    def each_row(self) -> Iterator[Row]:
+        return (self._store[index] for index in self._indices)
+
     def __iter__(self) -> Iterator[Example]:
         return self._examples(self._indices)
 

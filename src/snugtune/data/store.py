@@ -39,7 +39,7 @@ class Checker:
         self.dropped = 0
         self.first_fault = ""
 
-    def _checked(self, record: Record) -> Checked | BadRow:
+    def checked(self, record: Record) -> Checked | BadRow:
         _, number, cells = record
         if isinstance(cells, BadRow):
             return cells
@@ -51,7 +51,7 @@ class Checker:
 
     def good(self, records: Records, count_rest: bool = False) -> Iterator[Checked]:
         for record in records:
-            result = self._checked(record)
+            result = self.checked(record)
             if not isinstance(result, BadRow):
                 yield result
                 continue
@@ -70,7 +70,7 @@ class Checker:
             for read, record in enumerate(rest):
                 if read == _COUNT_FAULTS_WITHIN:
                     return f" (at least {faults:,} in this file)"
-                faults += isinstance(self._checked(record), BadRow)
+                faults += isinstance(self.checked(record), BadRow)
         except InputError:  # the first fault is still the one to tell
             return ""
         return f" ({faults:,} in this file)"

@@ -17,6 +17,7 @@ from snugtune.spec.errors import InputError
 
 Line = tuple[int, list[str] | BadRow]
 _HEADER_WITHIN = 30  # rows that are not empty
+_COULD_BE_A_NAME = re.compile(r"[^\W\d][\w-]{0,30}( [^\W\d][\w-]{0,30})?")
 
 
 def read_csv(path: Path, reading: Reading) -> Records:
@@ -31,14 +32,17 @@ def read_csv(path: Path, reading: Reading) -> Records:
     separator = max("\t,;|" if ".tsv" in path.name.lower() else ",;\t|", key=fit)
     head = list(islice(_split(path, separator), _HEADER_WITHIN))
     header = head[_header(head, reading)[0]][1] if head else []
-    if isinstance(header, list) and len(header) == 1:
+    # With no header, a comma in the first row alone does not make columns.
+    stray = reading.every_row and _usual_width(head) == 1 and not _header(head, reading)[1]
+    if isinstance(header, list) and (len(header) == 1 or stray):
         separator = "\x1f"  # One column has no separator, so programs leave its commas unquoted.
     spaced = isinstance(header, list) and len(header) > 1 and all(name.startswith(" ") for name in header[1:])
-    return _records(str(path), _split(path, separator, spaced), reading)
+    return _records(str(path), _split(path, separator, spaced, reading.every_row), reading)
 
 
-def _split(path: Path, separator: str, spaced: bool = False) -> Iterator[Line]:
-    """The rows that are not empty, each numbered by the line it starts on."""
+def _split(path: Path, separator: str, spaced: bool = False, every_row: bool = False) -> Iterator[Line]:
+    """The rows that are not empty, or `every_row`, each numbered by the line it starts on."""
+    begun = fenced = False
     source = lines(path)
     again: deque[tuple[int, str | BadRow]] = deque()
     taken: list[tuple[int, Any]] = []
@@ -55,7 +59,10 @@ def _split(path: Path, separator: str, spaced: bool = False) -> Iterator[Line]:
             for cells in csv.reader(feed(), delimiter=separator, strict=True, skipinitialspace=spaced):
                 number, text = taken[0][0], "".join(cells)
                 taken.clear()
-                if text.strip() and not FENCE.fullmatch(text):
+                if FENCE.fullmatch(text) and (fenced or not begun or not every_row):
+                    fenced = True
+                elif text.strip() or (every_row and begun):
+                    begun = True
                     yield number, undecoded(text) or cells
             return
         except (csv.Error, BadRow) as error:
@@ -80,32 +87,65 @@ def _header(head: list[Line], reading: Reading) -> tuple[int, int]:
     if not rows:
         return 0, 0
     known = [len({column_key(cell[:100]) for cell in cells} & reading.known) for cells in rows]
-    if max(known):
-        return known.index(max(known)), max(known)
-    usual = Counter(map(len, rows)).most_common(1)[0][0]
+    usual = _usual_width(head)
     # pandas leaves the name of its index column empty.
-    return next(i for i, cells in enumerate(rows) if len(cells) >= min(usual, max(2, usual - 1))), 0
+    wide = next((i for i, cells in enumerate(rows) if len(cells) >= min(usual, max(2, usual - 1))), 0)
+    if reading.every_row:  # a known name further down is a cell that wants its result
+        index = min(wide, next((i for i, count in enumerate(known) if count), wide))
+        # Where most rows fill only one cell, a title is told from the header by the names below it.
+        index = known.index(max(known)) if max(known) > max(1, known[index]) else index
+        return index, known[index]
+    return (known.index(max(known)), max(known)) if max(known) else (wide, 0)
+
+
+def _usual_width(head: list[Line]) -> int:
+    widths = (sum(bool(cell.strip()) for cell in cells) for _, cells in head if isinstance(cells, list))
+    return next((width for width, _ in Counter(filter(None, widths)).most_common(1)), 0)
+
+
+def _every_row(rows: Iterable[Line], width: int) -> Iterator[Line]:
+    """A blank line is an empty cell where there is one column, and no row otherwise or at the end of the file."""
+    blank: list[int] = []
+    for number, cells in rows:
+        if cells == []:
+            blank += [number] * (width == 1)
+            continue
+        yield from ((each, [""]) for each in blank)
+        blank.clear()
+        if isinstance(cells, BadRow) or "".join(cells).strip():
+            yield number, cells
+        else:
+            yield number, [""] * width
 
 
 def _records(name: str, rows: Iterator[Line], reading: Reading, pad: bool = False) -> Records:
     head = list(islice(rows, _HEADER_WITHIN))
     if not head:
         return
-    index, _ = _header(head, reading)
+    index, known = _header(head, reading)
     number, header = head[index]
     if isinstance(header, BadRow):
         raise InputError(f"{name}, row {number}: {header.cause}.\n{header.fix}.")
     if index:
         reading.notes.append(f"{name}: the header is row {number}; passed over {counted(index, 'row')} above it.")
-    names = [cell.strip() for cell in header]
+    names, first = [cell.strip() for cell in header], index + 1
+    if reading.every_row and not known and names[0] and not any(names[1:]):
+        if _COULD_BE_A_NAME.fullmatch(names[0]):
+            raise InputError(
+                f"{name}, row {number}: {quoted(names[0])} could be the column's name or the first row to answer.\n"
+                'If it is the name, give it as --text-column. If not, put a row "text" above it.'
+            )
+        names, first = ["text"], index
+        reading.notes.append(f"{name} has no header, so row {number} is answered too.")
     for key, times in Counter(map(column_key, names)).items():
         if times > 1 and key in reading.known:
             raise InputError(f"{name}, row {number}: {times} columns are named {quoted(key)}.\nRename all but one.")
     width = max(i for i, cell in enumerate(names) if cell) + 1
-    for number, cells in chain(head[index + 1 :], rows):
+    body = chain(head[first:], rows)
+    for number, cells in _every_row(body, width) if reading.every_row else body:
         if isinstance(cells, BadRow):
             yield name, number, cells
-        elif cells == header:
+        elif cells == header and not reading.every_row:
             continue  # files that were joined repeat it
         elif (len(cells) < width and not pad) or (len(cells) > width and "".join(cells[width:]).strip()):
             cause = f"it has {counted(len(cells), 'cell')}, but the header has {width}"
@@ -130,17 +170,21 @@ def read_excel(path: Path, reading: Reading) -> Records:
             sheet = max(heads, key=lambda sheet: _header(heads[sheet], reading)[1])
             if len(heads) > 1:
                 reading.notes.append(f"{path}: read only the sheet {quoted(sheet.title)}, of {len(heads)}.")
-            yield from _records(str(path), _sheet_rows(sheet), reading, pad=True)
+            yield from _records(str(path), _sheet_rows(sheet, reading.every_row), reading, pad=True)
     finally:
         book.close()
 
 
-def _sheet_rows(sheet: Any) -> Iterator[Line]:
+def _sheet_rows(sheet: Any, every_row: bool = False) -> Iterator[Line]:
     sheet.reset_dimensions()  # some programs record a wrong extent, which would hide rows
     rows: Iterable[Any] = sheet.iter_rows()
+    last = 0
     for number, row in enumerate(rows, 1):
         cells = [_as_shown(cell) for cell in row]
         if "".join(cells).strip():
+            if every_row and last:  # empty rows below the last are only the sheet's extent
+                yield from ((empty, [""]) for empty in range(last + 1, number))
+            last = number
             yield number, cells
 
 

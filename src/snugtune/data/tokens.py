@@ -1,13 +1,12 @@
 """Text to tokens, such that what a user's cell holds is never taken for a special token."""
 
 import re
-from bisect import bisect_right
-from collections.abc import Iterable, Sequence
-from operator import itemgetter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from numpy.typing import NDArray
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from snugtune.data.example import Span
@@ -16,6 +15,8 @@ from snugtune.spec.errors import InputError
 # A code point that Unicode keeps for programs' own use. Put inside a special token's text, it stops the match; the
 # normaliser, which runs after special tokens are found, then removes it.
 _BREAK = "\ufdd0"
+# Tokenising takes some 500 bytes a character, so a longer text is taken in windows that overlap.
+WINDOW, _OVERLAP = 2**15, 2**11  # characters
 
 Marked = tuple[str, list[tuple[int, int]]]  # a text, and the ranges of its characters that are trained
 
@@ -60,18 +61,35 @@ class Tokens:
     def spans(self, texts: Sequence[Marked]) -> list[Span]:
         """Each text is tokenised whole, as at inference. A token that reaches into a trained range is trained."""
         spans = []
-        encodings = self._backend.encode_batch([text for text, _ in texts], add_special_tokens=False)
-        for (_, ranges), encoding in zip(texts, encodings, strict=True):
-            trained = np.zeros(len(encoding), bool)
-            offsets = encoding.offsets if ranges else []
+        for text, ranges in texts:
+            ids, starts, ends = np.concatenate(list(self._windows(text)), axis=1)
+            trained = np.zeros(len(ids), bool)
             for start, end in ranges:
-                first = bisect_right(offsets, start, key=itemgetter(1))
-                trained[first : bisect_right(offsets, end - 1, key=itemgetter(0))] = True
-            spans.append(Span(np.array(encoding.ids, np.int32), trained))
+                trained[np.searchsorted(ends, start, "right") : np.searchsorted(starts, end - 1, "right")] = True
+            spans.append(Span(ids.copy(), trained))
         return spans
 
+    def _window(self, text: str, start: int) -> NDArray[np.int32]:
+        """(3, tokens): each one's id, and where in `text` it starts and ends."""
+        (encoding,) = self._backend.encode_batch([text[start : start + WINDOW]], add_special_tokens=False)
+        offsets = np.array(encoding.offsets, np.int32).reshape(-1, 2).T + start
+        return np.vstack([np.array(encoding.ids, np.int32), offsets])
+
+    def _windows(self, text: str) -> Iterator[NDArray[np.int32]]:
+        """The text's tokens, in pieces that are joined where two windows, away from their edges, start a token."""
+        tokens, end = self._window(text, 0), WINDOW
+        while end < len(text):
+            late = tokens[1][(tokens[1] >= end - _OVERLAP) & (tokens[1] < end - _OVERLAP * 3 // 4)]
+            start = int(late[0]) if len(late) else end - _OVERLAP  # on a token's start, so a repeated run stays in step
+            following, middle = self._window(text, start), end - _OVERLAP // 2
+            shared = np.intersect1d(tokens[1], following[1])
+            seam = next(iter(shared[shared >= middle]), middle)
+            yield tokens[:, tokens[1] < seam]
+            tokens, end = following[:, following[1] >= seam], start + WINDOW
+        yield tokens
+
     def count(self, text: str) -> int:
-        return self.counts([text])[0]
+        return sum(piece.shape[1] for piece in self._windows(text))
 
     def counts(self, texts: list[str]) -> list[int]:
         return list(map(len, self._backend.encode_batch_fast(texts, add_special_tokens=False)))

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from snugtune.engine.folder import STATE, RunFolder
+from snugtune.engine.folder import RunFolder
 from snugtune.engine.learner import Learner
+from snugtune.model import listing, runs
 from snugtune.model.files import TensorFiles, fill, write_tensors
 from snugtune.model.loading import restore
 from snugtune.model.saving import write_json
@@ -45,7 +46,10 @@ class Checkpoints:
     saved: Progress | None = field(default=None, init=False)
 
     def path(self, step: int) -> Path:
-        return self.folder.path / "checkpoints" / f"step-{step:08}"
+        return runs.checkpoint_of(self.folder.path, step)
+
+    def is_whole(self, step: int) -> bool:
+        return not runs.model_damage(self.path(step) / "model")
 
     def save(self, progress: Progress) -> None:
         if progress == self.saved:
@@ -72,20 +76,21 @@ class Checkpoints:
                 self._write_moments(path)
             self.save_model(path / "model")
             if group.leads:
-                write_json(path / STATE, state)
+                write_json(path / listing.STATE, state)
 
+        name = target.relative_to(self.folder.path)
         if self.saved and self.saved.step == progress.step:  # the same weights, evaluated since
-            self.folder.publish(target / STATE, lambda path: write_json(path, state))
+            self.folder.publish(name / listing.STATE, lambda path: write_json(path, state))
         elif group.leads:
-            self.folder.publish(target, write)
+            self.folder.publish(name, write)
         elif sharded:
-            write(self.folder.partial(target))
+            write(listing.partial(target))
         self.saved = Progress(**asdict(progress))
         keep = learner.job.keep_checkpoints
         best = self.path(progress.best_step) if learner.job.keep_best and progress.best_step is not None else None
         for old in [] if keep == "all" else self.folder.checkpoints()[:-keep]:
             if old != best:
-                self.folder.discard(old)
+                self.folder.prune(old)
 
     def _write_moments(self, path: Path) -> None:
         optimizer, network = self.learner.optimizer, self.learner.network
@@ -120,4 +125,4 @@ class Checkpoints:
         return progress
 
     def finish_with(self, step: int) -> None:
-        self.folder.adopt(self.path(step) / "model", self.folder.model)
+        self.folder.adopt(self.path(step) / "model", "model")

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -13,36 +13,29 @@ from uuid import uuid4
 import yaml
 from filelock import FileLock, Timeout
 
-from snugtune.model.source import FORMAT_VERSION, read_json
+from snugtune.model import listing, runs
+from snugtune.model.listing import STATE
+from snugtune.model.source import FORMAT_VERSION
 from snugtune.spec.errors import InputError
-from snugtune.spec.job import Job
+from snugtune.spec.job import LISTING, RUN_HEADING, SAMPLING_TASKS, Job
 from snugtune.spec.plan import Plan
 from snugtune.spec.sizes import show_size
 
-STATE, RESTART = "state.json", "restart.json"
+RESTART, _LOCK = ".snugtune-restart.json", ".snugtune.lock"
+HELD_OUT = "held_out.rows.jsonl"
+_LOGS = ("metrics.jsonl", "samples.jsonl")
 # These may differ when a run is resumed: they leave the updates already made as they would have been.
 _FREE = {
     *("out", "overwrite", "epochs", "max_steps", "memory", "host_memory", "plain", "gpu", "gpus", "labels"),
     *("eval_every", "save_every", "keep_checkpoints", "keep_best", "report_to"),
     *("data", "eval_data"),  # compared by their content, so the files may move
 }
-_OURS = (
-    "job.yaml",
-    "model",
-    "checkpoints",
-    "origin",
-    "tensorboard",
-    "metrics.jsonl",
-    "summary.json",
-    "report.html",
-    "samples.jsonl",
-    "comparison.json",
-)
-_HEADING = "# A snugtune run. `snugtune train job.yaml` resumes it, and with another --out repeats it.\n"
 _ADVICE = "Give another --out, or pass --overwrite to discard that run."
 
 
 class RunFolder:
+    """Every change goes through `claim` or `discard`, which keep to the files that the run lists."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.origin = self.path / "origin"  # the earlier run's model that this one started from, as it was then
@@ -56,7 +49,7 @@ class RunFolder:
         new = not os.path.lexists(self.path)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / ".lock")
+            lock = FileLock(self.path / _LOCK)
             lock.acquire(blocking=False)
         except Timeout:
             raise InputError(
@@ -70,28 +63,57 @@ class RunFolder:
             yield
         finally:
             lock.release()
-            if new and {path.name for path in self.path.iterdir()} <= {".lock"}:  # the run never began
-                shutil.rmtree(self.path)
+            if not runs.own_files(self.path):  # the run never began
+                with suppress(OSError):
+                    (self.path / _LOCK).unlink(missing_ok=True)
+                    if new:
+                        self.path.rmdir()
 
     def checkpoints(self) -> list[Path]:
-        """Whole ones only, oldest first."""
-        return sorted(state.parent for state in self.path.glob(f"checkpoints/step-*/{STATE}"))
+        """Oldest first."""
+        return runs.checkpoints(self.path)
 
-    def resume_from(self, job: Job, fingerprint: str) -> dict[str, Any] | None:
+    def has(self, name: str) -> bool:
+        """Whether the run has written this file or folder, and it is still there."""
+        return name in runs.own_files(self.path) and (self.path / name).exists()
+
+    def finished(self) -> bool:
+        return self.has("summary.json") and not runs.model_damage(self.model)
+
+    def check_place(self, job: Job) -> None:
+        """Refuse a folder where the run would write into its own inputs, or over someone else's files."""
+        own, here = runs.own_files(self.path), self.path.resolve()
+        reward = job.reward if isinstance(job.reward, str) else ""
+        models = [Path(name) for name in (job.model, reward, reward.rpartition(":")[0]) if name]
+        files = [Path(name) for name in (job.data, job.eval_data) if isinstance(name, str)]
+        for source in (*models, *files):
+            replaced = any(source.resolve().is_relative_to(here / name) for name in own)
+            if replaced or (source in models and source.resolve() == here):
+                raise InputError(f"{source} is an input of this run, so {self.path} cannot be its --out.")
+        runs.check_apart(self.path, models)
+        needed = ["job.yaml", "model", "checkpoints", "metrics.jsonl", "summary.json", "report.html", HELD_OUT]
+        needed += ["comparison.json"] * (job.eval_fraction != 0) + ["samples.jsonl"] * (job.task in SAMPLING_TASKS)
+        needed += ["origin"] * (not self.has("checkpoints") or job.overwrite) * _is_saved(models[0])
+        for name in needed if own else (LISTING, *needed):
+            if name not in own and os.path.lexists(self.path / name):
+                if own:
+                    raise listing.in_the_way(self.path / name)
+                raise InputError(f"{self.path} is not a snugtune run, but has {name} in it. Give another --out.")
+
+    def resume_from(self, job: Job, fingerprint: str, say: Callable[[str], None]) -> dict[str, Any] | None:
         """The state to go on from, or None to start afresh. Refuses another job's folder. Changes nothing."""
-        for source in (job.model, job.reward):
-            if isinstance(source, str) and Path(source).resolve().is_relative_to(self.path.resolve()):
-                inside = Path(source).resolve().relative_to(self.path.resolve()).parts
-                if not inside or inside[0] in _OURS:
-                    raise InputError(f"{source} is an input of this run, so {self.path} cannot be its --out.")
-        taken = [name for name in _OURS if (self.path / name).exists()]
-        if taken and not self._is_a_run():
-            raise InputError(f"{self.path} is not a snugtune run, but has {taken[0]} in it. Give another --out.")
-        if job.overwrite or not (self.checkpoints() or self.model.exists()):
+        self.check_place(job)
+        saved = self.checkpoints()
+        if job.overwrite or not (saved or listing.listed(self.model)):
             return None
-        if not self.checkpoints():
+        if not saved:
             raise InputError(f"{self.path} holds a finished run, without checkpoints to go on from. {_ADVICE}")
-        state = read_json(self.checkpoints()[-1] / STATE)
+        newest, faults = runs.first_whole([(path, runs.checkpoint_damage) for path in reversed(saved)])
+        if newest is None:
+            raise InputError(f"{self.path} has no whole checkpoint to go on from: {faults}.\n{_ADVICE}")
+        if faults:
+            say(f"{faults}. The newest whole checkpoint is {newest.name}.")
+        state = listing.read_object(newest / STATE)
         if state["format_version"] > FORMAT_VERSION:
             raise InputError(f"{self.path} was saved by a newer snugtune. Upgrade to resume it.")
         before, now = state["job"], job.record()
@@ -106,37 +128,58 @@ class RunFolder:
             raise InputError(f"{self.path} holds another job: {'; '.join(changed)}.\n{_ADVICE}")
         return state
 
-    def owns(self, path: Path) -> bool:
-        """Whether `path`, which lies in this folder, is among the files of a run."""
-        return path.relative_to(self.path).parts[0] in _OURS and self._is_a_run()
-
     def note_restart(self, job: Job, plan: Plan, processes: int, retries: int, card: dict[str, Any] | None) -> None:
         """Leave word of the Plan to start again on. Any process may, so each writes a file of its own first."""
         note = {"job": job.record(), "plan": asdict(plan), "processes": processes, "retries": retries, "card": card}
-        own = self.partial(self.path / f"{uuid4().hex}.json")
+        own = listing.partial(self.path / uuid4().hex)
         own.write_text(json.dumps(note))
         own.replace(self.path / RESTART)
 
     def restart(self, job: Job) -> dict[str, Any] | None:
-        note = read_json(self.path / RESTART) if (self.path / RESTART).is_file() else None
-        return note if note and note["job"] == job.record() else None
-
-    def _is_a_run(self) -> bool:
-        job = self.path / "job.yaml"
-        return bool(self.checkpoints()) or (job.is_file() and job.read_bytes().startswith(_HEADING.encode()))
+        note = listing.read_object(self.path / RESTART)
+        return note if note.get("job") == job.record() else None
 
     def start(self, job: Job, state: dict[str, Any] | None) -> None:
         """Put the folder as it was at `state`: drop later metrics and whatever a killed process half wrote."""
-        for leftover in (*self.path.glob(".partial-*"), *self.path.glob("checkpoints/.partial-*")):
-            _remove(leftover)
-        self.write("job.yaml", _HEADING + yaml.safe_dump(job.record(), sort_keys=False, allow_unicode=True))
-        if state is None:
-            for name in _OURS[1:]:  # all but job.yaml
-                self.discard(self.path / name)
-        self.summary.unlink(missing_ok=True)
-        for name, size in (state["logs"] if state else {}).items():
-            if name in _OURS and (self.path / name).is_file() and (self.path / name).stat().st_size > size:
-                os.truncate(self.path / name, size)
+        half_written = listing.PARTIAL.format("*")
+        for pattern in (half_written, f"checkpoints/{half_written}", f"checkpoints/.partial-step-{'[0-9]' * 8}"):
+            for leftover in list(self.path.glob(pattern)):
+                listing.remove_partial(leftover)
+        self._list({*runs.own_files(self.path), "job.yaml"}, out=job.record()["out"])
+        self.discard("summary.json")
+        reached = runs.checkpoint_of(self.path, state["progress"]["step"]) if state else None
+        for checkpoint in self.checkpoints():
+            if reached is None or checkpoint > reached:  # a later one is damaged
+                self.prune(checkpoint)
+        for name in [] if state else runs.own_files(self.path):
+            if name != "job.yaml":
+                self.discard(name)
+        self.write("job.yaml", RUN_HEADING + yaml.safe_dump(job.record(), sort_keys=False, allow_unicode=True))
+        for name in filter(self.has, _LOGS):
+            self._rewind(name, state["logs"].get(name, 0) if state else 0)
+
+    def _rewind(self, name: str, size: int) -> None:
+        """Keep the whole lines within `size` bytes. The log becomes a new file: `cp -l` may have shared the old one."""
+
+        def write(path: Path) -> None:
+            with path.open("wb") as file:
+                file.writelines(line for line, _ in self._whole_lines(name, size))
+
+        self.publish(name, write)
+
+    def claim(self, name: str, made: bool = False) -> Path:
+        """List a name as the run's before it is first written; or after, if a library has just `made` the file."""
+        own = runs.own_files(self.path)
+        if name not in own:
+            if not made and os.path.lexists(self.path / name):
+                raise listing.in_the_way(self.path / name)
+            self._list([*own, name])
+        return self.path / name
+
+    def _list(self, names: Iterable[str], out: str | None = None) -> None:
+        job = {"out": out} if out else listing.read_object(self.path / LISTING).get("job")
+        text = json.dumps({"job": job, "run": sorted(names)}, indent=2) + "\n"
+        listing.publish(self.path / LISTING, lambda path: path.write_text(text))
 
     def check_room(self, needed: int) -> None:
         held = sum(file.stat().st_size for file in self.path.glob("checkpoints/**/*.safetensors"))
@@ -148,39 +191,46 @@ class RunFolder:
             )
 
     def log(self, line: dict[str, Any], name: str = "metrics.jsonl") -> None:
-        with (self.path / name).open("a", encoding="utf-8") as file:
+        with self.claim(name).open("a", encoding="utf-8") as file:
             file.write(json.dumps(line, ensure_ascii=False) + "\n")
 
     def lines(self, name: str = "metrics.jsonl") -> list[dict[str, Any]]:
+        return list(self.each_line(name))
+
+    def each_line(self, name: str = "metrics.jsonl") -> Iterator[dict[str, Any]]:
+        return (value for _, value in self._whole_lines(name))
+
+    def _whole_lines(self, name: str, size: float = float("inf")) -> Iterator[tuple[bytes, dict[str, Any]]]:
         if not (self.path / name).is_file():
-            return []
-        return [json.loads(line) for line in (self.path / name).read_bytes().split(b"\n")[:-1]]
+            return
+        with (self.path / name).open("rb") as file:
+            for line in file:
+                if (size := size - len(line)) < 0 or not line.endswith(b"\n"):
+                    return
+                try:
+                    value = json.loads(line)
+                except ValueError:  # a disk that filled, or lost power, cut it
+                    continue
+                if isinstance(value, dict):
+                    yield line, value
 
     def log_sizes(self) -> dict[str, int]:
-        logs = [self.path / name for name in _OURS if name.endswith(".jsonl")]
-        for log in filter(Path.exists, logs):
-            _sync(log)
-        return {log.name: log.stat().st_size if log.exists() else 0 for log in logs}
+        sizes = dict.fromkeys(_LOGS, 0)
+        for name in filter(self.has, _LOGS):
+            listing.sync(self.path / name)
+            sizes[name] = (self.path / name).stat().st_size
+        return sizes
 
     def write(self, name: str, text: str) -> None:
-        self.publish(self.path / name, lambda path: path.write_text(text, encoding="utf-8"))
+        self.publish(name, lambda path: path.write_text(text, encoding="utf-8"))
 
-    def publish(self, target: Path, write: Callable[[Path], object]) -> None:
-        """Have `write` make a file or folder out of sight, then give it its name in one step."""
-        partial = self.partial(target)
-        target.parent.mkdir(exist_ok=True)
-        try:
-            write(partial)
-            for path in (*partial.rglob("*"), partial):
-                _sync(path)
-            if target.is_dir():
-                self.discard(target)
-            partial.replace(target)
-            _sync(target.parent)
-        finally:
-            _remove(partial)
+    def publish(self, name: str | Path, write: Callable[[Path], object]) -> None:
+        """Make one of the run's files or folders, whole or not at all."""
+        self.claim(Path(name).parts[0])
+        (self.path / name).parent.mkdir(exist_ok=True)
+        listing.publish(self.path / name, write)
 
-    def adopt(self, model: Path, target: Path) -> None:
+    def adopt(self, model: Path, name: str) -> None:
         """Copy a saved model. Its weights become hard links where the disk has them: no file of them ever changes."""
 
         def link(source: str, copy: str) -> None:
@@ -190,16 +240,29 @@ class RunFolder:
             shutil.copy(source, copy)
             return None
 
-        self.publish(target, lambda path: shutil.copytree(model, path, copy_function=link))
+        hidden = shutil.ignore_patterns(".*")
+        self.publish(name, lambda path: shutil.copytree(model, path, copy_function=link, ignore=hidden))
 
-    @staticmethod
-    def partial(target: Path) -> Path:
-        return target.with_name(f".partial-{target.name}")
+    def prune(self, checkpoint: Path) -> None:
+        listing.remove(checkpoint)
 
-    def discard(self, path: Path) -> None:
-        """Renamed first, so that a half-deleted folder is never taken for a whole one."""
-        if path.exists():
-            _remove(path.replace(path.with_name(f".partial-old-{path.name}")))
+    def discard(self, name: str) -> None:
+        """A folder that still holds someone else's files stays on the list, so that the run may write there again."""
+        own, path = runs.own_files(self.path), self.path / name
+        if name in own and name in runs.FOLDERS:
+            listing.remove(path)
+            with suppress(OSError):
+                path.rmdir()
+        elif name in own:
+            path.unlink(missing_ok=True)
+            if path.parent != self.path:
+                with suppress(OSError):
+                    path.parent.rmdir()
+        if name in own and not os.path.lexists(path):
+            self._list(set(own) - {name})
+
+    def forget_restart(self) -> None:
+        (self.path / RESTART).unlink(missing_ok=True)
 
 
 class FollowedFolder(RunFolder):
@@ -212,17 +275,9 @@ class FollowedFolder(RunFolder):
     def _nothing(self, *_: object) -> None:
         pass
 
-    start = log = publish = discard = _nothing  # type: ignore[assignment]
+    start = log = publish = prune = forget_restart = _nothing  # type: ignore[assignment]
 
 
-def _remove(path: Path) -> None:
-    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
-
-
-def _sync(path: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def _is_saved(model: Path) -> bool:
+    """Whether snugtune saved it, so that a run which starts from it keeps a copy."""
+    return bool(runs.own_files(model) or listing.listed(model))

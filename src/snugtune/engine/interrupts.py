@@ -1,10 +1,16 @@
-"""Ctrl-C and SIGTERM stop a run at once, except while weights or files are changing."""
+"""Ctrl-C, SIGTERM and SIGHUP stop a run at once, except while weights or files are changing."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+
+
+def stopping_signals() -> list[signal.Signals]:
+    """SIGHUP is among them, except under nohup, which asks for the run to go on."""
+    hangs_up = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else [])]
 
 
 class Interrupted(KeyboardInterrupt):
@@ -25,7 +31,7 @@ class Interrupts:
     @contextmanager
     def caught(self) -> Iterator[None]:
         in_main = threading.current_thread() is threading.main_thread()  # no other thread may set handlers
-        before = {number: signal.signal(number, self._receive) for number in (signal.SIGINT, signal.SIGTERM) if in_main}
+        before = {number: signal.signal(number, self._receive) for number in stopping_signals() if in_main}
         try:
             yield
         finally:

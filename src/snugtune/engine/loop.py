@@ -47,14 +47,13 @@ class Loop:
         if self.objective.remembers_start(streaming):
             self.learner.network.remember_start()
         if not streaming:
-            first = state["progress"]["step"] if state else 0
-            # Two epochs' worth from any point hold every row.
-            coming = islice(self._batches(first), 2 * (self.schedule.per_epoch or 0))
+            # The first epoch holds every row. A resumed run takes the same batches, since packing decides the rounding.
+            coming = islice(self._batches(0), self.schedule.per_epoch)
             self.objective.begin(chain(coming, in_batches(self.data.held_out or ())), self.runner)
         if state:
             self.progress = self.runner.retrying(lambda: self.checkpoints.load(state))
             self.runner.retries = max(self.runner.retries, self.progress.retries)
-            if self.job.keep_best and not self.checkpoints.path(self.progress.best_step or 0).exists():
+            if self.job.keep_best and not self.checkpoints.is_whole(self.progress.best_step or 0):
                 self.progress.best_step = self.progress.best_score = None  # it was not kept, so choose from here on
 
     @property

@@ -12,9 +12,10 @@ from typing import Any
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import hf_hub_download, list_repo_files
 
+from snugtune.model.listing import RECORD as RECORD
+from snugtune.model.runs import saved_model as saved_model
 from snugtune.spec.errors import InputError, first_line
 
-RECORD = "snugtune.json"  # beside saved weights: how they were trained, and so how to use them
 FORMAT_VERSION = 1
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -87,18 +88,6 @@ def open_source(name: str) -> Source:
         return Source(base, read_config(base), folder, record, record.get("overflowed", False))
     except InputError as error:
         raise InputError(f"{folder} is an adapter for {base}, which cannot be read.\n{error}") from None
-
-
-def saved_model(folder: Path) -> Path:
-    """Within a run's folder, its final model or else its latest checkpoint; any other folder as it is."""
-    if (folder / "model" / RECORD).is_file():
-        return folder / "model"
-    if not (folder / "job.yaml").is_file() or (folder / "config.json").is_file():
-        return folder
-    saved = sorted(folder.glob(f"checkpoints/step-*/model/{RECORD}"))
-    if not saved:
-        raise InputError(f"The run in {folder} has not saved a model yet. Let it train first.")
-    return saved[-1].parent
 
 
 def read_record(folder: Path) -> dict[str, Any]:

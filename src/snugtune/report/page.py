@@ -58,7 +58,7 @@ class Page:
                     self._curves[name] = {"train": Curve(self.updates), "held": Curve(self.updates)}
                 self._curves[name]["train" if name == key else "held"].add(self._step, value)
 
-    def render(self, status: str, measured: int, samples: Path) -> str:
+    def render(self, status: str, measured: int, samples: Path | None) -> str:
         """`status` is training, stopped or finished; `measured` is the peak of memory so far."""
         report, job = self.report, self.job
         evaluation = self.kept or self._latest
@@ -85,7 +85,7 @@ class Page:
             card="CPU" if report.planning.card.is_cpu else report.planning.card.name,
             plan=in_words(report.estimate.plan, report.planning.search.estimator.depth),
             data=self.description,
-            samples=_samples(samples),
+            samples=_samples(samples) if samples else [],
         )
 
     def _figures(self, evaluation: dict[str, Any], measured: int) -> list[tuple[str, str, str]]:
@@ -118,8 +118,6 @@ def _confusion(counts: dict[str, dict[str, int]] | None, labels: list[str]) -> d
 
 def _samples(path: Path) -> list[dict[str, Any]]:
     """The first and the latest, without reading those between."""
-    if not path.is_file():
-        return []
     with path.open("rb") as file:
         first = file.read(SAMPLE_BYTES).split(b"\n")[:-1][:SAMPLES]
         seen = sum(len(line) + 1 for line in first)

@@ -16,18 +16,23 @@ def show_evaluation(metrics: dict[str, Any], console: Console) -> None:
 
 
 def show_predictions(predictions: Callable[..., Iterable[dict[str, Any]]], console: Console, single: bool) -> None:
-    """A label or a score is a line. A `single` text is shown as it is written; each of many has a rule above it."""
+    """A label or a score is a line. A `single` text is shown as it is written; each of many has its row's number."""
 
     def write(text: str) -> None:  # not through the console, which would wrap lines and expand tabs
         print(plain(text).plain, end="", file=console.file, flush=True)
 
-    for row, result in enumerate(predictions(on_text=write if single else None), 1):
-        if "label" in result:
+    for result in predictions(on_text=write if single else None):
+        if not single and "text" in result:
+            console.rule(f"Row {result['row']:,}", align="left", style="dim")
+        elif not single:
+            write(f"{result['row']}\t")
+        if "error" in result:
+            write(f"({result['error']})")
+        elif "label" in result:
             write(f"{' '.join(result['label'].split())}\t{result['probability']:.4f}")
         elif "score" in result:
             write(f"{result['score']:.4f}")
         elif not single:
-            console.rule(f"Row {row:,}", align="left", style="dim")
             write(result["text"])
         write("\n")
 

@@ -17,15 +17,23 @@ def check_installed(job: Job) -> None:
 
 
 @contextmanager
-def tracking(job: Job, done: int, run_id: str) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Gives a function to call with each line of the metrics. A resumed run goes on in the same charts."""
+def tracking(
+    job: Job, done: int, run_id: str, made: Callable[[str], object]
+) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Gives a function to call with each line of the metrics. A resumed run goes on in the same charts.
+
+    `made` is told of each of TensorBoard's files, by its path within the run.
+    """
     out = Path(job.out or ".")
     with ExitStack() as opened:
         board = run = None
         if "tensorboard" in job.report_to:
             from torch.utils.tensorboard import SummaryWriter
 
-            board = opened.enter_context(SummaryWriter(str(out / "tensorboard"), purge_step=done + 1 if done else None))
+            options: dict[str, Any] = {"purge_step": done + 1 if done else None, "filename_suffix": f".{run_id}"}
+            board = opened.enter_context(SummaryWriter(str(out / "tensorboard"), **options))
+            for file in out.glob(f"tensorboard/*.{run_id}"):
+                made(f"tensorboard/{file.name}")
         if "wandb" in job.report_to:
             import wandb
 

@@ -1,8 +1,10 @@
 """The Job: what to learn. Flags, YAML keys and keyword arguments are all its fields."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -18,6 +20,8 @@ PAIR_TASKS = ("reward", "dpo")
 MAX_JOB_FILE = MiB
 # How job.yaml records a DataFrame, generator or function that only the calling program holds.
 PYTHON_OBJECT = "python:"
+RUN_HEADING = "# A snugtune run. `snugtune train job.yaml` resumes it, and with another --out repeats it.\n"
+LISTING = "snugtune-files.json"  # in a run, a model or an export: the files that snugtune wrote there
 
 
 def _listed(value: Any) -> Any:
@@ -265,4 +269,20 @@ def _read_yaml(path: Path) -> dict[str, Any]:
             beside = str(path.parent / fields[name])
             if os.path.lexists(_path_in(beside)):
                 fields[name] = beside
-    return fields
+    return fields | _moved(path, fields)
+
+
+def _moved(path: Path, fields: dict[str, Any]) -> dict[str, str]:
+    """A run's job.yaml means the folder that it lies in, unless its `out` has been edited. Data there moves along."""
+    run, out, written = path.parent, fields.get("out"), []
+    for file in (run / LISTING, *run.glob("checkpoints/step-*/state.json"), run / "model" / "snugtune.json"):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            written.append(json.loads(file.read_bytes())["job"]["out"])
+    if path.name != "job.yaml" or not isinstance(out, str) or out not in written:
+        return {}
+    moved = {"out": str(run)}
+    for name in ("data", "eval_data"):
+        if isinstance(fields.get(name), str) and Path(fields[name]).is_relative_to(out):
+            inside = run / Path(fields[name]).relative_to(out)
+            moved |= {name: str(inside)} if inside.exists() else {}
+    return moved

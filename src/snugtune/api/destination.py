@@ -1,0 +1,57 @@
+"""Where an export may go, and putting it there."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from snugtune.api.trained import Trained
+from snugtune.model import listing
+from snugtune.model.runs import check_apart, own_files
+from snugtune.model.source import ADAPTER_CONFIG, RECORD, WEIGHTS, WEIGHTS_INDEX
+from snugtune.spec.errors import InputError
+from snugtune.spec.job import LISTING
+
+_WRITTEN_TOGETHER = 2  # seconds between the record and the card of an export that has no list
+
+
+def check_target(trained: Trained, target: Path, overwrite: bool) -> None:
+    """`target` must be new, empty, or an earlier export whose files are as they were written."""
+    check_apart(target, [trained.folder, Path(trained.source.base), Path(trained.job.model)])
+    if target.is_file():
+        raise InputError(f"{target} is a file. Give a folder as --out.")
+    if not target.is_dir() or not any(target.iterdir()):
+        return
+    files, record = listing.listed(target), listing.read_object(target / RECORD)
+    # An export that was killed while it replaced another has its list, and no record.
+    if own_files(target) or not (record.get("exported") if record else (target / LISTING).is_file()):
+        raise InputError(f"{target} is not empty, and snugtune did not export what it holds. Give another --out.")
+    if not overwrite:
+        raise InputError(f"{target} already holds a model. Give another --out, or pass --overwrite to replace it.")
+    for name in {WEIGHTS, WEIGHTS_INDEX, ADAPTER_CONFIG} - files.keys():
+        if (target / name).exists():  # transformers would load it with, or in place of, the new weights
+            raise listing.in_the_way(target / name)
+    for name, expected in files.items():
+        if (target / name).is_file() and _edited(target / name, expected):
+            raise InputError(
+                f"{target / name} has changed since it was exported, so --overwrite will not replace it. "
+                "Move it or delete it, or give another --out."
+            )
+
+
+def _edited(path: Path, expected: str | None) -> bool:
+    if expected:
+        return listing.checksum(path) != expected
+    record = path.with_name(RECORD)
+    return (
+        path.name == "README.md"
+        and record.exists()
+        and path.stat().st_mtime > record.stat().st_mtime + _WRITTEN_TOGETHER
+    )
+
+
+def publish(target: Path, write: Callable[[Path], None]) -> None:
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        listing.remove_partial(listing.partial(target))  # left by an export that was killed
+        listing.publish(target, write)
+    except OSError as error:
+        raise InputError(f"{target} could not be written ({error.strerror}). Give another --out.") from None

@@ -1,0 +1,125 @@
+"""Reading a run's folder: which files are its own, which checkpoints are whole, and which model it stands for."""
+
+import re
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import yaml
+
+from snugtune.model.listing import RECORD, STATE, damage, is_within, listed, read_object
+from snugtune.spec.errors import InputError
+from snugtune.spec.job import LISTING, RUN_HEADING, SAMPLING_TASKS
+
+FOLDERS = ("model", "checkpoints", "origin")  # what lies in each is listed there
+_STEP = re.compile(r"step-\d{8,}")
+
+
+def own_files(run: Path) -> list[str]:
+    """The files and FOLDERS that are this run's. There are none in a folder that is not a run."""
+    names = read_object(run / LISTING).get("run")
+    return list(filter(is_within, names)) if isinstance(names, list) else _unlisted_files(run)
+
+
+def _unlisted_files(run: Path) -> list[str]:
+    """Of a run from before folders had lists. A copy of its job.yaml does not make another folder one."""
+    states = [read_object(path / STATE) for path in checkpoints(run)]
+    job = next((state["job"] for state in reversed(states) if "fingerprint" in state and "job" in state), None)
+    if job is None:
+        with suppress(OSError, yaml.YAMLError):
+            text = (run / "job.yaml").read_bytes()
+            job = yaml.safe_load(text) if text.startswith(RUN_HEADING.encode()) else None
+        if not isinstance(job, dict):
+            return []
+        out = Path(str(job.get("out")))
+        saved = (checkpoints(run) or (run / "model" / RECORD).is_file()) and (run / "metrics.jsonl").is_file()
+        if not saved and not (out.is_absolute() and out.resolve() == run.resolve()):
+            return []
+    names = ["job.yaml", *FOLDERS, "metrics.jsonl", "summary.json", "report.html"]
+    names += ["comparison.json"] * (job.get("eval_fraction") != 0)
+    names += ["samples.jsonl"] * (job.get("task") in SAMPLING_TASKS)
+    if "tensorboard" in (job.get("report_to") or ()):
+        names += [f"tensorboard/{path.name}" for path in run.glob("tensorboard/events.out.tfevents.*")]
+    return [name for name in names if (run / name).exists()]
+
+
+def checkpoints(run: Path) -> list[Path]:
+    """Oldest first, whole or not."""
+    return sorted(path for path in run.glob("checkpoints/step-*") if _STEP.fullmatch(path.name) and listed(path))
+
+
+def checkpoint_of(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step-{step:08}"
+
+
+def model_damage(folder: Path) -> str | None:
+    """Of a run's final model, or of the one in a checkpoint."""
+    if not read_object(folder / RECORD):
+        return f"{folder / RECORD} is missing or damaged"
+    if not any(path.name != "value_head.safetensors" for path in folder.glob("*.safetensors")):
+        return f"{folder} has no weights"
+    return damage(folder.parent, "model/") if _STEP.fullmatch(folder.parent.name) else damage(folder)
+
+
+def checkpoint_damage(folder: Path) -> str | None:
+    if not {"progress", "plan", "job", "fingerprint", "logs"} <= read_object(folder / STATE).keys():
+        return f"{folder / STATE} is missing or damaged"
+    if not any(folder.glob("optimizer/*.safetensors")):
+        return f"{folder / 'optimizer'} is missing"
+    return model_damage(folder / "model") or damage(folder, "optimizer/")
+
+
+def first_whole(candidates: list[tuple[Path, Callable[[Path], str | None]]]) -> tuple[Path | None, str]:
+    """The first folder in which its check finds no damage, and what is wrong with those before it."""
+    faults: dict[str, None] = {}
+    for folder, check in candidates:
+        if not (fault := check(folder)):
+            return folder, "; ".join(faults)
+        faults[fault] = None
+    return None, "; ".join(faults)
+
+
+def saved_model(folder: Path) -> Path:
+    """Within a run's folder or a checkpoint, the model that it stands for; any other folder as it is."""
+    final, own = folder / "model", own_files(folder)
+    if not own:
+        if _STEP.fullmatch(folder.name) and listed(folder) and (fault := model_damage(final)):
+            raise InputError(f"{fault}. Use another checkpoint, or the run's folder.")
+        return final if (final / RECORD).is_file() else folder
+    saved = checkpoints(folder)[::-1]
+    # The summary is written last, and is removed when a run is extended.
+    finished = "summary.json" in own and (folder / "summary.json").is_file()
+    step = read_object(folder / "summary.json").get("final_step") if finished else None
+    kept = [path / "model" for path in saved if isinstance(step, int) and path == checkpoint_of(folder, step)]
+    finals = [final] * ("model" in own and bool(listed(final)))
+    found, faults = first_whole(
+        [(path, model_damage) for path in (finals + kept if finished else [])]
+        + [(path / "model", lambda model: checkpoint_damage(model.parent)) for path in saved]
+        + [(path, model_damage) for path in (*(each / "model" for each in saved), *finals)]
+    )
+    if found is None:
+        why = f"has no whole model: {faults}." if faults else "has not saved a model yet. Let it train first."
+        raise InputError(f"The run in {folder} {why}")
+    if faults:
+        print(f"{faults}. Using {found}.", file=sys.stderr)
+    return found
+
+
+def run_of(model: Path) -> Path | None:
+    """The run that saved this model, if it still lies there."""
+    run = model.parent.parent.parent if _STEP.fullmatch(model.parent.name) else model.parent
+    return run if model.name == "model" and own_files(run) else None
+
+
+def check_apart(out: Path, models: list[Path]) -> None:
+    """Refuse to write into one of these models, or among the models of a run."""
+    target = out.resolve()
+    for model in models:
+        if model.is_dir() and not own_files(model) and target.is_relative_to(model.resolve()):
+            raise InputError(
+                f"{model} is a model that this command reads, so it cannot hold {out}. Give another --out."
+            )
+    for folder in target.parents:
+        if target.relative_to(folder).parts[0] in FOLDERS and own_files(folder):
+            raise InputError(f"{out} is among the files of the run in {folder}. Give another --out.")
