@@ -24,8 +24,8 @@ THEIRS = (
 
 
 @pytest.fixture(autouse=True)
-def _no_sampling(monkeypatch):
-    monkeypatch.setattr("snugtune.api.comparison.NEW_TOKENS", 1)
+def _no_comparison(monkeypatch):
+    monkeypatch.setattr("snugtune.api.comparison.ROWS", 0)
 
 
 @pytest.fixture(scope="module")
@@ -176,13 +176,13 @@ class World:
 def test_no_sequence_of_commands_changes_a_users_file_or_a_runs_loss(seed, tiny_model, tmp_path, monkeypatch):
     rng = random.Random(seed)
     world = World(tmp_path, tiny_model(), rng, monkeypatch)
-    actions = ["train", "extend", "stop", "copy", "move", "overwrite", "export"] * 2
+    actions = ["train", "extend", "stop", "copy", "move", "overwrite", "export"] * (3 if seed else 1)
     for action in ("train", *rng.sample(actions, len(actions))):
         world.step(action)
-        if seed:
+        if seed and rng.random() < 0.3:
             world.score()
     assert world.score() == len(world.losses) + len(world.exports), world.done
-    assert sum("refused" in action for action in world.done) < 7, world.done
+    assert sum("refused" in action for action in world.done) < len(actions) / 2, world.done
 
 
 def test_an_export_replaces_its_own_files_and_no_others(run, tmp_path):

@@ -15,11 +15,12 @@ import torch
 
 from snugtune.api.card import card_record, identity_of
 from snugtune.api.launch import launch, launched, processes_for
+from snugtune.api.lineage import lineage
 from snugtune.api.loading import Ladder, device_for, goes_on_in_float32, loaded, within_budget
 from snugtune.api.planning import plan_inputs
 from snugtune.api.reporting import Reporter
 from snugtune.api.run import Run
-from snugtune.api.setup import Inputs, open_inputs
+from snugtune.api.setup import Inputs, open_to_train
 from snugtune.data.format import end_tokens, export_template
 from snugtune.data.held_out import saved_rows
 from snugtune.engine.checkpoints import Checkpoints
@@ -29,10 +30,8 @@ from snugtune.engine.loop import SAVE_SECONDS, Loop
 from snugtune.engine.processes import joined
 from snugtune.engine.rehearsal import Rehearsal
 from snugtune.engine.runner import Restart, Runner
-from snugtune.model.listing import RECORD, STATE, read_object
 from snugtune.model.network import Network
 from snugtune.model.saving import save_model
-from snugtune.model.source import Source, open_source
 from snugtune.objectives import check_job, objective_for
 from snugtune.objectives.objective import Objective
 from snugtune.ops.device import Device
@@ -63,10 +62,11 @@ def train(job: Job, plan: Plan | None = None) -> Run:
 
 def train_here(job: Job, group: Group, plan: Plan | None = None) -> Run:
     """This process's part of the run. Every process of `group` calls it."""
-    inputs, display = open_inputs(job, _kept_start(job)), Display(quiet=not group.leads)
+    inputs, display = open_to_train(job), Display(quiet=not group.leads)
     job = inputs.data.job
     check_job(job)
     folder = (RunFolder if group.leads else FollowedFolder)(job.out or ".")
+    group.together(lambda: folder.check_place(job, inputs.source))
     with _disk_errors_told(job), ExitStack() as held:
         group.together(lambda: held.enter_context(folder.claimed()))
         while training := _prepared(job, inputs, folder, display, group, plan):
@@ -83,15 +83,6 @@ def train_here(job: Job, group: Group, plan: Plan | None = None) -> Run:
             del training
             gc.collect()
     return Run(folder.path)
-
-
-def _kept_start(job: Job) -> Source | None:
-    """The copy that a run keeps of the run it started from, which may since have changed, moved or gone."""
-    folder = RunFolder(job.out or ".")
-    if not job.out or job.overwrite or not folder.has("origin") or not (folder.origin / RECORD).is_file():
-        return None
-    models = (read_object(path / STATE).get("job", {}).get("model") for path in folder.checkpoints())
-    return open_source(str(folder.origin)) if job.record()["model"] in models else None
 
 
 @contextmanager
@@ -124,9 +115,8 @@ def _prepared(
     if done == schedule.updates and group.gather(folder.finished())[0]:
         display.say(f"The run in {folder.path} is finished. Raise epochs or max_steps to extend it.")
         return None
-    source = (state and _kept_start(job)) or inputs.source
     overflowed = inputs.source.overflowed or bool(state and state["progress"].get("overflowed"))
-    inputs = replace(inputs, source=replace(source, overflowed=overflowed or source.overflowed))
+    inputs = replace(inputs, source=replace(inputs.source, overflowed=overflowed))
     saved = restart or state
     earlier = plan or _earlier_plan(saved, job, group)
     report = plan_inputs(inputs, earlier=earlier, group=group, saved=saved and saved.get("card"), say=display.say)
@@ -243,7 +233,7 @@ class _Training:
         loop.start(state)
         self.device.group.together(lambda: folder.start(data.job, state))
         self.began = True
-        if self.inputs.source.record and not state:  # that run may go on, be pruned or be deleted
+        if self.inputs.source.may_change and not state:
             folder.adopt(self.inputs.source.folder, "origin")
         if data.held_out and (rows := saved_rows(data)):
             folder.publish(HELD_OUT, rows)
@@ -276,9 +266,9 @@ class _Training:
             "data_fingerprint": data.fingerprint,
             "columns": list(data.columns),
             "overflowed": self.inputs.source.overflowed,
-            "origin": str(self.folder.origin.absolute()) if self.inputs.source.record else None,
+            **lineage(data.job, self.inputs.source),
         }
-        return partial(save_model, network, tokenizer, record)
+        return partial(save_model, network, tokenizer, record, origin=self.folder.origin)
 
     def _summary(self, loop: Loop) -> dict[str, Any]:
         data, progress, network = self.inputs.data, loop.progress, loop.runner.network

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from snugtune.model import listing, runs
 from snugtune.model.listing import STATE
-from snugtune.model.source import FORMAT_VERSION
+from snugtune.model.source import FORMAT_VERSION, Source
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import LISTING, RUN_HEADING, SAMPLING_TASKS, Job
 from snugtune.spec.plan import Plan
@@ -80,20 +80,22 @@ class RunFolder:
     def finished(self) -> bool:
         return self.has("summary.json") and not runs.model_damage(self.model)
 
-    def check_place(self, job: Job) -> None:
+    def check_place(self, job: Job, start: Source) -> None:
         """Refuse a folder where the run would write into its own inputs, or over someone else's files."""
         own, here = runs.own_files(self.path), self.path.resolve()
         reward = job.reward if isinstance(job.reward, str) else ""
         models = [Path(name) for name in (job.model, reward, reward.rpartition(":")[0]) if name]
+        if job.overwrite or Path(start.base).resolve() != self.origin.resolve():  # a resumed run reads its own copy
+            models.append(Path(start.base))
         files = [Path(name) for name in (job.data, job.eval_data) if isinstance(name, str)]
-        for source in (*models, *files):
+        for source in filter(os.path.lexists, (*models, *files)):
             replaced = any(source.resolve().is_relative_to(here / name) for name in own)
             if replaced or (source in models and source.resolve() == here):
                 raise InputError(f"{source} is an input of this run, so {self.path} cannot be its --out.")
         runs.check_apart(self.path, models)
         needed = ["job.yaml", "model", "checkpoints", "metrics.jsonl", "summary.json", "report.html", HELD_OUT]
         needed += ["comparison.json"] * (job.eval_fraction != 0) + ["samples.jsonl"] * (job.task in SAMPLING_TASKS)
-        needed += ["origin"] * (not self.has("checkpoints") or job.overwrite) * _is_saved(models[0])
+        needed += ["origin"] * start.may_change
         for name in needed if own else (LISTING, *needed):
             if name not in own and os.path.lexists(self.path / name):
                 if own:
@@ -102,7 +104,6 @@ class RunFolder:
 
     def resume_from(self, job: Job, fingerprint: str, say: Callable[[str], None]) -> dict[str, Any] | None:
         """The state to go on from, or None to start afresh. Refuses another job's folder. Changes nothing."""
-        self.check_place(job)
         saved = self.checkpoints()
         if job.overwrite or not (saved or listing.listed(self.model)):
             return None
@@ -276,8 +277,3 @@ class FollowedFolder(RunFolder):
         pass
 
     start = log = publish = prune = forget_restart = _nothing  # type: ignore[assignment]
-
-
-def _is_saved(model: Path) -> bool:
-    """Whether snugtune saved it, so that a run which starts from it keeps a copy."""
-    return bool(runs.own_files(model) or listing.listed(model))

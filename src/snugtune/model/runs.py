@@ -107,9 +107,11 @@ def saved_model(folder: Path) -> Path:
 
 
 def run_of(model: Path) -> Path | None:
-    """The run that saved this model, if it still lies there."""
-    run = model.parent.parent.parent if _STEP.fullmatch(model.parent.name) else model.parent
-    return run if model.name == "model" and own_files(run) else None
+    """The run whose final model or checkpoint this folder is, going by where it lies."""
+    model = model.resolve()
+    if model.name != "model":
+        return None
+    return model.parents[2] if model.parent.parent.name == "checkpoints" else model.parent
 
 
 def check_apart(out: Path, models: list[Path]) -> None:
