@@ -124,7 +124,7 @@ def test_only_the_job_in_a_record_names_paths(root):
 def test_a_changed_reward_run_is_refused(tiny_model, tmp_path):
     judge = runs.train(tiny_model(), tmp_path / "judge", "reward", max_steps=1).path
     run = runs.train(tiny_model(), tmp_path, "grpo", reward=str(judge), max_steps=1)
-    nudge(open_source(str(judge)).folder)
+    runs.train(tiny_model(), tmp_path / "judge", "reward", max_steps=1, seed=1, overwrite=True)
     for command in (run.evaluate, lambda: runs.train(tiny_model(), tmp_path, "grpo", reward=str(judge), max_steps=2)):
         with pytest.raises(InputError, match=r"reward was .*\(other adapter weights\)"):
             command()
