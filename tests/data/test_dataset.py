@@ -154,8 +154,8 @@ def test_prediction_on_plain_text_and_classes():
     assert inputs(["Once", "x" * 99], opened(["a"]), context=64) == ["Once", "x" * 32]
     classifier = opened(labelled(1, 2), "encoder")
     assert inputs([{"text": "a", "label": 9}, {"text": ""}], classifier, "encoder") == ["<s>a</s>", "<s></s>"]
-    with pytest.raises(InputError, match=r"row 2: .* is empty\.\nFill it in\.$"):
-        inputs(["a", {"text": None}], opened(["a"], skip_bad_rows=True))
+    with pytest.raises(InputError, match=r"row 2: .* is missing\.\nFill it in\.$"):
+        inputs(["a", {"other": "b"}], opened(["a"], skip_bad_rows=True))
 
 
 @pytest.mark.parametrize("style", ["chatml", "qwen", "base", "encoder"])

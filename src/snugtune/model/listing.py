@@ -77,7 +77,7 @@ def damage(folder: Path, under: str = "") -> str | None:
         if path.suffix == ".safetensors":
             whole = checksum(path) == expected if expected else _opens(path)
         else:
-            whole = (expected and checksum(path) == expected) or path.suffix != ".json" or read_object(path)
+            whole = path.suffix != ".json" or checksum(path) == expected or bool(read_object(path))
         if not whole:
             return f"{path} is damaged"
     return None
