@@ -156,6 +156,7 @@ class RunFolder:
             if name != "job.yaml":
                 self.discard(name)
         self.write("job.yaml", RUN_HEADING + yaml.safe_dump(job.record(), sort_keys=False, allow_unicode=True))
+        self.claim("checkpoints")  # now, since any process may be the first to write a shard there
         for name in filter(self.has, _LOGS):
             self._rewind(name, state["logs"].get(name, 0) if state else 0)
 
