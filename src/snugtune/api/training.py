@@ -1,8 +1,9 @@
 """`snugtune train`: plan, load, train, save."""
 
+import errno
 import json
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -19,8 +20,9 @@ from snugtune.api.reporting import Reporter
 from snugtune.api.run import Run
 from snugtune.api.setup import Inputs, open_to_train
 from snugtune.data.format import end_tokens, standalone
+from snugtune.data.held_out import saved_rows
 from snugtune.engine.checkpoints import Checkpoints
-from snugtune.engine.folder import RESTART, FollowedFolder, RunFolder
+from snugtune.engine.folder import HELD_OUT, FollowedFolder, RunFolder
 from snugtune.engine.learner import Learner
 from snugtune.engine.loop import SAVE_SECONDS, Loop
 from snugtune.engine.processes import joined
@@ -35,9 +37,10 @@ from snugtune.ops.device import Device
 from snugtune.ops.group import ALONE, Group
 from snugtune.report.plan import PlanReport, in_words
 from snugtune.report.progress import Display
+from snugtune.report.streams import lasting_stderr
 from snugtune.report.trackers import check_installed, tracking
-from snugtune.spec.errors import DoesNotFit, InputError, Overflowed
-from snugtune.spec.job import Job
+from snugtune.spec.errors import DoesNotFit, InputError, Overflowed, TrainingStopped
+from snugtune.spec.job import Job, how_to_resume
 from snugtune.spec.plan import Plan
 from snugtune.spec.schedule import Schedule
 from snugtune.spec.sizes import show_size
@@ -45,6 +48,7 @@ from snugtune.spec.sizes import show_size
 PROBED_ROWS = 16  # the shortest two of these show whether a model overflows float16
 
 
+@lasting_stderr()
 def train(job: Job, plan: Plan | None = None) -> Run:
     """`plan`, for benchmarks and tests, is used in place of the planner's if it fits."""
     job = job.but(gpu=None)  # it names a card to plan for; training uses those that are here
@@ -61,7 +65,8 @@ def train_here(job: Job, group: Group, plan: Plan | None = None) -> Run:
     job = inputs.data.job
     check_job(job)
     folder = (RunFolder if group.leads else FollowedFolder)(job.out or ".")
-    with ExitStack() as held:
+    group.together(lambda: folder.check_place(job, inputs.source))
+    with _disk_errors_told(job), ExitStack() as held:
         group.together(lambda: held.enter_context(folder.claimed()))
         while training := _prepared(job, inputs, folder, display, group, plan):
             try:
@@ -77,20 +82,34 @@ def train_here(job: Job, group: Group, plan: Plan | None = None) -> Run:
     return Run(folder.path)
 
 
+@contextmanager
+def _disk_errors_told(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
+            raise
+        raise TrainingStopped(
+            f"The run could not write in {job.out} ({error.strerror}). Its checkpoints are untouched. "
+            f"{how_to_resume(job)}"
+        ) from error
+
+
 def _prepared(
     job: Job, inputs: Inputs, folder: RunFolder, display: Display, group: Group, plan: Plan | None
 ) -> "_Training | None":
     """The run, planned from where its folder stands; or None if it is finished."""
     data = inputs.data
     schedule = Schedule(job, data.train.rows)
-    state, restart = group.together(lambda: (folder.resume_from(job, data.fingerprint), folder.restart(job)))[0]
+    resumed = partial(folder.resume_from, job, data.fingerprint, display.say)
+    state, restart = group.together(lambda: (resumed(), folder.restart(job)))[0]
     done = state["progress"]["step"] if state else 0
     if done > schedule.updates:
         raise InputError(
             f"{folder.path} has already made {done:,} updates, and this job has {schedule.updates:,}. "
             "Raise epochs or max_steps to extend it, or give another --out."
         )
-    if done == schedule.updates and group.gather(folder.summary.exists())[0]:
+    if done == schedule.updates and group.gather(folder.finished())[0]:
         display.say(f"The run in {folder.path} is finished. Raise epochs or max_steps to extend it.")
         return None
     overflowed = inputs.source.overflowed or bool(state and state["progress"].get("overflowed"))
@@ -215,19 +234,19 @@ class _Training:
         self.device.group.together(lambda: folder.start(data.job, state))
         self.began = True
         if self.inputs.source.may_change and not state:
-            folder.adopt(self.inputs.source.folder, folder.origin)
-        done = loop.progress.step
+            folder.adopt(self.inputs.source.folder, "origin")
+        if data.held_out and (rows := saved_rows(data)):
+            folder.publish(HELD_OUT, rows)
+        done, tracked = loop.progress.step, data.job if self.device.group.leads else data.job.but(report_to=())
         with (
             self.reporter.watching(loop),
-            tracking(
-                data.job if self.device.group.leads else data.job.but(report_to=()), done, loop.progress.run
-            ) as self.track,
+            tracking(tracked, done, loop.progress.run, partial(folder.claim, made=True)) as self.track,
             self.display.training(done, loop.schedule.updates, self.device.peak),
         ):
             loop.run()
         summary = self._summary(loop)
         folder.write("summary.json", json.dumps(summary, indent=2) + "\n")
-        folder.discard(folder.path / RESTART)
+        folder.forget_restart()
         self.say(
             f"Done: {summary['steps']:,} updates at {summary['tokens_per_second']:,.0f} tokens/s, with a peak of "
             f"{show_size(summary['measured_peak_bytes'])} ({show_size(self.report.peak_bytes)} predicted). "
@@ -244,6 +263,8 @@ class _Training:
             "labels": list(data.labels),
             "label_values": list(data.label_values),
             "job": data.job.record(),
+            "data_fingerprint": data.fingerprint,
+            "columns": list(data.columns),
             "overflowed": self.inputs.source.overflowed,
             **lineage(data.job, self.inputs.source),
         }

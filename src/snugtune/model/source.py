@@ -9,9 +9,11 @@ from typing import Any
 
 from snugtune.model import fingerprint
 from snugtune.model.hub import Folder, Repo
+from snugtune.model.listing import RECORD as RECORD
+from snugtune.model.runs import run_of as run_of
+from snugtune.model.runs import saved_model as saved_model
 from snugtune.spec.errors import InputError, first_line
 
-RECORD = "snugtune.json"  # beside saved weights: how they were trained, and so how to use them
 FORMAT_VERSION = 1
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -181,14 +183,6 @@ def _files_at(name: str, revision: str | None) -> Folder | Repo:
     return Folder(str(Path(name).absolute())) if Path(name).exists() else Repo.at(name, revision, (CONFIG,))
 
 
-def run_of(model: Path) -> Path | None:
-    """The run whose final model or checkpoint this folder is, going by where it lies."""
-    model = model.resolve()
-    if model.name != "model":
-        return None
-    return model.parents[2] if model.parent.parent.name == "checkpoints" else model.parent
-
-
 def _moved_along(folder: Path, record: dict[str, Any], base: str) -> Path | None:
     """Where the base lies if it was copied or moved with the run, as `origin/` always is."""
     run, before = run_of(folder), record.get("job", {}).get("out")
@@ -198,18 +192,6 @@ def _moved_along(folder: Path, record: dict[str, Any], base: str) -> Path | None
     place = Path(os.path.normpath(run / within))
     # Without a fingerprint, only the run's own copy can be trusted to be the same model.
     return place if place.is_dir() and (within == ORIGIN or "models" in record) else None
-
-
-def saved_model(folder: Path) -> Path:
-    """Within a run's folder, its final model or else its latest checkpoint; any other folder as it is."""
-    if (folder / "model" / RECORD).is_file():
-        return folder / "model"
-    if not (folder / "job.yaml").is_file() or (folder / "config.json").is_file():
-        return folder
-    saved = sorted(folder.glob(f"checkpoints/step-*/model/{RECORD}"))
-    if not saved:
-        raise InputError(f"The run in {folder} has not saved a model yet. Let it train first.")
-    return saved[-1].parent
 
 
 def read_record(folder: Path) -> dict[str, Any]:
