@@ -152,3 +152,25 @@ def test_a_large_models_fingerprint_samples_every_tensor_and_ignores_dates_and_s
 def test_fingerprints_stay_as_saved_runs_hold_them(mebibytes, expected, tmp_path):
     save_file({"weight": torch.arange(mebibytes * 2**18, dtype=torch.int32)}, tmp_path / "weights")
     assert fingerprint.of_weights([tmp_path / "weights"]) == expected
+
+
+@pytest.mark.parametrize("tune", ["lora", "full"])
+def test_a_third_generation_outlives_both_of_its_ancestors(root, tune):
+    parent = str(root / "child/run")
+    third = runs.train(parent, root / "third", max_steps=1, tune=tune).path
+    before = loss(third)
+    for name in ("full", "child"):
+        shutil.rmtree(root / name)
+    third = third.rename(root / "renamed")
+    assert loss(third) == before
+    assert snugtune.train(third / "job.yaml", max_steps=2).metrics[-1]["step"] == 2
+
+
+@pytest.mark.parametrize("tune", ["lora", "full"])
+def test_a_project_that_moved_as_a_whole_resumes_unless_its_model_changed(root, tmp_path, tune):
+    moved = shutil.move(root, tmp_path / "moved")
+    assert runs.train(moved / "base", moved / tune, max_steps=2, tune=tune).metrics[-1]["step"] == 2
+    moved = moved.rename(tmp_path / "again")
+    nudge(moved / "base")
+    with pytest.raises(InputError, match="other weights"):
+        runs.train(moved / "base", moved / tune, max_steps=3, tune=tune)

@@ -285,3 +285,50 @@ def test_a_cut_file_does_not_block_resuming(run, finished, name, old):
     )
     assert all(map(json.loads, (run / "metrics.jsonl").read_text().splitlines()))
     assert (run / "restart.json").read_text() == "[]"
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_an_edit_to_the_final_model_is_kept(run, overwrite, capsys):
+    (run / "model/chat_template.jinja").write_text("mine")
+    snugtune.train(run / "job.yaml", max_steps=3, overwrite=overwrite)
+    assert (run / "model/chat_template.jinja.changed-1").read_text() == "mine"
+    assert (run / "model/chat_template.jinja").read_text() != "mine"
+    assert "is kept as chat_template.jinja.changed-1" in capsys.readouterr().err
+
+
+def test_a_copy_does_not_prune_through_a_link_to_the_first_runs_checkpoints(run, tmp_path):
+    snugtune.train(run / "job.yaml", max_steps=3)
+    large = (run / "checkpoints").rename(tmp_path / "large")
+    (run / "checkpoints").symlink_to(large)
+    copy, before = shutil.copytree(run, tmp_path / "copy", symlinks=True), contents(large)
+    for overwrite in (False, True):
+        with pytest.raises(InputError, match="is a link to the checkpoints of the run in"):
+            snugtune.train(copy / "job.yaml", max_steps=6, overwrite=overwrite)
+    assert contents(large) == before
+    assert snugtune.train(run / "job.yaml", max_steps=4).metrics[-1]["step"] == 4
+
+
+def test_a_linked_model_is_refused_before_training(run, tmp_path):
+    (run / "model").symlink_to((run / "model").rename(tmp_path / "elsewhere"))
+    before = contents(run)
+    with pytest.raises(InputError, match="model is a link"):
+        snugtune.train(run / "job.yaml", max_steps=3)
+    assert contents(run) == before
+
+
+def test_damage_is_noticed_however_a_model_is_named_and_spares_the_checkpoint(tiny_model, tmp_path):
+    run = runs.train(tiny_model(), tmp_path, max_steps=1, **FIELDS).path
+    Run(run).export(tmp_path / "merged", check=False)
+    for weights in (run / "model/adapter_model.safetensors", tmp_path / "merged/model.safetensors"):
+        weights.write_bytes(weights.read_bytes()[:-4] + b"\1\2\3\4")  # in place, as `cp` writes
+        with pytest.raises(InputError, match="safetensors is damaged"):
+            Run(weights.parent).predict("red")
+    assert Run(run).evaluate()["loss"] == logged_loss(run)
+
+
+def test_an_adapter_without_a_list_does_not_claim_a_whole_models_files(run):
+    as_before_lists(run)
+    names = ("model/config.json", "model/model.safetensors", "checkpoints/step-00000001/model/generation_config.json")
+    put(run, *names)
+    snugtune.train(run / "job.yaml", max_steps=1, overwrite=True)
+    assert [(run / name).read_text() for name in names] == ["mine"] * 3

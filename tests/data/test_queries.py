@@ -29,6 +29,7 @@ def asked(path, **options):
         ("a.csv", "Where is it?\nquestion\nIt came.\n", {1: "Where is it?", 2: "question", 3: "It came."}),
         ("a.csv", "Hi, you.\nIt came.\nIt went.\n", {1: "Hi, you.", 2: "It came.", 3: "It went."}),
         ("a.csv", "ticket\none\nlabel\n", {2: "one", 3: "label"}),
+        ("a.jsonl", '"one"\nnull\n"three"\n', {1: "one", 2: None, 3: "three"}),
         ("a.txt", "one\n\nthree\n\n", {1: "one", 2: None, 3: "three"}),
         ("a.jsonl", '{"text": ""}\n{"text": null}\n{"text": "three"}\n', {1: None, 2: None, 3: "three"}),
     ],

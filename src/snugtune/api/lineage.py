@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from snugtune.model import fingerprint
+from snugtune.model.runs import ORIGIN, model_moved_along
 from snugtune.model.source import (
     ADAPTER_CONFIG,
-    ORIGIN,
     Identity,
     Source,
     differences,
@@ -88,6 +88,8 @@ def resumed_source(job: Job) -> Source | None:
     before = record.get("job", {})
     # A folder that is gone was recorded by its absolute path.
     same = before.get("model") in (job.model, str(Path(job.model).absolute()))
+    if model_moved_along(record, job):
+        same, record = True, record | {"job": before | {"model": job.record()["model"]}}
     if not same or job.revision not in (None, before.get("revision")):
         return None
     try:

@@ -31,6 +31,7 @@ from snugtune.engine.rehearsal import Rehearsal
 from snugtune.engine.runner import Restart, Runner
 from snugtune.model.network import Network
 from snugtune.model.published import Published
+from snugtune.model.runs import ORIGIN, ORIGIN_BASE
 from snugtune.model.saving import save_model
 from snugtune.objectives import check_job, objective_for
 from snugtune.objectives.objective import Objective
@@ -235,7 +236,9 @@ class _Training:
         self.device.group.together(lambda: folder.start(data.job, state))
         self.began = True
         if self.inputs.source.may_change and not state:
-            folder.adopt(self.inputs.source.folder, "origin")
+            folder.adopt(self.inputs.source.folder, ORIGIN)
+            if self.inputs.source.base_may_change:
+                folder.adopt(Path(self.inputs.source.base), ORIGIN_BASE)
         if data.held_out and (rows := saved_rows(data)):
             folder.publish(HELD_OUT, rows)
         done, tracked = loop.progress.step, data.job if self.device.group.leads else data.job.but(report_to=())

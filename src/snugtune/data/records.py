@@ -65,6 +65,8 @@ def as_cells(value: Any) -> dict[Any, Any] | BadRow:
         return {"messages": value}
     if hasattr(value, "keys"):
         return dict(value)
+    if value is None:
+        return EmptyCell("it is empty", "Fill it in")
     return BadRow(f"it is {kind_of(value)}, with no named columns", 'Write it as an object such as {"text": "..."}')
 
 

@@ -3,9 +3,11 @@
 import json
 import os
 import shutil
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from itertools import count
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -14,15 +16,16 @@ import yaml
 from filelock import FileLock, Timeout
 
 from snugtune.model import listing, runs
-from snugtune.model.listing import STATE
+from snugtune.model.listing import RECORD, STATE
 from snugtune.model.source import FORMAT_VERSION, Source
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import LISTING, RUN_HEADING, SAMPLING_TASKS, Job
 from snugtune.spec.plan import Plan
-from snugtune.spec.sizes import show_size
+from snugtune.spec.sizes import GiB, show_size
 
 RESTART, _LOCK = ".snugtune-restart.json", ".snugtune.lock"
 HELD_OUT = "held_out.rows.jsonl"
+_LINKED_FROM = GiB  # smaller weights are copied, so that damage to one file leaves the other whole
 _LOGS = ("metrics.jsonl", "samples.jsonl")
 # These may differ when a run is resumed: they leave the updates already made as they would have been.
 _FREE = {
@@ -38,7 +41,7 @@ class RunFolder:
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self.origin = self.path / "origin"  # the earlier run's model that this one started from, as it was then
+        self.origin = self.path / runs.ORIGIN  # the earlier run's model that this one started from, as it was then
         self.model, self.summary, self.metrics = (
             self.path / name for name in ("model", "summary.json", "metrics.jsonl")
         )
@@ -85,7 +88,8 @@ class RunFolder:
         own, here = runs.own_files(self.path), self.path.resolve()
         reward = job.reward if isinstance(job.reward, str) else ""
         models = [Path(name) for name in (job.model, reward, reward.rpartition(":")[0]) if name]
-        if job.overwrite or Path(start.base).resolve() != self.origin.resolve():  # a resumed run reads its own copy
+        copies = [(self.path / name).resolve() for name in (runs.ORIGIN, runs.ORIGIN_BASE)]
+        if job.overwrite or Path(start.base).resolve() not in copies:  # a resumed run reads its own copy
             models.append(Path(start.base))
         files = [Path(name) for name in (job.data, job.eval_data) if isinstance(name, str)]
         for source in filter(os.path.lexists, (*models, *files)):
@@ -95,12 +99,27 @@ class RunFolder:
         runs.check_apart(self.path, models)
         needed = ["job.yaml", "model", "checkpoints", "metrics.jsonl", "summary.json", "report.html", HELD_OUT]
         needed += ["comparison.json"] * (job.eval_fraction != 0) + ["samples.jsonl"] * (job.task in SAMPLING_TASKS)
-        needed += ["origin"] * start.may_change
+        needed += [runs.ORIGIN] * start.may_change + [runs.ORIGIN_BASE] * start.base_may_change
         for name in needed if own else (LISTING, *needed):
             if name not in own and os.path.lexists(self.path / name):
                 if own:
                     raise listing.in_the_way(self.path / name)
                 raise InputError(f"{self.path} is not a snugtune run, but has {name} in it. Give another --out.")
+        self._check_links(own)
+
+    def _check_links(self, own: list[str]) -> None:
+        """`checkpoints/` may be a link to a larger disk, but a copy of the run would then prune the first run's."""
+        if self.model.is_symlink():
+            raise InputError(f"{self.model} is a link, so the run cannot save there. Put the folder itself there.")
+        link = self.path / "checkpoints"
+        if "checkpoints" not in own or link.resolve().is_relative_to(self.path.resolve()) or not self.checkpoints():
+            return
+        job = listing.read_object(self.checkpoints()[-1] / STATE).get("job") or {}
+        if job.get("out") and Path(job["out"]).resolve() != self.path.resolve():
+            raise InputError(
+                f"{link} is a link to the checkpoints of the run in {job['out']}. "
+                "Put the folder itself there, or a copy of it, as `cp -rL` makes."
+            )
 
     def resume_from(self, job: Job, fingerprint: str, say: Callable[[str], None]) -> dict[str, Any] | None:
         """The state to go on from, or None to start afresh. Refuses another job's folder. Changes nothing."""
@@ -118,6 +137,8 @@ class RunFolder:
         if state["format_version"] > FORMAT_VERSION:
             raise InputError(f"{self.path} was saved by a newer snugtune. Upgrade to resume it.")
         before, now = state["job"], job.record()
+        if runs.model_moved_along(listing.read_object(newest / "model" / RECORD), job):
+            before = before | {"model": now["model"]}
         changed = [
             f"{name} was {before[name]} and is now {value}"
             for name, value in now.items()
@@ -230,14 +251,22 @@ class RunFolder:
         """Make one of the run's files or folders, whole or not at all."""
         self.claim(Path(name).parts[0])
         (self.path / name).parent.mkdir(exist_ok=True)
+        self._set_aside_edits(name)
         listing.publish(self.path / name, write)
 
+    def _set_aside_edits(self, name: str | Path) -> None:
+        """A file of the final model that has changed may be someone's work, so it gets a name that no list has."""
+        for path in listing.changed(self.model) if self.path / name == self.model else ():
+            names = (path.with_name(f"{path.name}.changed-{number}") for number in count(1))
+            kept = path.rename(next(each for each in names if not os.path.lexists(each)))
+            print(f"{path} had changed since it was saved, and is kept as {kept.name}.", file=sys.stderr)
+
     def adopt(self, model: Path, name: str) -> None:
-        """Copy a saved model. Its weights become hard links where the disk has them: no file of them ever changes."""
+        """Copy a saved model. Large weights become hard links where the disk has them: snugtune never edits one."""
 
         def link(source: str, copy: str) -> None:
             with suppress(OSError):
-                if source.endswith(".safetensors"):
+                if source.endswith(".safetensors") and Path(source).stat().st_size >= _LINKED_FROM:
                     return os.link(source, copy)
             shutil.copy(source, copy)
             return None
@@ -252,14 +281,12 @@ class RunFolder:
         """A folder that still holds someone else's files stays on the list, so that the run may write there again."""
         own, path = runs.own_files(self.path), self.path / name
         if name in own and name in runs.FOLDERS:
+            self._set_aside_edits(name)
             listing.remove(path)
             with suppress(OSError):
                 path.rmdir()
         elif name in own:
-            path.unlink(missing_ok=True)
-            if path.parent != self.path:
-                with suppress(OSError):
-                    path.parent.rmdir()
+            listing.remove_files(self.path, [name])
         if name in own and not os.path.lexists(path):
             self._list(set(own) - {name})
 

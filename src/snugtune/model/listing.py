@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -58,7 +58,22 @@ def listed(folder: Path) -> Files:
     if not (record or (folder / "model" / RECORD).is_file() or "fingerprint" in read_object(folder / STATE)):
         return {}
     card = ["README.md"] if record.get("exported") else []
-    return dict.fromkeys([*filter(_UNLISTED.fullmatch, _names(folder)), *card])
+    names = [name for name in _names(folder) if _UNLISTED.fullmatch(name) and not _foreign_to_adapter(folder / name)]
+    return dict.fromkeys([*names, *card])
+
+
+def _foreign_to_adapter(path: Path) -> bool:
+    """Whether it lies beside an adapter, under a name that only a whole model's files have."""
+    adapter = read_object(path.with_name("adapter_config.json"))
+    if path.name == "config.json":  # a classifier's adapter keeps its labels there
+        return adapter.get("task_type") == "CAUSAL_LM"
+    return bool(adapter) and path.name.startswith(("model", "generation_config"))
+
+
+def changed(folder: Path, suffix: str = "") -> list[Path]:
+    """The listed files that are there, but no longer as they were written."""
+    files = {folder / name: expected for name, expected in listed(folder).items() if name.endswith(suffix)}
+    return [path for path, expected in files.items() if expected and path.is_file() and checksum(path) != expected]
 
 
 def is_within(name: object) -> bool:
@@ -88,7 +103,7 @@ def remove(folder: Path) -> None:
     if folder.is_symlink() or not (files := listed(folder)):
         return
     _write_listing(folder, files, unless_there=True)  # so that a removal that is killed can be finished
-    _remove_files(folder, files)
+    remove_files(folder, files)
     (folder / LISTING).unlink()
     with suppress(OSError):
         folder.rmdir()
@@ -154,7 +169,7 @@ def _exchange(staged: Path, target: Path) -> None:
                 raise in_the_way(path)
             del new[name]  # the user's own copy of the same file stays theirs
     _write_listing(target, old, unless_there=True)
-    _remove_files(target, old)
+    remove_files(target, old)
     _write_listing(target, new)
     for name in sorted(new, key=_makes_it_usable):
         (target / name).parent.mkdir(parents=True, exist_ok=True)
@@ -171,7 +186,7 @@ def _behind_a_link(folder: Path, name: str) -> bool:
     return any((folder / parent).is_symlink() for parent in PurePosixPath(name).parents[:-1])
 
 
-def _remove_files(folder: Path, files: Files) -> None:
+def remove_files(folder: Path, files: Iterable[str]) -> None:
     for name in sorted(files, key=_makes_it_usable, reverse=True):
         if _behind_a_link(folder, name) or (folder / name).is_dir():
             continue

@@ -1,18 +1,21 @@
 """Reading a run's folder: which files are its own, which checkpoints are whole, and which model it stands for."""
 
+import os
 import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import yaml
 
-from snugtune.model.listing import RECORD, STATE, damage, is_within, listed, read_object
+from snugtune.model.listing import RECORD, STATE, changed, damage, is_within, listed, read_object
 from snugtune.spec.errors import InputError
-from snugtune.spec.job import LISTING, RUN_HEADING, SAMPLING_TASKS
+from snugtune.spec.job import LISTING, RUN_HEADING, SAMPLING_TASKS, Job
 
-FOLDERS = ("model", "checkpoints", "origin")  # what lies in each is listed there
+ORIGIN, ORIGIN_BASE = "origin", "origin-base"  # copies of the run that a run started from, and of the one beneath that
+FOLDERS = ("model", "checkpoints", ORIGIN, ORIGIN_BASE)  # what lies in each is listed there
 _STEP = re.compile(r"step-\d{8,}")
 
 
@@ -36,7 +39,7 @@ def _unlisted_files(run: Path) -> list[str]:
         saved = (checkpoints(run) or (run / "model" / RECORD).is_file()) and (run / "metrics.jsonl").is_file()
         if not saved and not (out.is_absolute() and out.resolve() == run.resolve()):
             return []
-    names = ["job.yaml", *FOLDERS, "metrics.jsonl", "summary.json", "report.html"]
+    names = ["job.yaml", "model", "checkpoints", ORIGIN, "metrics.jsonl", "summary.json", "report.html"]
     names += ["comparison.json"] * (job.get("eval_fraction") != 0)
     names += ["samples.jsonl"] * (job.get("task") in SAMPLING_TASKS)
     if "tensorboard" in (job.get("report_to") or ()):
@@ -86,7 +89,13 @@ def saved_model(folder: Path) -> Path:
     if not own:
         if _STEP.fullmatch(folder.name) and listed(folder) and (fault := model_damage(final)):
             raise InputError(f"{fault}. Use another checkpoint, or the run's folder.")
-        return final if (final / RECORD).is_file() else folder
+        model = final if (final / RECORD).is_file() else folder
+        for path in changed(model, ".safetensors"):
+            raise InputError(
+                f"{path} is damaged, or has been replaced. Use a checkpoint, or export again. "
+                f"If you put these weights there yourself, delete {model / LISTING}."
+            )
+        return model
     saved = checkpoints(folder)[::-1]
     # The summary is written last, and is removed when a run is extended.
     finished = "summary.json" in own and (folder / "summary.json").is_file()
@@ -112,6 +121,14 @@ def run_of(model: Path) -> Path | None:
     if model.name != "model":
         return None
     return model.parents[2] if model.parent.parent.name == "checkpoints" else model.parent
+
+
+def model_moved_along(record: dict[str, Any], job: Job) -> bool:
+    """Whether `job` has its model where the recorded one lay, seen from the run. Fingerprints must then confirm it."""
+    places = [(each.get("model"), each.get("out")) for each in (record.get("job", {}), job.record())]
+    if "models" not in record or not all(model and out and Path(model).is_absolute() for model, out in places):
+        return False
+    return os.path.relpath(*places[0]) == os.path.relpath(*places[1])
 
 
 def check_apart(out: Path, models: list[Path]) -> None:

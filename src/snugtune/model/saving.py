@@ -16,6 +16,7 @@ from snugtune.model.layout import Block, Layout, Slices
 from snugtune.model.network import VALUE_HEAD, Network
 from snugtune.model.projection import Projection
 from snugtune.model.published import Published
+from snugtune.model.runs import ORIGIN_BASE
 from snugtune.model.sharding import gathering
 from snugtune.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, FORMAT_VERSION, RECORD, WEIGHTS, WEIGHTS_INDEX
 from snugtune.spec.sizes import GiB
@@ -49,6 +50,8 @@ def save_model(
             write_weights(layout, lambda name: [whole(tensors[name]).detach()], folder)
             published.write(tokenizer, record["end_tokens"], folder)
         else:
+            if origin and blueprint.source.base_may_change and origin.with_name(ORIGIN_BASE).is_dir():
+                kept = origin.with_name(ORIGIN_BASE)
             _write_adapter(network, whole, str(kept.absolute()) if kept else blueprint.source.base, folder)
             tokenizer.save_pretrained(folder)
             if blueprint.classifier:

@@ -10,6 +10,7 @@ from typing import Any
 from snugtune.model import fingerprint
 from snugtune.model.hub import Folder, Repo
 from snugtune.model.listing import RECORD as RECORD
+from snugtune.model.runs import ORIGIN, ORIGIN_BASE
 from snugtune.model.runs import run_of as run_of
 from snugtune.model.runs import saved_model as saved_model
 from snugtune.spec.errors import InputError, first_line
@@ -17,7 +18,7 @@ from snugtune.spec.errors import InputError, first_line
 FORMAT_VERSION = 1
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
-CONFIG, ORIGIN = "config.json", "origin"
+CONFIG = "config.json"
 _PICKLED = (
     "Only safetensors weights are read, since a pickled .bin file can run code; save_pretrained converts one that you "
     "trust."
@@ -46,6 +47,11 @@ class Source:
     def may_change(self) -> bool:
         """Whether it is another run's model, which that run may extend, prune or delete."""
         return bool(self.record) and not self.revision
+
+    @property
+    def base_may_change(self) -> bool:
+        """Whether it is a run's adapter whose base is a run's model too."""
+        return self.may_change and bool(self.adapter) and not self.repo and Path(self.base, RECORD).is_file()
 
     @property
     def _files(self) -> Folder | Repo:
@@ -170,6 +176,8 @@ def _open_adapter(folder: Path, repo: Repo | None, base: str | None, base_revisi
             source.check_base()
         return source
 
+    if folder.name == ORIGIN and folder.with_name(ORIGIN_BASE).is_dir():
+        return on(str(folder.with_name(ORIGIN_BASE)))
     if moved := _moved_along(folder, record, named):
         try:
             return on(str(moved))
