@@ -30,6 +30,8 @@ def asked(path, **options):
         ("a.csv", "Hi, you.\nIt came.\nIt went.\n", {1: "Hi, you.", 2: "It came.", 3: "It went."}),
         ("a.csv", "ticket\none\nlabel\n", {2: "one", 3: "label"}),
         ("a.jsonl", '"one"\nnull\n"three"\n', {1: "one", 2: None, 3: "three"}),
+        ("a.tsv", 'text\tid\n"one\t1\ntwo\t2\n27"\t3\n', {2: '"one', 3: "two", 4: '27"'}),
+        ("a.tsv", 'text\tid\n"one\ntwo"\t1\nthree\t2\n', {2: "one\ntwo", 4: "three"}),
         ("a.txt", "one\n\nthree\n\n", {1: "one", 2: None, 3: "three"}),
         ("a.jsonl", '{"text": ""}\n{"text": null}\n{"text": "three"}\n', {1: None, 2: None, 3: "three"}),
     ],
@@ -37,6 +39,15 @@ def asked(path, **options):
 def test_no_row_is_dropped(tmp_path, name, text, expected):
     (tmp_path / name).write_text(text)
     assert asked(tmp_path / name, trained_on=["ticket"]) == expected
+
+
+def test_every_file_of_a_folder_is_answered_under_its_name(tmp_path):
+    for name in ("billing.txt", "staff-training.txt"):
+        (tmp_path / name).write_text("one\n\nthree\n")
+    job, form = Job.read(model="m").filled("classify"), PromptFormat("text")
+    for given, files in ((tmp_path, sorted(map(str, tmp_path.iterdir()))), (f"{tmp_path}/./billing.txt", [""])):
+        found = open_queries(given, job, tokenizer("chatml"), context=99, encoder=False, format=form)
+        assert [(each.file, each.row) for each in found] == [(file, row) for file in files for row in (1, 2, 3)]
 
 
 def test_a_sheets_empty_rows_count(tmp_path):

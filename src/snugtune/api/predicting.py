@@ -70,7 +70,8 @@ class Predictor:
             results = iter(self._without_overflow(answer) if examples else ())
             cut += sum(example.cut for example in examples)
             for query in batch:
-                yield {"row": query.row} | (next(results) if isinstance(query, Example) else self._no_answer(query))
+                place = ({"file": query.file} if query.file else {}) | {"row": query.row}
+                yield place | (next(results) if isinstance(query, Example) else self._no_answer(query))
         if cut:
             self.display.say(f"Cut {counted(cut, 'row')} to the length that this model takes.")
 

@@ -196,6 +196,7 @@ class Unanswerable(NamedTuple):
 
     row: int
     cause: str
+    file: str = ""
 
 
 def open_queries(
@@ -205,7 +206,7 @@ def open_queries(
     """Every row to predict on, in order and in the form that the run was trained in. `trained_on` names columns."""
     assert job.task, "the job of a run is filled"
     reading = Reading(known_names(job) | set(filter(None, trained_on)), [] if notes is None else notes, every_row=True)
-    _, columns, records = _begin(source, job, reading, lenient=True)
+    opened, columns, records = _begin(source, job, reading, lenient=True)
     layout = columns.inputs(job.task, plain_text=format.kind == "text")
     scores = job.task in ("classify", "reward")
     if scores or job.task in SAMPLING_TASKS:
@@ -218,12 +219,12 @@ def open_queries(
     checker, alone = Checker(reader, coder, None, skip=None), isinstance(source, list) and len(source) == 1
 
     def query(record: Record) -> Example | Unanswerable:
-        result = checker.checked(record)
+        result, file = checker.checked(record), record[0] if record[0] != opened.name else ""
         if isinstance(result, EmptyCell) and not alone:
-            return Unanswerable(record[1], result.cause)
+            return Unanswerable(record[1], result.cause, file)
         if isinstance(result, BadRow):
             raise InputError(f"{record[0]}, row {record[1]}: {result.cause}.\n{result.fix}.")
-        return coder.encode(result.row)
+        return replace(coder.encode(result.row), file=file)
 
     return map(query, records)
 

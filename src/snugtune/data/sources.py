@@ -43,7 +43,7 @@ def open_records(given: Any, reading: Reading) -> Source:
     if os.path.isdir(name):  # noqa: PTH112 (Path's own test raises on a name that is too long)
         return _folder(path, reading)
     if os.path.lexists(name):
-        return Source(name, lambda: _file(path, reading))
+        return Source(str(path), lambda: _file(path, reading))
     hub = _HUB_NAME.fullmatch(name)
     if (
         hub
@@ -107,7 +107,7 @@ def _folder(folder: Path, reading: Reading) -> Source:
     for path in files:
         for word in set(re.split("[^a-z]+", str(path).lower())):
             splits.setdefault(word, []).append(path)
-    chosen = splits.get(_split_among(splits, reading) or "", files)
+    chosen = files if reading.every_row else splits.get(_split_among(splits, reading) or "", files)
     if len(chosen) < len(files):
         reading.notes.append(f"{folder}: read {listed(chosen, 3)}, of {counted(len(files), 'data file')}.")
     return Source(str(folder), lambda: (record for path in chosen for record in _file(folder / path, reading)))

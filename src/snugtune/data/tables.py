@@ -57,6 +57,8 @@ def _split(path: Path, separator: str, spaced: bool = False, every_row: bool = F
     while True:
         try:
             for cells in csv.reader(feed(), delimiter=separator, strict=True, skipinitialspace=spaced):
+                if every_row and separator == "\t" and _are_whole_rows(taken, len(cells)):
+                    raise csv.Error("two stray quotes have paired up")
                 number, text = taken[0][0], "".join(cells)
                 taken.clear()
                 if FENCE.fullmatch(text) and (fenced or not begun or not every_row):
@@ -79,6 +81,11 @@ def _split(path: Path, separator: str, spaced: bool = False, every_row: bool = F
             else:
                 fix = 'Put the whole cell in quotes and double each quote inside it ("")'
                 yield number, BadRow("a quote is not closed where its cell ends", fix)
+
+
+def _are_whole_rows(taken: list[tuple[int, Any]], width: int) -> bool:
+    """Whether each of several lines of a TSV file has as many cells as the one row that they were read as."""
+    return len(taken) > 1 and width > 1 and all(line.count("\t") == width - 1 for _, line in taken if line.strip())
 
 
 def _header(head: list[Line], reading: Reading) -> tuple[int, int]:

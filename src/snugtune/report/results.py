@@ -22,10 +22,11 @@ def show_predictions(predictions: Callable[..., Iterable[dict[str, Any]]], conso
         print(plain(text).plain, end="", file=console.file, flush=True)
 
     for result in predictions(on_text=write if single else None):
+        file = " ".join(result.get("file", "").split())
         if not single and "text" in result:
-            console.rule(f"Row {result['row']:,}", align="left", style="dim")
+            console.rule(plain(f"Row {result['row']:,}{' of ' * bool(file)}{file}"), align="left", style="dim")
         elif not single:
-            write(f"{result['row']}\t")
+            write(f"{file}{':' * bool(file)}{result['row']}\t")
         if "error" in result:
             write(f"({result['error']})")
         elif "label" in result:
