@@ -125,7 +125,7 @@ def run_of(model: Path) -> Path | None:
 
 def model_moved_along(record: dict[str, Any], job: Job) -> bool:
     """Whether `job` has its model where the recorded one lay, seen from the run. Fingerprints must then confirm it."""
-    places = [(each.get("model"), each.get("out")) for each in (record.get("job", {}), job.record())]
+    places = [(each.get("model", ""), each.get("out", "")) for each in (record.get("job", {}), job.record())]
     if "models" not in record or not all(model and out and Path(model).is_absolute() for model, out in places):
         return False
     return os.path.relpath(*places[0]) == os.path.relpath(*places[1])
