@@ -72,6 +72,22 @@ def test_a_stopped_run_saves_and_resumes_bit_for_bit(task, family, fields, tiny_
     assert jobs.outcome(tmp_path / "parts") == jobs.outcome(tmp_path / "whole")
 
 
+@pytest.fixture
+def _terminal():
+    """SIGHUP as a terminal leaves it, even if the tests were started under nohup."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
+@pytest.mark.usefixtures("_terminal")
+def test_under_nohup_a_dropped_terminal_does_not_stop_the_run(tiny_model, tmp_path, monkeypatch):
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    during(monkeypatch, Learner, "gradient", 3, signalled(signal.SIGHUP))
+    assert snugtune.train(**jobs.job("sft", tiny_model(), tmp_path / "run")).summary["steps"] == 6
+
+
+@pytest.mark.usefixtures("_terminal")
 @pytest.mark.parametrize(
     ("owner", "method", "action", "error"),
     [
