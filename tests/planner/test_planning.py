@@ -168,6 +168,16 @@ def test_on_a_cpu_the_budget_holds_and_the_prediction_is_within_a_tenth(tiny_mod
         assert run["predicted_peak_bytes"] == pytest.approx(run["measured_peak_bytes"], rel=0.1)
 
 
+@pytest.mark.skipif(torch.cuda.is_available() or sys.platform != "linux", reason="measures a CPU process on Linux")
+def test_on_a_cpu_passes_of_ever_new_lengths_do_not_grow_the_process(tiny_model, tmp_path):
+    model = tiny_model(hidden_size=128, intermediate_size=512)
+    data = jobs.write(tmp_path / "rows.jsonl", [{"text": "a" * length} for length in range(60, 120)])
+    flags = f"train --model {model} --data {data} --dtype bfloat16 --batch-size 1 --epochs 1 --eval-fraction 0 --json"
+    command = [sys.executable, "-m", "snugtune", *flags.split(), "--out", tmp_path / "run"]
+    run = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+    assert run["measured_peak_bytes"] <= 1.25 * run["predicted_peak_bytes"]  # over twice, with every kernel kept
+
+
 def test_pinned_shards_are_counted_at_the_powers_of_two_that_they_take(tiny_model):
     model = tiny_model(hidden_size=96, intermediate_size=704, num_key_value_heads=4)
     estimator = snugtune.plan(model=model, max_length=64, gpu="h100", gpus=2).planning.search.estimator
