@@ -29,23 +29,19 @@ def check_target(trained: Trained, target: Path, overwrite: bool) -> None:
     for name in {WEIGHTS, WEIGHTS_INDEX, ADAPTER_CONFIG} - files.keys():
         if (target / name).exists():  # transformers would load it with, or in place of, the new weights
             raise listing.in_the_way(target / name)
-    for name, expected in files.items():
-        if (target / name).is_file() and _edited(target / name, expected):
-            raise InputError(
-                f"{target / name} has changed since it was exported, so --overwrite will not replace it. "
-                "Move it or delete it, or give another --out."
-            )
+    edited = listing.changed(target)
+    if "README.md" in files and not files["README.md"] and _card_is_newer(target):  # it has no checksum to go by
+        edited.append(target / "README.md")
+    if edited:
+        raise InputError(
+            f"{edited[0]} has changed since it was exported, so --overwrite will not replace it. "
+            "Move it or delete it, or give another --out."
+        )
 
 
-def _edited(path: Path, expected: str | None) -> bool:
-    if expected:
-        return listing.checksum(path) != expected
-    record = path.with_name(RECORD)
-    return (
-        path.name == "README.md"
-        and record.exists()
-        and path.stat().st_mtime > record.stat().st_mtime + _WRITTEN_TOGETHER
-    )
+def _card_is_newer(export: Path) -> bool:
+    card, record = export / "README.md", export / RECORD
+    return card.is_file() and record.exists() and card.stat().st_mtime > record.stat().st_mtime + _WRITTEN_TOGETHER
 
 
 def publish(target: Path, write: Callable[[Path], None]) -> None:

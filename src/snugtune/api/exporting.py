@@ -53,7 +53,6 @@ def export(
     result: dict[str, Any] = {"out": str(out), "dtype": dtype, "bytes": size}
 
     def write(folder: Path) -> None:
-        shutil.rmtree(folder, ignore_errors=True)  # left by an export that was killed
         folder.mkdir()
         merged.write(folder)
         write_json(folder / RECORD, _public(record) | {"dtype": dtype, "end_tokens": ends})

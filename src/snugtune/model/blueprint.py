@@ -129,10 +129,6 @@ class Blueprint:
         return builder.from_config(config, dtype=self.dtype, attn_implementation=attention, trust_remote_code=False)
 
 
-def _is_projection(name: str, module: nn.Module | None) -> bool:
-    return isinstance(module, families.LINEARS) and not name.endswith(".router")
-
-
 class Skeleton:
     def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint = blueprint
@@ -179,7 +175,7 @@ class Skeleton:
         tensors, modules = self.model.state_dict(), dict(self.model.named_modules())
         for name in earlier.ranks():
             module = modules.get(name)
-            if not (name.startswith(f"{self.prefix}.") and _is_projection(name, module)):
+            if not (name.startswith(f"{self.prefix}.") and families.is_projection(name, module)):
                 raise earlier.refusal(f"adapts {name}, a module that is not a projection in the model's layers")
             shape = tensors[f"{name}.weight"].shape[:: 1 if isinstance(module, nn.Linear) else -1]
             if earlier.shape(name) != shape:
@@ -195,7 +191,7 @@ class Skeleton:
         kind, earlier = self.blueprint.kind, self.blueprint.earlier
         left_dense = self.blueprint.stored_quantization.get("llm_int8_skip_modules") or ()
         for name, module in list(self.layers.named_modules(prefix=self.prefix)):
-            if _is_projection(name, module):
+            if families.is_projection(name, module):
                 dense = any(f".{part}." in f".{name}." for part in left_dense)
                 dense |= f"{name}.weight" in self.inherited
                 dense |= kind == "fp8" and any(side % fp8.MULTIPLE for side in module.weight.shape)

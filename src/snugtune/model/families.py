@@ -192,6 +192,11 @@ def expert_stacks(layer: nn.Module) -> list[tuple[nn.Module, str]]:
     ]
 
 
+def is_projection(name: str, module: nn.Module | None) -> bool:
+    """Whether it is a plain linear layer. A mixture's router may be of that class too, but does more."""
+    return isinstance(module, LINEARS) and not name.endswith(".router")
+
+
 def has_experts(model: nn.Module) -> bool:
     return any(path.endswith("experts") for path, _ in model.named_modules())
 

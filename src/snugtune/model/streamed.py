@@ -81,7 +81,7 @@ class Streamed:
                 module.weight = nn.Parameter(torch.zeros(()).expand(module.weight.shape), False)
                 large.add(module.weight)
                 vars(module)["forward"] = partial(self._look_up, module, name)
-            elif isinstance(module, families.LINEARS) and not name.endswith(".router"):  # A router does more.
+            elif families.is_projection(name, module):
                 large.add(module.weight)
                 vars(module)["forward"] = partial(self._product, module, name)
         for module, part in families.expert_stacks(model):
