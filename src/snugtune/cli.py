@@ -109,7 +109,7 @@ def _add_job_flags(parser: argparse.ArgumentParser, names: Sequence[str] = tuple
         field = Job.model_fields[name]
         kinds = (field.annotation, *get_args(field.annotation))
         choices = [str(choice) for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
-        shown = field.default not in (None, (), False) and not field.is_required()
+        shown = field.default not in (None, (), {}, False) and not field.is_required()
         options: dict[str, Any] = {"metavar": "|".join(choices) if len(choices) > 1 else "VALUE"}
         if field.annotation is bool:
             options = {"action": argparse.BooleanOptionalAction}

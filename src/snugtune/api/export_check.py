@@ -26,7 +26,7 @@ from snugtune.data.encode import flat, whole_chats
 from snugtune.data.example import Span
 from snugtune.data.labels import Classes
 from snugtune.data.records import BadRow, Reading
-from snugtune.data.rows import Row, RowReader
+from snugtune.data.rows import Row, reader_for
 from snugtune.data.sources import open_records
 from snugtune.data.template import Template, Tools
 from snugtune.data.tokens import tokens_of
@@ -175,7 +175,7 @@ class ExportCheck:
         head = list(islice(source.read(), _READ))
         if any(isinstance(cells, dict) for *_, cells in head):
             columns = Columns(source.name, head, job, True)
-            reader = RowReader(columns.layout(self._task), self._task, columns.names)
+            reader = reader_for(columns, self._task, [])
             for _, number, cells in head:
                 with suppress(BadRow):
                     if isinstance(cells, dict):

@@ -38,7 +38,8 @@ class Trained:
     @cached_property
     def job(self) -> Job:
         """As it was trained, less what was only true of that machine."""
-        return Job.read(**self.source.record["job"] | dict.fromkeys(("memory", "host_memory", "plain", "gpu", "gpus")))
+        recorded = {"run_format": 1} | self.source.record["job"]
+        return Job.read(**recorded | dict.fromkeys(("memory", "host_memory", "plain", "gpu", "gpus")))
 
     @cached_property
     def tokenizer(self) -> Any:

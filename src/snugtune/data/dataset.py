@@ -15,8 +15,8 @@ from snugtune.data.example import Example, Sizes
 from snugtune.data.format import PromptFormat, dialogue_format
 from snugtune.data.labels import Classes, LabelCensus, doubts
 from snugtune.data.lengths import Lengths, Shape, bounding_shape, largest
-from snugtune.data.records import BadRow, EmptyCell, Reading, Record, Records, TooLarge, counted, listed
-from snugtune.data.rows import Row, RowReader
+from snugtune.data.records import BadRow, EmptyCell, Reading, Record, Records, TooLarge, counted
+from snugtune.data.rows import Row, query_reader, reader_for
 from snugtune.data.sources import Source, open_records
 from snugtune.data.split import Encode, Split, StoredSplit, StreamSplit, hold_out
 from snugtune.data.store import Checker, Store
@@ -80,25 +80,20 @@ def open_data(
     if job.task is None and task == "dpo":
         notes.append("The rows are pairs, so the task is dpo. For a reward model, pass --task reward.")
     job = job.filled(task)
-    layout = columns.layout(task)
-    if task not in SAMPLING_TASKS and (unused := columns.unused(layout)):
-        notes.append(f"{source.name}: columns not used: {listed(unused)}.")
+    reader = reader_for(columns, task, notes)
+    layout = reader.layout
     limits = _limits(job, context, source.stream)
     coder = RowEncoder(tokenizer, task, _format(job, layout, tokenizer, encoder, format), limits, encoder)
 
     census = LabelCensus()
     classes = Classes(tuple(labels), tuple(label_values or labels)) if labels and task == "classify" else None
     label = None if task != "classify" else classes.index if classes else census.add
-    checker = Checker(RowReader(layout, task, columns.names), coder, label, job.skip_bad_rows)
+    checker = Checker(reader, coder, label, job.skip_bad_rows)
     store = Store(source.name, checker, islice(records, STREAM_HEAD) if source.stream else records)
     if store.has_chats and not encoder and coder.format.kind == "text":
         coder.format = dialogue_format(tokenizer)
     elif not store.has_chats and not layout.prompt:
         coder.format = PromptFormat("text")
-        if task == "sft" and layout.body not in ("text", "input_ids") and not job.text_column:
-            notes.append(
-                f"{source.name}: training on the column {listed([columns.names[layout.body or '']])} as plain text."
-            )
     if task == "classify" and not classes:
         classes = census.classes(source.name)
         checker.label = classes.index
@@ -156,7 +151,7 @@ def reopened(
     def encode(row: Row) -> Example:
         return coder.encode(row, classes.index(row) if classes else None)
 
-    checker = Checker(_AsRead(Layout(), job.task, {}), coder, classes.index if classes else None, skip=None)
+    checker = Checker(_AsRead(), coder, classes.index if classes else None, skip=None)
     store = Store(name, checker, ((name, row.number, {"row": row}) for row in rows))
     split, lengths = (
         StoredSplit(store, np.arange(len(store)), encode),
@@ -180,7 +175,7 @@ def reopened(
     )
 
 
-class _AsRead(RowReader):
+class _AsRead:
     def read(self, number: int, record: dict[Any, Any]) -> Row:
         return record["row"]
 
@@ -207,7 +202,6 @@ def open_queries(
     assert job.task, "the job of a run is filled"
     reading = Reading(known_names(job) | set(filter(None, trained_on)), [] if notes is None else notes, every_row=True)
     opened, columns, records = _begin(source, job, reading, lenient=True)
-    layout = columns.inputs(job.task, plain_text=format.kind == "text")
     scores = job.task in ("classify", "reward")
     if scores or job.task in SAMPLING_TASKS:
         limits = _limits(job, context)
@@ -215,7 +209,7 @@ def open_queries(
         room = context - min(job.max_new_tokens or 256, context - min(context // 2, 256))
         limits = Limits(room, min(room, job.max_prompt_length or room))
     coder = RowEncoder(tokenizer, job.task, format, limits, encoder)
-    reader = RowReader(layout, job.task, columns.names, allow_empty=scores and isinstance(source, list))
+    reader = query_reader(columns, job.task, format.kind == "text", allow_empty=scores and isinstance(source, list))
     checker, alone = Checker(reader, coder, None, skip=None), isinstance(source, list) and len(source) == 1
 
     def query(record: Record) -> Example | Unanswerable:
@@ -247,8 +241,8 @@ def _begin(given: Any, job: Job, reading: Reading, lenient: bool) -> tuple[Sourc
 
 def _scan_eval(job: Job, training: Checker, reading: Reading) -> tuple[Store, Checker]:
     source, columns, records = _begin(job.eval_data, job, reading, lenient=True)
-    task = training.reader.task
-    reader = RowReader(columns.layout(task), task, columns.names)
+    task = training.encoder.task
+    reader = reader_for(columns, task, reading.notes)
     checker = Checker(reader, training.encoder, training.label, job.skip_bad_rows)
     store = Store(source.name, checker, islice(records, STREAM_HEAD) if source.stream else records)
     if source.stream and next(records, None):

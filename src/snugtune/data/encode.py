@@ -43,6 +43,10 @@ class RowEncoder:
             return self.format.kind != "text"
         return isinstance(row.prompt, list)
 
+    def is_plain_text(self, row: Row) -> bool:
+        """Whether the row is one text, all of which is trained as it stands."""
+        return self.task == "sft" and row.prompt is None and isinstance(row.answers[0], str)
+
     def rewrites(self, row: Row) -> bool:
         return self._is_chat(row) and self.template.rewrites
 
@@ -91,7 +95,8 @@ class RowEncoder:
         trains = self.task == "sft" and row.answers and not branches
         query = row.prompt if isinstance(row.prompt, str) else last_question(next(filter(None, row.chats()), []))
         trunk = untrained(trunk, 1 if trains else None)
-        return Example(trunk, branches, label, row.number, cut, query, row.columns or {})
+        messages = row.prompt if isinstance(row.prompt, list) and not row.answers else None
+        return Example(trunk, branches, label, row.number, cut, query, messages, row.columns or {})
 
     def _text(self, row: Row) -> Encoded:
         """Text as it stands, and token ids as they stand."""

@@ -31,6 +31,7 @@ class Example:
     row: int = 0  # its number in its source, as messages give it
     cut: bool = False
     query: str = ""  # the prompt as its author wrote it
+    messages: list[dict[str, Any]] | None = None  # ppo, grpo: the prompt, where it was given as a chat
     columns: Mapping[str, Any] = field(default_factory=dict)  # ppo, grpo: the row's other cells
     # What an objective worked out beforehand, each with a value a sequence or a value a trained token.
     given: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from snugtune.data.chats import WRITTEN_CHAT, Chat, as_chat, decoded, is_trained, read_chat, read_tools
-from snugtune.data.columns import NAMES, Layout
+from snugtune.data.columns import NAMES, Columns, Layout
 from snugtune.data.example import Span
-from snugtune.data.records import BadRow, EmptyCell, column_key, is_missing, kind_of, plain_value, quoted
+from snugtune.data.records import BadRow, EmptyCell, column_key, is_missing, kind_of, listed, plain_value, quoted
 from snugtune.spec.job import SAMPLING_TASKS, Task
 
 Part = str | Chat | Span
@@ -27,6 +27,7 @@ class Row(NamedTuple):
     label: int | str | None = None
     label_name: str | None = None
     columns: dict[str, Any] | None = None
+    options: dict[str, Any] | None = None  # this row's own variables for the chat template
 
     def chats(self) -> list[Chat]:
         return [part for part in (self.prompt, *self.answers) if isinstance(part, list)]
@@ -171,6 +172,21 @@ class RowReader:
         if isinstance(value, float) or (number and "." in text):
             raise BadRow(f"the label {quoted(text)} is not a whole number", "Use whole numbers or words for classes")
         return text
+
+
+def reader_for(columns: Columns, task: Task, notes: list[str]) -> RowReader:
+    """For training or evaluating on one source. Refuses columns that it would have to drop."""
+    layout = columns.layout(task)
+    if task not in SAMPLING_TASKS and (unused := columns.unused(layout)):
+        notes.append(f"{columns.source}: columns not used: {listed(unused)}.")
+    if task == "sft" and layout.body not in (None, "text", "input_ids", *NAMES["messages"], columns.given.get("text")):
+        notes.append(f"{columns.source}: training on the column {listed([columns.names[layout.body or '']])} alone.")
+    return RowReader(layout, task, columns.names)
+
+
+def query_reader(columns: Columns, task: Task, plain_text: bool, allow_empty: bool) -> RowReader:
+    """For prediction, which needs no answers or labels."""
+    return RowReader(columns.inputs(task, plain_text), task, columns.names, allow_empty)
 
 
 def _opens_chat(part: Part) -> bool:

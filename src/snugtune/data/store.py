@@ -9,16 +9,20 @@ import threading
 import weakref
 from array import array
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from snugtune.data.encode import RowEncoder
 from snugtune.data.example import Span
 from snugtune.data.records import BadRow, Record, Records, TooLarge, counted
-from snugtune.data.rows import Row, RowReader
+from snugtune.data.rows import Row
 from snugtune.spec.errors import InputError
 from snugtune.spec.sizes import KiB
 
 _COUNT_FAULTS_WITHIN = 200_000  # rows after the first fault, so that a large file is refused as quickly as a small one
+
+
+class Reader(Protocol):
+    def read(self, number: int, record: dict[Any, Any]) -> Row: ...
 
 
 class Checked(NamedTuple):
@@ -32,7 +36,7 @@ class Checker:
     """Lets good rows through. A bad one is counted if the job skips them, and is an error if not."""
 
     def __init__(
-        self, reader: RowReader, encoder: RowEncoder, label: Callable[[Row], int] | None, skip: bool | None
+        self, reader: Reader, encoder: RowEncoder, label: Callable[[Row], int] | None, skip: bool | None
     ) -> None:
         """`skip` is None where rows cannot be left out."""
         self.reader, self.encoder, self.label, self.skip = reader, encoder, label, skip
@@ -93,7 +97,7 @@ class Store:
         special = re.compile(checker.encoder.tokens.special.pattern.encode())
         for row, longest, total, label in checker.good(records, count_rest=True):
             try:
-                text, rest = _written(row[1:4]), _written(row[4:])
+                text, rest = _written(row[1:4]), _written(row[4:] if row.options else row[4:7])
             except (pickle.PicklingError, TypeError, AttributeError) as error:
                 raise InputError(f"{name}, row {row.number}: a cell is not plain data ({error}).\nRemove it.") from None
             digest = hashlib.sha256(text).digest()[:8]

@@ -17,7 +17,7 @@ from snugtune.model import listing, runs
 from snugtune.model.files import TensorFiles, fill, write_tensors
 from snugtune.model.loading import restore
 from snugtune.model.saving import write_json
-from snugtune.model.source import FORMAT_VERSION
+from snugtune.spec.job import FORMAT_VERSION
 
 MOMENTS = "optimizer"  # a folder, with a file for each shard
 OFFSETS = "DCP_SHARDING_INFO"  # where torch's distributed checkpoint looks for each part's place in the whole

@@ -17,9 +17,9 @@ from filelock import FileLock, Timeout
 
 from snugtune.model import listing, runs
 from snugtune.model.listing import RECORD, STATE
-from snugtune.model.source import FORMAT_VERSION, Source
+from snugtune.model.source import Source
 from snugtune.spec.errors import InputError
-from snugtune.spec.job import LISTING, RUN_HEADING, SAMPLING_TASKS, Job
+from snugtune.spec.job import FORMAT_VERSION, LISTING, RUN_HEADING, SAMPLING_TASKS, Job
 from snugtune.spec.plan import Plan
 from snugtune.spec.sizes import GiB, show_size
 

@@ -18,7 +18,8 @@ from snugtune.model.projection import Projection
 from snugtune.model.published import Published
 from snugtune.model.runs import ORIGIN_BASE
 from snugtune.model.sharding import gathering
-from snugtune.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, FORMAT_VERSION, RECORD, WEIGHTS, WEIGHTS_INDEX
+from snugtune.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, RECORD, WEIGHTS, WEIGHTS_INDEX
+from snugtune.spec.job import FORMAT_VERSION
 from snugtune.spec.sizes import GiB
 
 SHARD = 4 * GiB

@@ -14,8 +14,8 @@ from snugtune.model.runs import ORIGIN, ORIGIN_BASE
 from snugtune.model.runs import run_of as run_of
 from snugtune.model.runs import saved_model as saved_model
 from snugtune.spec.errors import InputError, first_line
+from snugtune.spec.job import FORMAT_VERSION
 
-FORMAT_VERSION = 1
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 CONFIG = "config.json"

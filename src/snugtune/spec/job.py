@@ -9,7 +9,16 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    model_validator,
+)
 
 from snugtune.spec.errors import InputError, nearest
 from snugtune.spec.sizes import MiB
@@ -18,6 +27,7 @@ Task = Literal["sft", "classify", "reward", "dpo", "ppo", "grpo"]
 SAMPLING_TASKS = ("ppo", "grpo")
 PAIR_TASKS = ("reward", "dpo")
 MAX_JOB_FILE = MiB
+FORMAT_VERSION = 2  # of run folders and checkpoints
 # How job.yaml records a DataFrame, generator or function that only the calling program holds.
 PYTHON_OBJECT = "python:"
 RUN_HEADING = "# A snugtune run. `snugtune train job.yaml` resumes it, and with another --out repeats it.\n"
@@ -52,6 +62,21 @@ def _count_or_all(value: Any) -> Any:
     if value != "all" and not (str(value).isdecimal() and int(value) > 0):
         raise ValueError('give a count of 1 or more, or "all"')
     return value
+
+
+def _options(value: Any) -> Any:
+    """On the command line, JSON or NAME=VALUE,NAME=VALUE."""
+    if not isinstance(value, str):
+        return value
+    pairs = [part.partition("=") for part in _listed(value)]
+    if not value.lstrip().startswith("{") and not all(equals for _, equals, _ in pairs):
+        raise ValueError("write each option as NAME=VALUE")
+    try:
+        if value.lstrip().startswith("{"):
+            return yaml.safe_load(value)
+        return {name.strip(): yaml.safe_load(text) for name, _, text in pairs}
+    except (yaml.YAMLError, RecursionError):
+        raise ValueError("write each option as NAME=VALUE, or all of them as one JSON object") from None
 
 
 Text = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
@@ -92,6 +117,15 @@ class Job(BaseModel):
     prompt_column: str | None = _field(None, "the column of prompts, where its name does not tell")
     answer_column: str | None = _field(None, "the column of answers, where its name does not tell")
     label_column: str | None = _field(None, "the column of labels, where its name does not tell")
+    prompt_template: str | None = _field(None, 'composes the input from columns, as in "{title}: {body}"')
+    ignore_columns: Names = _field((), "columns, and keys of messages, that are meant to be left out")
+    train_on: Literal["all", "last", "everything"] = _field(
+        "all", "sft: every answer of a chat, only the last, or the prompts too"
+    )
+    chat_template: Text | None = _field(None, 'a Jinja file, another model, or "plain" (default: the model\'s own)')
+    template_options: Annotated[dict[str, JsonValue], BeforeValidator(_options)] = _field(
+        {}, "variables for the chat template, as in enable_thinking=false"
+    )
     skip_bad_rows: bool = _field(False, "leave out rows that cannot be read, and count them")
     out: Text | None = _field(None, "the run's folder (default: runs/MODEL-TASK)")
     overwrite: bool = _field(False, "discard the run that is in `out` and start afresh")
@@ -134,6 +168,9 @@ class Job(BaseModel):
     group_size: int = _field(8, "grpo: answers sampled for each prompt", ge=2, le=4096)
     ppo_epochs: int | None = _field(None, "optimizer steps on each rollout (default: 4 for ppo, 1 for grpo)", ge=1)
     reward: Source = _field(None, "ppo, grpo: a function, file.py:function, or a reward or classifier run")
+    reward_weights: Annotated[tuple[float, ...], BeforeValidator(_listed)] = _field(
+        (), "a weight for each of several rewards (default: 1 each)"
+    )
     beta: float | None = _field(None, "the DPO or KL weight (default: 0.1 dpo, 0.02 ppo, 0 grpo)", ge=0)
     dpo_loss: Literal["sigmoid", "ipo"] = _field("sigmoid", "dpo: which loss")
     sft_weight: float = _field(0.0, "dpo: weight of an added SFT loss on the chosen answer", ge=0)
@@ -152,6 +189,9 @@ class Job(BaseModel):
     gpu: str | None = _field(None, "plan: a card by name, such as t4, rtx4090 or a100-40gb")
     gpus: int | None = _field(None, "number of cards", ge=1)
     labels: int | None = _field(None, "plan without data: the number of classes", ge=2)
+    run_format: int = _field(
+        FORMAT_VERSION, "set by a resumed run, which reads its rows and rewards as it did", ge=1, le=FORMAT_VERSION
+    )
 
     @model_validator(mode="after")
     def _agrees_with_itself(self) -> "Job":
