@@ -6,22 +6,27 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from functools import partial
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, TextIO, get_args, get_origin
 
+import yaml
 from rich.console import Console
 
 import snugtune
 from snugtune.api.importing import imported
+from snugtune.flags import Parser, Several, Switch, take_back
 from snugtune.report import results
 from snugtune.report.streams import lasting_stderr, open_standard_streams
 from snugtune.report.text import plain
+from snugtune.spec.entries import Entry
 from snugtune.spec.errors import InputError, SnugtuneError, nearest
 from snugtune.spec.job import Job, unknown_option
 from snugtune.spec.using import EVALUATING, PREDICTING
+
+_SOURCES = ("data", "eval_data", "reward")
 
 
 class Outcome(NamedTuple):
@@ -31,7 +36,26 @@ class Outcome(NamedTuple):
 
 
 def _fields(arguments: argparse.Namespace, names: Sequence[str] = tuple(Job.model_fields)) -> dict[str, Any]:
-    return {name: value for name, value in vars(arguments).items() if name in names}
+    return {name: _value(name, given) for name, given in vars(arguments).items() if name in names}
+
+
+def _value(name: str, given: Any) -> Any:
+    """A flag's words as the Job takes them. On the command line, data is never rows."""
+    if not isinstance(given, list) or name == "template_options":
+        return given
+    if name not in _SOURCES:
+        return ",".join(given)
+    if name == "reward":
+        return given if len(given) > 1 else given[0]
+    named = [_weighted(word) if word.startswith("{") and not os.path.lexists(word) else word for word in given]
+    return [Entry(each) if isinstance(each, str) else each for each in named] if len(named) > 1 else named[0]
+
+
+def _weighted(word: str) -> Any:
+    with suppress(yaml.YAMLError, RecursionError):
+        if isinstance(entry := yaml.safe_load(word), dict) and "path" in entry:
+            return entry
+    raise InputError(f"{word} is no source. Write one with a weight as '{{path: a.jsonl, weight: 2}}'.")
 
 
 def _job(arguments: argparse.Namespace) -> Job:
@@ -58,14 +82,15 @@ def _data(arguments: argparse.Namespace) -> Outcome:
 
 
 def _eval(arguments: argparse.Namespace) -> Outcome:
-    metrics = snugtune.Run(arguments.folder).evaluate(arguments.data, **_fields(arguments, EVALUATING))
+    rows = _value("data", arguments.data)
+    metrics = snugtune.Run(arguments.folder).evaluate(rows, **_fields(arguments, EVALUATING))
     return Outcome(lambda: metrics, partial(results.show_evaluation, metrics))
 
 
 def _predict(arguments: argparse.Namespace) -> Outcome:
-    rows = arguments.data if arguments.text is None else [arguments.text]
+    rows = arguments.text or _value("data", arguments.data)
     predictions = partial(snugtune.Run(arguments.folder).predictions, rows, **_fields(arguments, PREDICTING))
-    return Outcome(predictions, partial(results.show_predictions, predictions, single=arguments.text is not None))
+    return Outcome(predictions, partial(results.show_predictions, predictions, single=len(arguments.text or ()) == 1))
 
 
 def _export(arguments: argparse.Namespace) -> Outcome:
@@ -99,11 +124,6 @@ def _doctor(arguments: argparse.Namespace) -> Outcome:
     return Outcome(diagnosis.to_json, lambda console: show(diagnosis, console), int(diagnosis.faulty))
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
-
-
 def _add_job_flags(parser: argparse.ArgumentParser, names: Sequence[str] = tuple(Job.model_fields)) -> None:
     for name in names:
         field = Job.model_fields[name]
@@ -112,22 +132,17 @@ def _add_job_flags(parser: argparse.ArgumentParser, names: Sequence[str] = tuple
         shown = field.default not in (None, (), {}, False) and not field.is_required()
         options: dict[str, Any] = {"metavar": "|".join(choices) if len(choices) > 1 else "VALUE"}
         if field.annotation is bool:
-            options = {"action": argparse.BooleanOptionalAction}
+            options = {"action": Switch}
         elif get_origin(field.annotation) is tuple:
-            options = {"metavar": "A,B", "nargs": "+", "action": _Joined}
+            options = {"metavar": "A,B", "nargs": "+", "action": Several}
+        elif name in (*_SOURCES, "template_options"):
+            options |= {"nargs": "+", "action": Several}
         text = f"{field.description}{f' (default: {field.default})' * shown}".replace("%", "%%")
         parser.add_argument(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, help=text, **options)
 
 
-class _Joined(argparse.Action):
-    """A list may be given with commas, with spaces, or by repeating its flag."""
-
-    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
-        setattr(namespace, self.dest, ",".join([getattr(namespace, self.dest, ""), *values]))
-
-
-def _parser() -> tuple[_Parser, dict[str, _Parser]]:
-    parser = _Parser(prog="snugtune", description="Fine-tune language models without running out of memory.")
+def _parser() -> tuple[Parser, dict[str, Parser]]:
+    parser = Parser(prog="snugtune", description="Fine-tune language models without running out of memory.")
     version = next((found.version for found in distributions(name="snugtune")), "unknown: it is not installed")
     parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
@@ -151,12 +166,14 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     predict = command("predict", _predict, "generate, classify or score, as the run's task says")
     export = command("export", _export, "write one merged model that plain transformers loads")
     for added in (evaluate, predict, export):
-        added.add_argument("folder", metavar="RUN", help="a run's folder, one of its checkpoints, or an export")
-    evaluate.add_argument("--data", metavar="FILE", help="file, folder or hub data set (default: the held-out rows)")
+        added.usage = f"{added.prog} RUN [options]"
+        added.add_argument("folder", nargs="?", metavar="RUN", help="a run's folder, a checkpoint of it, or an export")
+    files: dict[str, Any] = {"metavar": "FILE", "nargs": "+", "action": Several}
+    evaluate.add_argument("--data", help="files, folders or hub data sets (default: the held-out rows)", **files)
     _add_job_flags(evaluate, EVALUATING)
     given = predict.add_mutually_exclusive_group(required=True)
-    given.add_argument("--text", help="one prompt, or one text to classify or score")
-    given.add_argument("--data", metavar="FILE", help="file, folder or hub data set of them")
+    given.add_argument("--text", action="append", help="a prompt, or a text to classify or score; may be repeated")
+    given.add_argument("--data", help="files, folders or hub data sets of them", **files)
     predict.add_argument("--temperature", type=float, help="sample at this temperature (default: the likeliest tokens)")
     _add_job_flags(predict, [name for name in PREDICTING if name != "temperature"])
     export.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
@@ -195,6 +212,10 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace | None:
     if unknown:
         known = commands[arguments.command]._option_string_actions
         raise InputError(f'`{arguments.command}` does not take "{unknown[0]}".{nearest(unknown[0], known)}')
+    take_back(arguments, "job", lambda word: word.lower().endswith((".yaml", ".yml")))
+    take_back(arguments, "folder", os.path.isdir)
+    if getattr(arguments, "folder", "") is None:
+        commands[arguments.command].error("the following arguments are required: RUN")
     return arguments
 
 

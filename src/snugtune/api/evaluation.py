@@ -24,8 +24,9 @@ from snugtune.ops.device import Device
 from snugtune.planner.workload import Workload
 from snugtune.report.plan import PlanReport
 from snugtune.report.progress import Display
+from snugtune.spec.entries import PYTHON_OBJECT
 from snugtune.spec.errors import InputError, Overflowed
-from snugtune.spec.job import PYTHON_OBJECT, Job
+from snugtune.spec.job import Job
 
 _ENDLESS = 10**9  # updates: a stream must state a number, and no row is to be left out of the plan
 

@@ -11,8 +11,8 @@ from typing import Any
 from snugtune.data.lines import read_json, read_text
 from snugtune.data.records import Reading, Records, as_cells, counted, listed
 from snugtune.data.tables import read_csv, read_excel
+from snugtune.spec.entries import PYTHON_OBJECT
 from snugtune.spec.errors import InputError, nearest
-from snugtune.spec.job import PYTHON_OBJECT
 
 _EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 _HUB_NAME = re.compile(r"([\w.-]+(?:/[\w.-]+)?)(?::([\w.-]*))?(?::([\w.-]+))?")

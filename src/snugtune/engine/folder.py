@@ -18,6 +18,7 @@ from filelock import FileLock, Timeout
 from snugtune.model import listing, runs
 from snugtune.model.listing import RECORD, STATE
 from snugtune.model.source import Source
+from snugtune.spec.entries import entries
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import FORMAT_VERSION, LISTING, RUN_HEADING, SAMPLING_TASKS, Job
 from snugtune.spec.plan import Plan
@@ -91,7 +92,8 @@ class RunFolder:
         copies = [(self.path / name).resolve() for name in (runs.ORIGIN, runs.ORIGIN_BASE)]
         if job.overwrite or Path(start.base).resolve() not in copies:  # a resumed run reads its own copy
             models.append(Path(start.base))
-        files = [Path(name) for name in (job.data, job.eval_data) if isinstance(name, str)]
+        sources = [entry.source for name in ("data", "eval_data") for entry in entries(job, name)]
+        files = [Path(name) for name in sources if isinstance(name, str)]
         for source in filter(os.path.lexists, (*models, *files)):
             replaced = any(source.resolve().is_relative_to(here / name) for name in own)
             if replaced or (source in models and source.resolve() == here):

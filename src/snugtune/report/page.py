@@ -16,6 +16,7 @@ from snugtune.report.card import public_name
 from snugtune.report.charts import Curve, line_chart, number
 from snugtune.report.plan import PlanReport, in_words
 from snugtune.report.text import plain
+from snugtune.spec.entries import entries_of
 from snugtune.spec.job import Job
 from snugtune.spec.sizes import KiB, show_duration, show_size
 
@@ -66,7 +67,7 @@ class Page:
         drawn = {_title(name): line_chart(self.updates, self._curves[name]) for name in names}
         settings = {name: value for name, value in job.record().items() if value not in (None, []) and name != "out"}
         for name in settings.keys() & {"model", "data", "eval_data", "reward"}:  # the page may be passed on
-            settings[name] = public_name(settings[name])
+            settings[name] = ", ".join(public_name(each.source) for each in entries_of(settings[name], name))
         return _template().render(
             name=Path(job.out or ".").resolve().name,
             status=status,

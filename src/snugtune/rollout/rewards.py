@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from snugtune.data.example import Example
+from snugtune.spec.entries import PYTHON_OBJECT
 from snugtune.spec.errors import InputError, TrainingStopped, nearest, rows_in_words
-from snugtune.spec.job import PYTHON_OBJECT
 
 QUERIES, RESPONSES = ("queries", "prompts"), ("responses", "completions")  # ours, and TRL's
 LARGEST = 1e18  # a reward's square must fit float32

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from snugtune.spec.entries import entries, found_beside, moved_along, path_as_text, recorded
 from snugtune.spec.errors import InputError, nearest
 from snugtune.spec.sizes import MiB
 
@@ -28,20 +28,13 @@ SAMPLING_TASKS = ("ppo", "grpo")
 PAIR_TASKS = ("reward", "dpo")
 MAX_JOB_FILE = MiB
 FORMAT_VERSION = 2  # of run folders and checkpoints
-# How job.yaml records a DataFrame, generator or function that only the calling program holds.
-PYTHON_OBJECT = "python:"
 RUN_HEADING = "# A snugtune run. `snugtune train job.yaml` resumes it, and with another --out repeats it.\n"
 LISTING = "snugtune-files.json"  # in a run, a model or an export: the files that snugtune wrote there
+_INPUTS = ("model", "data", "eval_data", "reward")
 
 
 def _listed(value: Any) -> Any:
     return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
-
-
-def _path_as_text(value: Any) -> Any:
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    return str(Path(value).expanduser()) if isinstance(value, str) and value.startswith("~/") else value
 
 
 def _interval(value: Any) -> Any:
@@ -65,7 +58,13 @@ def _count_or_all(value: Any) -> Any:
 
 
 def _options(value: Any) -> Any:
-    """On the command line, JSON or NAME=VALUE,NAME=VALUE."""
+    """On the command line, JSON or NAME=VALUE,NAME=VALUE. Several of those add up."""
+    if isinstance(value, list) and all(isinstance(part, str) for part in value):
+        merged: dict[str, Any] = {}
+        for name, setting in (pair for part in value for pair in _options(part).items()):
+            if merged.setdefault(name, setting) != setting:
+                raise ValueError(f"{name} is given two values")
+        return merged
     if not isinstance(value, str):
         return value
     pairs = [part.partition("=") for part in _listed(value)]
@@ -79,8 +78,8 @@ def _options(value: Any) -> Any:
         raise ValueError("write each option as NAME=VALUE, or all of them as one JSON object") from None
 
 
-Text = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
-Source = Annotated[Any, BeforeValidator(_path_as_text)]
+Text = Annotated[str, BeforeValidator(path_as_text), Field(min_length=1)]
+Source = Annotated[Any, BeforeValidator(path_as_text)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 Interval = Annotated[int | float | Literal["epoch"], BeforeValidator(_interval)]
 
@@ -107,7 +106,7 @@ class Job(BaseModel):
 
     model: Text = Field(description="hub id, folder, or an earlier run's folder")
     revision: Text | None = _field(None, "branch, tag or commit of a model on the hub; the run records the commit")
-    data: Source = _field(None, "file, folder or hub data set to train on")
+    data: Source = _field(None, "files, folders, globs or hub data sets to train on")
     eval_data: Source = _field(None, "rows to evaluate on")
     eval_fraction: float | None = _field(
         None, "share held out when there is no eval_data (default: 5%, at most 200 rows); 0 for none", ge=0, lt=1
@@ -195,6 +194,8 @@ class Job(BaseModel):
 
     @model_validator(mode="after")
     def _agrees_with_itself(self) -> "Job":
+        for name in _INPUTS:
+            entries(self, name)  # which refuses a bad one
         if self.tune == "full" and self.quantize != "none":
             raise ValueError("Quantised weights cannot be trained. Use tune: lora, or quantize: none.")
         if self.eval_data is not None and self.eval_fraction:
@@ -244,27 +245,13 @@ class Job(BaseModel):
     def record(self) -> dict[str, Any]:
         """Plain values for job.yaml: paths are absolute, and Python objects appear by name."""
         plain = self.model_dump(mode="json", exclude={"data", "eval_data", "reward"})
-        sources = {name: _recorded(getattr(self, name)) for name in ("model", "data", "eval_data", "reward")}
+        sources = {name: recorded(getattr(self, name), name) for name in _INPUTS}
         plain |= sources | {"out": self.out and str(Path(self.out).absolute()), "overwrite": False}
         return {name: plain[name] for name in Job.model_fields}
 
 
-def _path_in(source: str) -> str:
-    """Without the ending of file.py:function or run:label."""
-    return source if os.path.lexists(source) else re.sub(r":[^:/\\]+$", "", source)
-
-
 def how_to_resume(job: Job) -> str:
     return f"The same command{', without --overwrite,' * job.overwrite} resumes the run."
-
-
-def _recorded(source: Any) -> str | None:
-    if source is None:
-        return None
-    if not isinstance(source, str):
-        return PYTHON_OBJECT + getattr(source, "__name__", type(source).__name__)
-    file = _path_in(source)
-    return str(Path(file).absolute()) + source[len(file) :] if os.path.lexists(file) else source
 
 
 _SPLIT = " batch_size is the rows per update; snugtune chooses how to split and fit them."
@@ -307,16 +294,12 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise InputError(f'{path} should hold lines such as "model: ...". Data goes after --data.')
     fields = {str(name).replace("-", "_"): value for name, value in fields.items()}
-    # Inputs are looked for beside the job file first, so that a job runs from any folder.
-    for name in ("model", "data", "eval_data", "reward"):
-        if isinstance(fields.get(name), str):
-            beside = str(path.parent / fields[name])
-            if os.path.lexists(_path_in(beside)):
-                fields[name] = beside
+    for name in fields.keys() & _INPUTS:
+        fields[name] = found_beside(path.parent, fields[name], name)
     return fields | _moved(path, fields)
 
 
-def _moved(path: Path, fields: dict[str, Any]) -> dict[str, str]:
+def _moved(path: Path, fields: dict[str, Any]) -> dict[str, Any]:
     """A run's job.yaml means the folder that it lies in, unless its `out` has been edited. Data there moves along."""
     run, out, written = path.parent, fields.get("out"), []
     for file in (run / LISTING, *run.glob("checkpoints/step-*/state.json"), run / "model" / "snugtune.json"):
@@ -324,9 +307,4 @@ def _moved(path: Path, fields: dict[str, Any]) -> dict[str, str]:
             written.append(json.loads(file.read_bytes())["job"]["out"])
     if path.name != "job.yaml" or not isinstance(out, str) or out not in written:
         return {}
-    moved = {"out": str(run)}
-    for name in ("data", "eval_data"):
-        if isinstance(fields.get(name), str) and Path(fields[name]).is_relative_to(out):
-            inside = run / Path(fields[name]).relative_to(out)
-            moved |= {name: str(inside)} if inside.exists() else {}
-    return moved
+    return {"out": str(run)} | {name: moved_along(out, run, fields.get(name), name) for name in ("data", "eval_data")}
