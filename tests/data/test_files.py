@@ -158,7 +158,7 @@ BAD = {
     "fraction": (".csv", b"a,0.5\n", "not a whole number"),
     "broken": (".jsonl", b'{"text": "a\n', "it is not valid JSON"),
     "null": (".jsonl", b'{"text": null}\n', 'the "text" cell is empty'),
-    "absent": (".jsonl", b"{}\n", 'the "text" cell is missing'),
+    "absent": (".jsonl", b'{"id": 3}\n', 'the "text" cell is missing'),
     "object": (".jsonl", b'{"text": {"a": 1}}\n', 'the "text" cell is an object'),
     "number": (".jsonl", b"12\n", "it is a number"),
     "surrogate": (".jsonl", b'{"text": "\\ud83d"}\n', "half of a surrogate pair"),

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from data.samples import QWEN, TEMPLATES, THINKER, assistant, system, tokenizer, user
 
-from snugtune.data.chats import read_chat
 from snugtune.data.dataset import open_data
 from snugtune.data.format import PromptFormat, dialogue_format, end_tokens, standalone, template_of
+from snugtune.data.messages import ChatReader
 from snugtune.data.records import BadRow
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
@@ -50,7 +50,9 @@ def compare(made):
         for chat in (whole[:end] for end in range(2 if whole[0]["role"] == "system" else 1, len(whole) + 1)):
             asks = chat[-1]["role"] != "assistant"
             try:
-                trained = template.render(*template.adapted(read_chat(chat), tools), generate=asks)
+                trained = template.render(
+                    *template.adapted(ChatReader((), False, print).read(chat), tools), generate=asks
+                )
             except BadRow:
                 continue
             assert saved.apply_chat_template(chat, tools=tools, add_generation_prompt=asks, tokenize=False) == trained

@@ -25,8 +25,9 @@ from snugtune.data.cuts import joined, span, untrained
 from snugtune.data.encode import flat, whole_chats
 from snugtune.data.example import Span
 from snugtune.data.labels import Classes
+from snugtune.data.reader import reader_for
 from snugtune.data.records import BadRow, Reading
-from snugtune.data.rows import Row, reader_for
+from snugtune.data.rows import Row
 from snugtune.data.sources import open_records
 from snugtune.data.template import Template, Tools
 from snugtune.data.tokens import tokens_of

@@ -1,10 +1,16 @@
 """Which column plays which part, and the task that follows from that."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
-from snugtune.data.records import Record, column_key, listed, quoted
+from snugtune.data import two_texts
+from snugtune.data.cells import Cells, is_empty, structured
+from snugtune.data.meaning import BOOKKEEPING, is_number, kind_named
+from snugtune.data.messages import is_message, role_of
+from snugtune.data.prompt_template import PromptTemplate
+from snugtune.data.records import BadRow, Record, column_key, listed, quoted
+from snugtune.data.rewriting import COMPOSED, Rewriter
 from snugtune.spec.errors import InputError, nearest
 from snugtune.spec.job import PAIR_TASKS, SAMPLING_TASKS, Job, Task
 
@@ -19,8 +25,16 @@ NAMES = {
     "label": ("label", "category", "class", "intent", "labels", "label_text"),
     "ids": ("input_ids",),
 }
+# These count only where the part has none of the names above. Format 1 did not know them.
+OTHER_NAMES = {
+    "prompt": "problem input_text text_input inputs human user message_1 article document",
+    "answer": "solution output_text targets target answers assistant generation message_2 summary",
+    "chosen": "chosen_response response_chosen chosen_messages preferred_output preferred response_j",
+    "rejected": "rejected_response response_rejected rejected_messages non_preferred_output dispreferred response_k",
+}
+CONTEXTS = ("input", "context", "passage", "article", "document", "paragraph")
+SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 _CHOSEN_BY_JOB = ("text", "prompt", "answer", "label")
-_BOOKKEEPING = re.compile(r"|unnamed:_\d+|index|idx|id|#|no\.?|row|level_0|index_level_\d+|attention_mask")
 
 
 @dataclass(frozen=True)
@@ -31,58 +45,117 @@ class Layout:
     prompt: str | None = None
     answers: tuple[str, ...] = ()
     label: str | None = None
+    second: str | None = None  # classify: the text that makes a pair with `body`
+
+    def columns(self) -> list[str]:
+        return [key for key in (self.body, self.second, self.prompt, *self.answers, self.label) if key]
 
 
 def known_names(job: Job) -> frozenset[str]:
-    given = (getattr(job, f"{part}_column") for part in _CHOSEN_BY_JOB)
+    """Names by which a table's header is told from its other rows."""
+    given = [*(getattr(job, f"{part}_column") for part in _CHOSEN_BY_JOB), *job.pair_columns]
+    given += PromptTemplate(job.prompt_template).names if job.prompt_template else []
     return frozenset(name for names in NAMES.values() for name in names) | {column_key(n) for n in given if n}
 
 
 class Columns:
-    """The columns of a source's first rows."""
+    """The columns of a source's first rows. `names` spells each key as the user does."""
 
     def __init__(self, source: str, head: Iterable[Record], job: Job, lenient: bool = False) -> None:
         """`lenient`: the job's own column names may be absent, as in a file other than the one it trains on."""
-        self.source, self.job = source, job
-        self.names = {column_key(n): str(n).strip() for *_, cells in head if isinstance(cells, dict) for n in cells}
-        self.given: dict[str, str] = {}
-        for part in _CHOSEN_BY_JOB:
-            name = getattr(job, f"{part}_column")
-            if name is not None and column_key(name) in self.names:
+        self.source, self.job, self.lenient = source, job, lenient
+        records = [(number, cells) for _, number, cells in head if isinstance(cells, dict)]
+        self.names = {column_key(name): str(name).strip() for _, record in records for name in record}
+        self._written = list(filter(None, self.names.values()))
+        asked = {part: name for part in _CHOSEN_BY_JOB if (name := getattr(job, f"{part}_column")) is not None}
+        self.rewriter = Rewriter(source, self.names, [column_key(name) for name in asked.values()], job, lenient)
+        self.head = self._rewritten(records)
+        self.keys = list(dict.fromkeys(key for cells in self.head for key in cells))
+        self.given = {"prompt": COMPOSED} if self.rewriter.template else {}
+        for part, name in asked.items():
+            if column_key(name) in self.keys:
                 self.given[part] = column_key(name)
-            elif name is not None and not lenient:
-                hint = nearest(name, self.names.values())
+            elif not lenient:
+                hint = nearest(name, self._written)
                 raise self._error(f"there is no column {quoted(name)}.{hint}", f"Give one of them as --{part}-column")
-        free = self.names.keys() - self.given.values()
+        free = set(self.keys) - set(self.given.values())
         self.parts = {part: key for part, keys in NAMES.items() for key in reversed(keys) if key in free} | self.given
         if "ids" in self.parts and self.parts.get("label") == "labels" and job.task != "classify":
             del self.parts["label"]
+        self._others = {
+            part: key
+            for part, keys in (OTHER_NAMES if job.run_format > 1 else {}).items()
+            for key in reversed(keys.split())
+            if key in free and (part in ("chosen", "rejected") or self.holds_text(key))
+        }
+        self.parts = {part: key for part, key in self._others.items() if part in ("chosen", "rejected")} | self.parts
+
+    def _rewritten(self, records: list[tuple[int, dict[Any, Any]]]) -> list[Cells]:
+        head, faults = [], []
+        for number, record in records:
+            try:
+                head.append(self.rewriter.cells(record))
+            except BadRow as fault:
+                faults.append(f"{self.source}, row {number}: {fault.cause}.\n{fault.fix}.")
+                continue
+            for key in head[-1].keys() - self.names.keys():
+                spelt = (str(name).strip() for name, cell in record.items() if cell is head[-1][key])
+                self.names[key] = key if key == COMPOSED else next(spelt, key)
+        if faults and not head:
+            raise InputError(faults[0])
+        return head
 
     def _error(self, cause: str, fix: str) -> InputError:
-        return InputError(
-            f"{self.source}: {cause} Its columns are {listed(filter(None, self.names.values()))}.\n{fix}."
-        )
+        return InputError(f"{self.source}: {cause} Its columns are {listed(self._written)}.\n{fix}.")
+
+    def values(self, key: str) -> list[Any]:
+        return [cells[key] for cells in self.head if not is_empty(cells.get(key))]
+
+    def holds_text(self, key: str) -> bool:
+        return any(isinstance(value, str) and not is_number(value) for value in self.values(key))
+
+    def holds_data(self, key: str) -> bool:
+        """Whether its cells are lists or objects other than messages."""
+        values = (structured(value) for value in self.values(key) if not isinstance(value, str))
+        return any(not is_message(v[0] if isinstance(v, list) else v) for v in values if isinstance(v, list | dict))
+
+    def speakers(self) -> list[list[str | None]]:
+        """The roles in each of the first chats."""
+        chats = [structured(value) for value in self.values(self.parts.get("messages", ""))]
+        return [[role_of(message) for message in chat] for chat in chats if isinstance(chat, list) and chat]
 
     def _only(self, *besides: str | None) -> str | None:
         """The one column that is left, whatever its name."""
-        left = [key for key in self.names if key not in besides and not _BOOKKEEPING.fullmatch(key)]
+        left = [key for key in self.keys if key not in besides and not BOOKKEEPING.fullmatch(key)]
         return left[0] if len(left) == 1 else None
 
     def _first(self, *parts: str) -> str | None:
         return next((found[part] for found in (self.given, self.parts) for part in parts if part in found), None)
 
+    def _question_and_answer(self) -> tuple[str | None, str | None]:
+        prompt = self.parts.get("prompt") or self._others.get("prompt")
+        return prompt, self.parts.get("answer") or (prompt and self._others.get("answer"))
+
     def task(self, encoder: bool) -> Task:
         parts = self.parts
         if self.job.reward is not None:
             raise InputError("A reward can train with ppo or with grpo.\nChoose one with --task ppo or --task grpo.")
-        if "label" in self.given:
+        if "label" in self.given or self.job.pair_columns:
             return "classify"
         if "answer" in self.given:
             return "sft"
         if "chosen" in parts and "rejected" in parts:
             return "reward" if encoder else "dpo"
-        if "label" in parts and not encoder and ("messages" in parts or {"prompt", "answer"} <= parts.keys()):
+        questions_only = (chats := self.speakers()) and all(role in ("system", "user") for c in chats for role in c)
+        answered = ("messages" in parts and not questions_only) or all(self._question_and_answer())
+        if "label" in parts and answered and not encoder:
+            if parts["label"] == "category":  # Data sets of instructions sort their rows under this name.
+                return "sft"
             raise self._error("it has both answers and labels.", "Choose what to learn: --task sft or --task classify")
+        outputs = self.values("output") if "instruction" in self.keys else []
+        if outputs and all(isinstance(v, list) and list(map(type, v)) == [str, str] for v in outputs):
+            fix = 'For pairs, put them in the columns "chosen" and "rejected". To train on the lists, give --task sft'
+            raise self._error('each "output" is two texts, which could be a better answer and a worse one.', fix)
         return "classify" if "label" in parts or encoder else "sft"
 
     def layout(self, task: Task) -> Layout:
@@ -90,27 +163,35 @@ class Columns:
         if task in PAIR_TASKS:
             if "chosen" not in parts or "rejected" not in parts:
                 raise self._error(f"{task} needs pairs of answers.", 'Name their columns "chosen" and "rejected"')
-            return Layout(prompt=self._first("prompt", "messages"), answers=(parts["chosen"], parts["rejected"]))
+            return Layout(prompt=self._pairs_prompt(), answers=(parts["chosen"], parts["rejected"]))
         if task in SAMPLING_TASKS:
             return self._prompts()
-        if task == "classify":
-            body = self._first("text", "prompt", "messages", "ids")
-            label = parts.get("label") or (body and self._only(body))
-            body = body or self._only(label, f"{label}_text")
-            if not body or not label:
-                fix = "Name them with --text-column and --label-column"
-                raise self._error(f"no column is known to hold the {'label' if body else 'text'}.", fix)
-            return Layout(body=body, label=label)
+        return self._classes() if task == "classify" else self._answers()
+
+    def _pairs_prompt(self) -> str | None:
+        context = "context" if "context" in self.keys and self.job.run_format > 1 else None
+        return self._first("prompt", "messages") or self._others.get("prompt") or context
+
+    def _answers(self) -> Layout:
+        parts, today = self.parts, self.job.run_format > 1
         if "text" in self.given and "answer" not in self.given:
             return Layout(body=parts["text"])
-        if not self.given and (whole := self._first("ids", "messages")) and ("ids" in parts or "answer" not in parts):
-            return Layout(body=whole)
+        prompt, answer = self._question_and_answer()
+        if not self.given and (whole := self._first("ids", "messages")):
+            finished = today and any(chat[-1] in ("assistant", "call") for chat in self.speakers())
+            if "ids" in parts or finished or not ("answer" in parts or (today and "chosen" in parts)):
+                return Layout(body=whole)
         if "answer" in parts:
-            if prompt := self._first("prompt", "messages", "text") or self._only(parts["answer"]):
+            if prompt := self._first("prompt", "messages", "text") or prompt or self._only(answer):
                 return Layout(prompt=prompt, answers=(parts["answer"],))
         elif "chosen" in parts:
-            return Layout(prompt=parts.get("prompt"), answers=(parts["chosen"],))
-        if body := (None if "prompt" in self.given else parts.get("text")) or self._only():
+            return Layout(prompt=self._pairs_prompt() if today else prompt, answers=(parts["chosen"],))
+        elif answer and ("text" not in parts or "prompt" in parts):
+            return Layout(prompt=prompt, answers=(answer,))
+        composed = self.rewriter.template and all(
+            kind_named(k) in ("metadata", "ignored") for k in self.keys if k != COMPOSED
+        )
+        if body := (None if "prompt" in self.given else parts.get("text")) or (COMPOSED if composed else self._only()):
             return Layout(body=body)
         raise self._error(
             "the columns' names do not tell what to train on.",
@@ -118,29 +199,71 @@ class Columns:
             "or --text-column and --label-column for classes",
         )
 
+    def _classes(self) -> Layout:
+        body = self._first("text", "prompt", "messages", "ids")
+        label = self.parts.get("label") or (body and self._only(body))
+        if pair := self._pair(label):
+            label = label or self._only(*pair, *(key for key in self.keys if key.endswith(("id", "id1", "id2"))))
+        body = pair[0] if pair else body or self._only(label, f"{label}_text")
+        if not body or not label:
+            fix = "Name them with --text-column (or --pair-columns, or --prompt-template) and --label-column"
+            raise self._error(f"no column is known to hold the {'label' if body else 'text'}.", fix)
+        return Layout(body=body, label=label, second=pair[1] if pair else None)
+
+    def _pair(self, label: str | None) -> tuple[str, str] | None:
+        """The two texts to classify together. A model that was trained on one is never handed two unasked."""
+        named = [column_key(name) for name in self.job.pair_columns]
+        if named and all(key in self.keys for key in named):
+            return named[0], named[1]
+        if "answer" in self.given and (first := self.given.get("text") or self.given.get("prompt")):
+            return (first, self.given["answer"]) if self.job.run_format > 1 else None
+        one_is_given = self.given.keys() & {"text", "prompt"} or self.parts.keys() & {"messages", "ids"}
+        if self.job.run_format == 1 or (not named and (self.lenient or one_is_given)):
+            return None
+        found = two_texts.among({k: self.values(k) for k in self.keys if k not in (label, f"{label}_text")}, self.head)
+        if named and (not found or any(key in self.keys for key in named)):
+            fix = "Give both, or name the two that it has with --pair-columns"
+            raise self._error(f"the model classifies the two texts {listed(self.job.pair_columns)} together.", fix)
+        return found
+
     def _prompts(self) -> Layout:
         prompt = self._first("prompt", "messages", "text", "ids") or self._only(self.parts.get("answer"))
-        if prompt is None:
+        if (prompt := prompt or self._others.get("prompt")) is None:
             raise self._error("no column is known to hold the prompts.", "Name it with --prompt-column")
         return Layout(prompt=prompt)
 
     def inputs(self, task: Task, plain_text: bool) -> Layout:
         """For prediction, which needs no answers or labels."""
+        if not self.keys:  # Every row is empty, and will be answered as such.
+            return Layout(body="text")
         answer = self._first("answer", "chosen")
-        if task == "reward" and answer and (prompt := self._first("prompt", "messages")):
+        if task == "reward" and answer and (prompt := self._pairs_prompt()):
             return Layout(prompt=prompt, answers=(answer,))
         if task in ("classify", "reward"):
             label = self.parts.get("label")
+            if task == "classify" and (pair := self._pair(label)):
+                return Layout(body=pair[0], second=pair[1])
             body = self._first("text", "messages", "prompt", "ids") or answer or self._only(label, f"{label}_text")
             if body is None:
                 raise self._error("no column is known to hold the text.", 'Name that column "text"')
             return Layout(body=body)
-        return Layout(prompt=self.parts["text"]) if plain_text and "text" in self.parts else self._prompts()
+        continues = plain_text and "text" in self.parts and not self.rewriter.template
+        return Layout(prompt=self.parts["text"]) if continues else self._prompts()
 
-    def unused(self, layout: Layout) -> list[str]:
-        used = {layout.body, layout.prompt, *layout.answers, layout.label, f"{layout.label}_text"}
-        if layout.prompt or layout.body in NAMES["messages"]:
-            used |= {"system", "tools", "input" if layout.prompt else None}
-        if layout.body == "input_ids":
-            used.add("labels")
-        return [name for key, name in self.names.items() if key not in used and not _BOOKKEEPING.fullmatch(key)]
+    def contexts(self, layout: Layout) -> tuple[str, ...]:
+        """The columns that follow the prompt, where a row has them."""
+        names = CONTEXTS if self.job.run_format > 1 else CONTEXTS[:1]
+        return (
+            tuple(key for key in names if key not in layout.columns()) if layout.prompt not in (None, COMPOSED) else ()
+        )
+
+    def other_layout(self, cells: Cells, task: Task, usual: Layout) -> Layout | None:
+        """For a row in another dialect than the rest of its file: one with none of the `usual` cells."""
+        filled = {key: cell for key, cell in cells.items() if not is_empty(cell)}
+        is_dialogue = task in ("sft", *PAIR_TASKS) and (usual.prompt or usual.body in NAMES["messages"])
+        if self.job.run_format == 1 or self.given or not is_dialogue or filled.keys() & set(usual.columns()):
+            return None
+        alone = Columns(self.source, [(self.source, 0, filled)], self.job, self.lenient)
+        if not (alone.parts.keys() & {"messages", "chosen"} or all(alone._question_and_answer())):
+            return None
+        return alone.layout(task)

@@ -15,8 +15,9 @@ from snugtune.data.example import Example, Sizes
 from snugtune.data.format import PromptFormat, dialogue_format
 from snugtune.data.labels import Classes, LabelCensus, doubts
 from snugtune.data.lengths import Lengths, Shape, bounding_shape, largest
+from snugtune.data.reader import query_reader, reader_for
 from snugtune.data.records import BadRow, EmptyCell, Reading, Record, Records, TooLarge, counted
-from snugtune.data.rows import Row, query_reader, reader_for
+from snugtune.data.rows import Row
 from snugtune.data.sources import Source, open_records
 from snugtune.data.split import Encode, Split, StoredSplit, StreamSplit, hold_out
 from snugtune.data.store import Checker, Store

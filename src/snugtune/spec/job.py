@@ -116,6 +116,7 @@ class Job(BaseModel):
     prompt_column: str | None = _field(None, "the column of prompts, where its name does not tell")
     answer_column: str | None = _field(None, "the column of answers, where its name does not tell")
     label_column: str | None = _field(None, "the column of labels, where its name does not tell")
+    pair_columns: Names = _field((), "classify: the two columns of a pair of texts, where their names do not tell")
     prompt_template: str | None = _field(None, 'composes the input from columns, as in "{title}: {body}"')
     ignore_columns: Names = _field((), "columns, and keys of messages, that are meant to be left out")
     train_on: Literal["all", "last", "everything"] = _field(
@@ -200,6 +201,10 @@ class Job(BaseModel):
             raise ValueError("Quantised weights cannot be trained. Use tune: lora, or quantize: none.")
         if self.eval_data is not None and self.eval_fraction:
             raise ValueError("Give eval_data or eval_fraction, not both.")
+        if self.prompt_template and (self.text_column or self.prompt_column or self.pair_columns):
+            raise ValueError("prompt_template is the input, so leave out text_column, prompt_column and pair_columns.")
+        if self.pair_columns and (len(self.pair_columns) != 2 or self.task not in (None, "classify")):
+            raise ValueError("pair_columns names the two texts of a row to classify, as in premise,hypothesis.")
         if self.task == "dpo" and self.beta == 0:
             raise ValueError("With beta 0, DPO's loss does not depend on the model. Use a beta such as 0.1.")
         for name in ("memory", "host_memory"):

@@ -1,0 +1,66 @@
+"""From a record as its file has it to cells under standard names: the job's own options first, then the dialects."""
+
+from collections.abc import Callable, Collection
+from functools import lru_cache
+from typing import Any
+
+from snugtune.data import dialects
+from snugtune.data.cells import Cells
+from snugtune.data.prompt_template import PromptTemplate
+from snugtune.data.records import column_key, listed, quoted
+from snugtune.spec.errors import InputError, nearest
+from snugtune.spec.job import Job
+
+COMPOSED = "prompt_template"  # the key of the cell that the template makes
+
+
+class Rewriter:
+    """For one source. `names` are its columns as the user spells them, by key, and `named` the keys the job gives."""
+
+    def __init__(self, source: str, names: dict[str, str], named: Collection[str], job: Job, lenient: bool) -> None:
+        self.ignored = frozenset(map(column_key, job.ignore_columns))
+        self._named, self._has_dialects = named, job.run_format > 1
+        self.template = PromptTemplate(job.prompt_template) if job.prompt_template else None
+        self._composed_of = (
+            [PromptTemplate.path(name, names)[0] for name in self.template.names] if self.template else []
+        )
+        self._text_as: str | None = None
+        missing = [key for key in self._composed_of if key not in names]
+        if not missing:
+            return
+        bare, chats = lenient and names.keys() <= {"text"}, not names.keys().isdisjoint(dialects.CHAT_COLUMNS)
+        if bare and len(self._composed_of) == 1:  # A bare text is what the template's one column held.
+            self._text_as = missing[0]
+        elif bare or (missing == self._composed_of and (lenient or chats)):  # These are whole inputs already.
+            self.template = None
+        else:
+            raise InputError(
+                f"{source}: prompt_template names the column {quoted(missing[0])}, which is not there."
+                f"{nearest(missing[0], names.values())} Its columns are {listed(names.values())}.\nName one of them."
+            )
+
+    def cells(self, record: dict[Any, Any]) -> Cells:
+        keys, rewrites = _plan(tuple(record))
+        cells = dict(zip(keys, record.values(), strict=True))
+        if self.template:
+            composed = self.template.filled({self._text_as: cells.pop("text", "")} if self._text_as else cells)
+            cells = {key: cell for key, cell in cells.items() if key not in self._composed_of or key in self._named}
+            cells[COMPOSED] = composed
+        if self.template or self.ignored:
+            cells = self._kept(cells)
+            rewrites = _plan(tuple(cells))[1]
+        for rewrite in rewrites if self._has_dialects else ():
+            rewritten = self._kept(rewrite(cells))
+            if all(key in rewritten for key in self._named if key in cells):
+                cells = rewritten
+        return cells
+
+    def _kept(self, cells: Cells) -> Cells:
+        return {key: cell for key, cell in cells.items() if key not in self.ignored} if self.ignored else cells
+
+
+@lru_cache(maxsize=256)
+def _plan(names: tuple[Any, ...]) -> tuple[list[str], list[Callable[[Cells], Cells]]]:
+    """The keys of these columns, and the dialects that they mark. A million rows have the same few."""
+    keys = [column_key(name) for name in names]
+    return keys, [rewrite for rewrite, marks in dialects.ROWS.items() if not marks.isdisjoint(keys)]

@@ -1,0 +1,90 @@
+"""The cells that a row did not use: plain metadata passes with a note, and anything else stops the job."""
+
+import shlex
+
+from snugtune.data.cells import Cells, structured, texts_in
+from snugtune.data.chats import as_json
+from snugtune.data.columns import NAMES, Columns, Layout
+from snugtune.data.meaning import BOOKKEEPING, kind_named, looks_like_content, repeats
+from snugtune.data.records import listed, quoted
+from snugtune.data.rows import Row
+from snugtune.spec.errors import InputError
+from snugtune.spec.job import SAMPLING_TASKS, Task
+
+_MOST_NOTES = 20  # on columns and keys that turn up after the first rows
+
+
+class Unused:
+    """For one source."""
+
+    def __init__(self, columns: Columns, task: Task, notes: list[str]) -> None:
+        self._columns, self._task, self._notes = columns, task, notes
+        self._known, self._told = set(columns.keys), set[str]()
+
+    def note(self, text: str) -> None:
+        if text not in self._told and len(self._told) < _MOST_NOTES:
+            self._told.add(text)
+            self._notes.append(f"{self._columns.source}: {text}")
+
+    def passed_key(self, key: str) -> None:
+        self.note(f"the key {quoted(key)} in messages is not used.")
+
+    def check(self, row: Row, cells: Cells, layout: Layout) -> None:
+        """A column is no fault of one row, so --skip-bad-rows does not settle it."""
+        names = self._columns.names
+        if self._task in SAMPLING_TASKS:  # The other cells go to the reward, but the model cannot be shown a picture.
+            cells = {key: cell for key, cell in cells.items() if kind_named(key) == "media"}
+        elif self._task == "sft" and "chosen" in self._columns.parts:  # The user has asked for the better answers.
+            cells.pop(self._columns.parts.get("rejected", ""), None)
+        suspect = [key for key, cell in cells.items() if looks_like_content(names.get(key, key), cell)]
+        if suspect:
+            in_use = [*texts_in([row.prompt, *row.answers]), *([as_json(row.tools)] if row.tools else [])]
+            suspect = [key for key in suspect if kind_named(key) == "flag" or not repeats(cells[key], in_use)]
+        if "label" in cells and self._task == "sft" and row.prompt is not None:
+            # In TRL and ms-swift, a label of false marks an answer that is to be unlearned.
+            suspect += ["label"] * (str(cells["label"]).lower() == "false")
+        if suspect:
+            raise self._error(row.number, {key: cells[key] for key in suspect}, layout)
+        for key in cells:
+            if key not in self._known and not BOOKKEEPING.fullmatch(key):
+                self.note(f"the column {quoted(key)}, which the first rows lack, is not used.")
+
+    def _error(self, number: int, cells: Cells, layout: Layout) -> InputError:
+        names = [self._columns.names.get(key, key) for key in cells]
+        key, cell = next(iter(cells.items()))
+        text = next(filter(str.strip, texts_in(structured(cell))), cell)
+        ignored = _typed(",".join([*self._columns.job.ignore_columns, *names]))
+        fixes = [f"To go on without {'them' if names[1:] else 'it'}, give --ignore-columns {ignored}."]
+        if key == "label" or kind_named(key) == "flag":
+            fixes.append("Every row is then learned alike, so first remove those that should not be.")
+        elif kind_named(key) == "media":
+            fixes.append("snugtune trains on text only.")
+        else:
+            fixes += self._ways_to_use(key, names, layout)
+        return InputError(
+            f"{self._columns.source}, row {number}: the column{'s' * (len(names) > 1)} {listed(names)} would not be "
+            f"used, though {quoted(names[0])} holds {quoted(text)}.\n" + "\n".join(fixes)
+        )
+
+    def _ways_to_use(self, key: str, names: list[str], layout: Layout) -> list[str]:
+        ways, columns = [], self._columns
+        if (layout.prompt or layout.body) not in (None, *NAMES["messages"], "input_ids"):
+            joined = [context for context in columns.contexts(layout) if columns.values(context)]
+            inputs = [columns.names.get(k, k) for k in (layout.prompt or layout.body, layout.second, *joined) if k]
+            start = [columns.job.prompt_template] if columns.job.prompt_template else [f"{{{n}}}" for n in inputs]
+            template = "\\n\\n".join([*start, *(f"{{{name}}}" for name in names)])
+            instead = " in place of the input's column" * bool(columns.job.text_column or columns.job.prompt_column)
+            ways.append(f"To make it part of the input, give --prompt-template {_typed(template)}{instead}.")
+        if self._task == "classify" and not layout.second and len(names) == 1 and layout.body:
+            pair = _typed(f"{columns.names[layout.body]},{names[0]}")
+            ways += [f"To classify the two as a pair, give --pair-columns {pair}."] * (not columns.rewriter.template)
+        elif self._task == "sft" and any(word in key for word in ("reason", "think", "thought", "cot", "rationale")):
+            ways.append("To train it as the answer's reasoning, rename it to reasoning_content.")
+        elif self._task == "sft":
+            ways.append(f"If it is the answer, give --answer-column {_typed(names[0])}.")
+        return ways
+
+
+def _typed(text: str) -> str:
+    """As an argument for a shell."""
+    return shlex.quote("".join(char for char in text.replace("\n", "\\n") if char.isprintable())[:300])
