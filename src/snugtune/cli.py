@@ -74,7 +74,7 @@ def _plan(arguments: argparse.Namespace) -> Outcome:
 
 def _data(arguments: argparse.Namespace) -> Outcome:
     job = _job(arguments)
-    inputs = imported("snugtune.api.setup").open_inputs(job)
+    inputs = imported("snugtune.api.setup").open_to_inspect(job)
     from snugtune.report.data import describe, show
 
     description = describe(inputs.data, inputs.tokenizer)
@@ -138,6 +138,8 @@ def _add_job_flags(parser: argparse.ArgumentParser, names: Sequence[str] = tuple
         elif name in (*_SOURCES, "template_options"):
             options |= {"nargs": "+", "action": Several}
         text = f"{field.description}{f' (default: {field.default})' * shown}".replace("%", "%%")
+        if name == "run_format":  # A run sets it for itself.
+            text = argparse.SUPPRESS
         parser.add_argument(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, help=text, **options)
 
 

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 
 from snugtune.model import fingerprint
-from snugtune.model.runs import ORIGIN, model_moved_along
+from snugtune.model.runs import ORIGIN, job_as_moved, own_files
 from snugtune.model.source import (
     ADAPTER_CONFIG,
     Identity,
     Source,
     differences,
+    open_folder,
     open_source,
     read_record,
     run_of,
@@ -50,7 +51,7 @@ def started_from(saved: Path, record: dict[str, Any], same_tokenizer: bool = Fal
     elif record.get("origin") and not before:  # An older record gives the path, and no fingerprint.
         name = record["origin"]
     if before and (saved / ADAPTER_CONFIG).is_file():  # The run's own adapter knows where the base lies now.
-        trained = open_source(str(saved))
+        trained = open_folder(saved)
         base = trained.base
         if ADAPTER_CONFIG not in before:
             name, revision = base, trained.repo.commit if trained.repo else None
@@ -78,22 +79,22 @@ def check_reward(job: Job, record: dict[str, Any]) -> None:
 
 def resumed_source(job: Job) -> Source | None:
     """If `job` takes up the run in its `out`, the model that this run started from."""
-    if job.overwrite or not job.out or not any(Path(job.out).glob("checkpoints/step-*")):
+    if job.overwrite or not job.out or not own_files(Path(job.out)):
         return None
     try:
         saved = saved_model(Path(job.out))
     except InputError:
         return None  # There is nothing to go on from, which the run's folder will explain.
     record = read_record(saved)
-    before = record.get("job", {})
+    before = job_as_moved(record, job)
+    record = record | {"job": before}
     # A folder that is gone was recorded by its absolute path.
-    same = before.get("model") in (job.model, str(Path(job.model).absolute()))
-    if model_moved_along(record, job):
-        same, record = True, record | {"job": before | {"model": job.record()["model"]}}
-    if not same or job.revision not in (None, before.get("revision")):
+    if before.get("model") not in (job.model, str(Path(job.model).absolute())):
         return None
     try:
         check_reward(job, record)
+        if job.revision not in (None, before.get("revision")):
+            return None
         return started_from(saved, record, same_tokenizer=True)
     except InputError as error:
         raise InputError(f"{job.out} cannot be resumed. {error}\nOr give another --out to start afresh.") from None

@@ -9,7 +9,7 @@ import torch
 
 from snugtune.api.card import this_card, tuned
 from snugtune.api.launch import processes_for
-from snugtune.api.setup import Inputs, open_inputs
+from snugtune.api.setup import Inputs, open_to_inspect
 from snugtune.engine import hardware
 from snugtune.model import families
 from snugtune.model.blueprint import Blueprint
@@ -43,7 +43,7 @@ def plan(job: Job) -> PlanReport:
                 raise
             notes.append("The model has no tokenizer here, so the stated lengths stand in for the data.")
         else:
-            return plan_inputs(open_inputs(job, source, tokenizer), card, group=group)
+            return plan_inputs(open_to_inspect(job, source, tokenizer), card, group=group)
     job = job.filled(job.task or ("classify" if job.labels or families.is_encoder(source.config) else "sft"))
     if job.task == "classify" and not job.labels:
         if job.data is None:

@@ -13,7 +13,8 @@ from snugtune.data.format import PromptFormat
 from snugtune.data.held_out import open_saved_rows
 from snugtune.data.labels import Classes
 from snugtune.model import families
-from snugtune.model.source import RECORD, Source, open_source, saved_model
+from snugtune.model.runs import record_as_moved
+from snugtune.model.source import RECORD, Source, open_folder, saved_model
 from snugtune.planner.workload import Workload
 from snugtune.report.plan import PlanReport
 from snugtune.spec.errors import DoesNotFit, InputError
@@ -33,13 +34,13 @@ class Trained:
                 f"{path} holds no model that snugtune trained. Give the folder that was `train`'s --out, or one of "
                 "its checkpoints."
             )
-        return cls(folder, open_source(str(folder)))
+        source = open_folder(folder)
+        return cls(folder, replace(source, record=record_as_moved(source.record, folder)))
 
     @cached_property
     def job(self) -> Job:
         """As it was trained, less what was only true of that machine."""
-        recorded = {"run_format": 1} | self.source.record["job"]
-        return Job.read(**recorded | dict.fromkeys(("memory", "host_memory", "plain", "gpu", "gpus")))
+        return Job.read(**self.source.record["job"] | dict.fromkeys(("memory", "host_memory", "plain", "gpu", "gpus")))
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -103,6 +103,9 @@ def _prepared(
     """The run, planned from where its folder stands; or None if it is finished."""
     data = inputs.data
     schedule = Schedule(job, data.train.rows)
+    if group.together(lambda: folder.finished_for_good(job, data.fingerprint, schedule.updates))[0]:
+        display.say(f"The run in {folder.path} is finished. Its checkpoints are gone, so it cannot be extended.")
+        return None
     resumed = partial(folder.resume_from, job, data.fingerprint, display.say)
     state, restart = group.together(lambda: (resumed(), folder.restart(job)))[0]
     done = state["progress"]["step"] if state else 0

@@ -15,8 +15,9 @@ from uuid import uuid4
 import yaml
 from filelock import FileLock, Timeout
 
+from snugtune.engine.saved_job import SavedJob
 from snugtune.model import listing, runs
-from snugtune.model.listing import RECORD, STATE
+from snugtune.model.listing import STATE
 from snugtune.model.source import Source
 from snugtune.spec.entries import entries
 from snugtune.spec.errors import InputError
@@ -28,12 +29,6 @@ RESTART, _LOCK = ".snugtune-restart.json", ".snugtune.lock"
 HELD_OUT = "held_out.rows.jsonl"
 _LINKED_FROM = GiB  # smaller weights are copied, so that damage to one file leaves the other whole
 _LOGS = ("metrics.jsonl", "samples.jsonl")
-# These may differ when a run is resumed: they leave the updates already made as they would have been.
-_FREE = {
-    *("out", "overwrite", "epochs", "max_steps", "memory", "host_memory", "plain", "gpu", "gpus", "labels"),
-    *("eval_every", "save_every", "keep_checkpoints", "keep_best", "report_to"),
-    *("data", "eval_data"),  # compared by their content, so the files may move
-}
 _ADVICE = "Give another --out, or pass --overwrite to discard that run."
 
 
@@ -123,13 +118,26 @@ class RunFolder:
                 "Put the folder itself there, or a copy of it, as `cp -rL` makes."
             )
 
+    def finished_for_good(self, job: Job, fingerprint: str, updates: int) -> bool:
+        """Whether this very job has finished here, and has no checkpoint left to be extended from."""
+        if job.overwrite or self.checkpoints() or not self.finished() or not (saved := SavedJob.of_run(self.path)):
+            return False
+        steps = listing.read_object(self.summary).get("steps", 0)
+        # A stream may have ended before max_steps.
+        as_long = steps == updates or steps < updates == saved.fields.get("max_steps")
+        return as_long and not saved.changes(job, fingerprint)
+
     def resume_from(self, job: Job, fingerprint: str, say: Callable[[str], None]) -> dict[str, Any] | None:
         """The state to go on from, or None to start afresh. Refuses another job's folder. Changes nothing."""
         saved = self.checkpoints()
         if job.overwrite or not (saved or listing.listed(self.model)):
             return None
         if not saved:
-            raise InputError(f"{self.path} holds a finished run, without checkpoints to go on from. {_ADVICE}")
+            self._check_same(SavedJob.of_run(self.path), job, fingerprint)
+            raise InputError(
+                f"{self.path} holds a run without checkpoints to go on from, so it cannot be extended. To train its "
+                f"model further, start a new run with --model {self.path}.\n{_ADVICE}"
+            )
         newest, faults = runs.first_whole([(path, runs.checkpoint_damage) for path in reversed(saved)])
         if newest is None:
             raise InputError(f"{self.path} has no whole checkpoint to go on from: {faults}.\n{_ADVICE}")
@@ -138,19 +146,12 @@ class RunFolder:
         state = listing.read_object(newest / STATE)
         if state["format_version"] > FORMAT_VERSION:
             raise InputError(f"{self.path} was saved by a newer snugtune. Upgrade to resume it.")
-        before, now = state["job"], job.record()
-        if runs.model_moved_along(listing.read_object(newest / "model" / RECORD), job):
-            before = before | {"model": now["model"]}
-        changed = [
-            f"{name} was {before[name]} and is now {value}"
-            for name, value in now.items()
-            if name not in _FREE and before.get(name, value) != value
-        ]
-        if state["fingerprint"] != fingerprint:
-            changed.append(f"the rows of the data are not those that it was trained on ({before['data']})")
-        if changed:
-            raise InputError(f"{self.path} holds another job: {'; '.join(changed)}.\n{_ADVICE}")
+        self._check_same(SavedJob.of_checkpoint(newest), job, fingerprint)
         return state
+
+    def _check_same(self, saved: SavedJob | None, job: Job, fingerprint: str) -> None:
+        if saved and (changed := saved.changes(job, fingerprint)):
+            raise InputError(f"{self.path} holds another job: {'; '.join(changed)}.\n{_ADVICE}")
 
     def note_restart(self, job: Job, plan: Plan, processes: int, retries: int, card: dict[str, Any] | None) -> None:
         """Leave word of the Plan to start again on. Any process may, so each writes a file of its own first."""

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from snugtune.model.listing import RECORD, STATE, changed, damage, is_within, listed, read_object
+from snugtune.spec.entries import entries_of, moved_along
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import LISTING, RUN_HEADING, SAMPLING_TASKS, Job
 
@@ -123,12 +124,40 @@ def run_of(model: Path) -> Path | None:
     return model.parents[2] if model.parent.parent.name == "checkpoints" else model.parent
 
 
-def model_moved_along(record: dict[str, Any], job: Job) -> bool:
-    """Whether `job` has its model where the recorded one lay, seen from the run. Fingerprints must then confirm it."""
-    places = [(each.get("model", ""), each.get("out", "")) for each in (record.get("job", {}), job.record())]
-    if "models" not in record or not all(model and out and Path(model).is_absolute() for model, out in places):
-        return False
-    return os.path.relpath(*places[0]) == os.path.relpath(*places[1])
+def with_format(record: dict[str, Any]) -> dict[str, Any]:
+    """A record whose job names no format is of format 1."""
+    job = record.get("job")
+    return record | {"job": {"run_format": 1} | job} if isinstance(job, dict) else record
+
+
+def job_as_moved(record: dict[str, Any], job: Job) -> dict[str, Any]:
+    """The record's job, with each input that `job` names in the same place as seen from the run.
+
+    The record's fingerprints must then confirm each model, so without them only a reward's file may move.
+    """
+    before, now = record.get("job", {}), job.record()
+
+    def same_place(old: str, new: str) -> bool:
+        if not all(path and Path(path).is_absolute() for path in (old, new, before.get("out"), now["out"])):
+            return False
+        may_move = "models" in record or ".py:" in new
+        return may_move and os.path.relpath(old, before["out"]) == os.path.relpath(new, now["out"])
+
+    def has_moved(name: str) -> bool:
+        olds, news = ([entry.source for entry in entries_of(each.get(name), name)] for each in (before, now))
+        pairs = zip(olds, news, strict=False)
+        return len(olds) == len(news) and all(old == new or same_place(old, new) for old, new in pairs)
+
+    return before | {name: now[name] for name in ("model", "reward", "chat_template") if has_moved(name)}
+
+
+def record_as_moved(record: dict[str, Any], model: Path) -> dict[str, Any]:
+    """The record of the folder `model`, with the inputs that have moved along with its run in their new places."""
+    run, job = run_of(model), record.get("job", {})
+    if not (run and job.get("out") and "models" in record):
+        return record
+    names = ("model", "data", "eval_data", "reward")
+    return record | {"job": job | {name: moved_along(job["out"], run, job[name], name) for name in names}}
 
 
 def check_apart(out: Path, models: list[Path]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from snugtune.model import fingerprint
 from snugtune.model.hub import Folder, Repo
 from snugtune.model.listing import RECORD as RECORD
-from snugtune.model.runs import ORIGIN, ORIGIN_BASE
+from snugtune.model.runs import ORIGIN, ORIGIN_BASE, with_format
 from snugtune.model.runs import run_of as run_of
 from snugtune.model.runs import saved_model as saved_model
 from snugtune.spec.errors import InputError, first_line
@@ -139,16 +139,20 @@ def open_source(
     if Path(name).exists():
         if revision:
             raise InputError(f"{name} is a folder, and only a model on the hub has revisions. Leave out --revision.")
-        folder = saved_model(Path(name))
-        if (folder / ADAPTER_CONFIG).is_file():
-            return _open_adapter(folder, None, base, base_revision)
-        record, path = read_record(folder), str(folder.absolute())
-        return Source(path, read_config(path), None, record, record.get("overflowed", False))
+        return open_folder(saved_model(Path(name)), base, base_revision)
     repo = Repo.at(name, revision, (CONFIG, ADAPTER_CONFIG))
     if not repo.file(ADAPTER_CONFIG):
         return Source(name, read_config(name, repo), repo=repo, revision=repo.commit)
     repo.fetch(ADAPTER_WEIGHTS)
     return _open_adapter(repo.on_disk(), repo, base, base_revision)
+
+
+def open_folder(folder: Path, base: str | None = None, base_revision: str | None = None) -> Source:
+    """`folder` is what `saved_model` has found and checked, so its weights are not checksummed again."""
+    if (folder / ADAPTER_CONFIG).is_file():
+        return _open_adapter(folder, None, base, base_revision)
+    record, path = read_record(folder), str(folder.absolute())
+    return Source(path, read_config(path), None, record, record.get("overflowed", False))
 
 
 def _open_adapter(folder: Path, repo: Repo | None, base: str | None, base_revision: str | None) -> Source:
@@ -206,7 +210,7 @@ def read_record(folder: Path) -> dict[str, Any]:
     record = read_json(folder / RECORD) if (folder / RECORD).is_file() else {}
     if record.get("format_version", 0) > FORMAT_VERSION:
         raise InputError(f"{folder} was saved by a newer snugtune. Upgrade to open it.")
-    return record
+    return with_format(record)
 
 
 def read_config(name: str, repo: Repo | None = None) -> Any:

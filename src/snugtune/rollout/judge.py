@@ -18,7 +18,7 @@ from snugtune.model.blueprint import Blueprint
 from snugtune.model.check import checked
 from snugtune.model.loading import load
 from snugtune.model.network import Network
-from snugtune.model.source import RECORD, open_source, saved_model
+from snugtune.model.source import RECORD, open_folder, saved_model
 from snugtune.ops.device import Device
 from snugtune.spec.errors import InputError, nearest
 from snugtune.spec.job import Job
@@ -37,11 +37,11 @@ class RewardRun:
     def open(cls, reward: str, dtype: torch.dtype) -> "RewardRun":
         """`reward` is the run's folder, and for a classifier may end in :label."""
         folder, _, label = (reward, "", "") if Path(reward).exists() else reward.rpartition(":")
-        if not folder or not (saved_model(Path(folder)) / RECORD).is_file():
+        if not folder or not ((model := saved_model(Path(folder))) / RECORD).is_file():
             raise InputError(
                 f'The reward "{reward}" is neither file.py:function nor the folder of a reward or classifier run.'
             )
-        source = open_source(folder)
+        source = open_folder(model)
         task, labels = source.record["task"], tuple(source.record["labels"])
         if task not in ("reward", "classify"):
             raise InputError(f"{folder} was trained for {task}, so it gives no scores. Use a reward or classify run.")

@@ -167,12 +167,17 @@ def found_beside(folder: Path, value: Any, name: str) -> Any:
 
 
 def moved_along(old: str, new: Path, value: Any, name: str) -> Any:
-    """Sources that lay in the folder `old`, and have moved with it."""
+    """For a run that lay in `old`: a source that is gone is looked for where it would lie had it moved with the run.
+
+    Data within the run is looked for there first, so that a copy of the run reads its own.
+    """
 
     def moved(source: Any) -> Any:
-        if not isinstance(source, str) or not Path(source).is_relative_to(old):
+        if not isinstance(source, str) or not Path(source).is_absolute():
             return source
-        inside = str(new / Path(source).relative_to(old))
-        return inside if _is_there(inside) else source
+        if _is_there(source) and not (name in ("data", "eval_data") and Path(source).is_relative_to(old)):
+            return source
+        place = os.path.normpath(new.resolve() / os.path.relpath(source, old))
+        return place if _is_there(place) else source
 
     return with_sources(value, name, moved)

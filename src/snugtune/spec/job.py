@@ -300,11 +300,11 @@ def _read_yaml(path: Path) -> dict[str, Any]:
 
 
 def _moved(path: Path, fields: dict[str, Any]) -> dict[str, Any]:
-    """A run's job.yaml means the folder that it lies in, unless its `out` has been edited. Data there moves along."""
+    """A run's job.yaml means the folder that it lies in, unless its `out` has been edited. Its inputs move along."""
     run, out, written = path.parent, fields.get("out"), []
     for file in (run / LISTING, *run.glob("checkpoints/step-*/state.json"), run / "model" / "snugtune.json"):
         with suppress(OSError, ValueError, LookupError, TypeError):
             written.append(json.loads(file.read_bytes())["job"]["out"])
     if path.name != "job.yaml" or not isinstance(out, str) or out not in written:
         return {}
-    return {"out": str(run)} | {name: moved_along(out, run, fields.get(name), name) for name in ("data", "eval_data")}
+    return {"out": str(run)} | {name: moved_along(out, run, fields.get(name), name) for name in _INPUTS}
