@@ -3,11 +3,13 @@
 import json
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from peft import PeftModel
 
 import snugtune
+from snugtune.engine.learner import Learner
 
 WORDS = ["red", "green", "blue", "amber", "grey", "teal", "pink", "black"]
 ROWS = {
@@ -42,6 +44,26 @@ def train(model, folder, task="sft", kind=None, **fields):
         defaults |= {"reward": f"{__file__}:vowels", "max_new_tokens": 4, "batch_size": 2, "group_size": 2, "beta": 0.1}
     fields = defaults | {"dtype": "float32"} | fields
     return snugtune.train(model=str(model), data=data, task=task, out=folder / "run", **fields)
+
+
+def stopped(monkeypatch, after, *job, **fields):
+    """Train, with Ctrl-C pressed once the optimizer has made `after` steps."""
+    gradient = Learner.gradient
+
+    def interrupted(learner, examples):
+        if learner.optimizer.steps >= after:
+            raise KeyboardInterrupt
+        return gradient(learner, examples)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Learner, "gradient", interrupted)
+        snugtune.train(*job, **fields)
+
+
+def put(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("mine")
 
 
 def with_peft(folder):

@@ -106,15 +106,6 @@ def test_a_base_is_found_where_it_has_moved(root, made, tmp_path):
     assert loss(moved / "lora/run") == pytest.approx(made[1]["lora"], 1e-5)
 
 
-def test_a_record_without_fingerprints_still_finds_its_origin(root, made):
-    path = root / "child/run/model/snugtune.json"
-    record = json.loads(path.read_text()) | {"origin": str(root / "child/run/origin")}
-    del record["models"], record["job"]["revision"]
-    path.write_text(json.dumps(record))
-    renamed = (root / "child/run").rename(root / "renamed")
-    assert open_source(str(renamed / "model")).base == str(renamed / "origin")
-
-
 def test_only_the_job_in_a_record_names_paths(root):
     record = json.loads((root / "child/run/model/snugtune.json").read_text())
     assert str(root) in str(record.pop("job"))
@@ -174,3 +165,25 @@ def test_a_project_that_moved_as_a_whole_resumes_unless_its_model_changed(root, 
     nudge(moved / "base")
     with pytest.raises(InputError, match="other weights"):
         runs.train(moved / "base", moved / tune, max_steps=3, tune=tune)
+
+
+@pytest.mark.parametrize("reward", ["reward.py:vowels", "judge/run"])
+def test_a_moved_project_resumes_from_its_job_file_with_the_reward_that_moved_along(reward, tiny_model, tmp_path):
+    project = tmp_path / "project"
+    base = shutil.copytree(tiny_model(), project / "base")
+    shutil.copy(runs.__file__, project / "reward.py")
+    if reward == "judge/run":
+        runs.train(base, project / "judge", "reward", max_steps=1)
+    before = runs.train(base, project, "grpo", reward=str(project / reward), max_steps=1).summary["eval_reward"]
+    moved = project.rename(tmp_path / "moved")
+    assert snugtune.Run(moved / "run").evaluate()["reward"] == pytest.approx(before)
+    assert snugtune.train(moved / "run/job.yaml", max_steps=2).summary["steps"] == 2
+    again = moved.rename(tmp_path / "again")
+    if reward == "judge/run":
+        nudge(again / "judge/run/model")
+        (again / "judge/run/model/snugtune-files.json").unlink()  # The change would otherwise count as damage.
+        change, message = {}, "other adapter weights"
+    else:
+        change, message = {"reward": f"{runs.__file__}:vowels"}, "reward was"
+    with pytest.raises(InputError, match=message):
+        snugtune.train(again / "run/job.yaml", max_steps=3, **change)

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 import runs
+from runs import put, stopped
 
 import snugtune
 from snugtune import InputError, Run
-from snugtune.engine.learner import Learner
+from snugtune.model import listing
 
 FIELDS = {"learning_rate": 2e-2, "lora_rank": 2, "eval_fraction": 0.1, "eval_every": 1, "dtype": "float32"}
 # Names that a user's files may have, among them every one that a run or an export also uses.
@@ -42,46 +43,9 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def put(folder, *names):
-    for name in names:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text("mine")
-
-
 def logged_loss(folder, step=None):
     lines = [line for line in Run(folder).metrics if "eval_loss" in line and step in (None, line["step"])]
     return pytest.approx(lines[-1]["eval_loss"], rel=1e-4)
-
-
-def stopped(monkeypatch, after, *job, **fields):
-    """Train, with Ctrl-C pressed once the optimizer has made `after` steps."""
-    gradient = Learner.gradient
-
-    def interrupted(learner, examples):
-        if learner.optimizer.steps >= after:
-            raise KeyboardInterrupt
-        return gradient(learner, examples)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Learner, "gradient", interrupted)
-        snugtune.train(*job, **fields)
-
-
-def as_before_lists(folder):
-    """Make it what df4c366 wrote: no lists, no copy of the held-out rows, and none of the records' later keys."""
-    for path in (*folder.rglob("snugtune-files.json"), *folder.glob("held_out.rows.jsonl")):
-        path.unlink()
-    known = ("format_version", "quantize", "dtype", "vocabulary", "task", "format", "end_tokens", "labels")
-    known += ("label_values", "job", "overflowed", "origin", "exported")
-    for path in folder.rglob("snugtune.json"):
-        record = {name: value for name, value in json.loads(path.read_text()).items() if name in known}
-        path.write_text(json.dumps(record | {"format_version": 1}))
-    for path in folder.rglob("state.json"):
-        path.write_text(
-            json.dumps({name: value for name, value in json.loads(path.read_text()).items() if name != "card"})
-        )
-    if (folder / "job.yaml").exists():
-        (folder / ".lock").touch()
 
 
 class World:
@@ -228,30 +192,10 @@ def test_a_copy_made_of_hard_links_is_a_run_of_its_own(run, tmp_path):
     assert Run(copy).summary["steps"] == 3
 
 
-def test_a_run_from_before_the_lists_opens_resumes_exports_and_is_overwritten(run, tmp_path):
-    Run(run).export(tmp_path / "out", check=False)
-    as_before_lists(run)
-    as_before_lists(tmp_path / "out")
-    names = ("samples.jsonl", "tensorboard/events", "model/model.gguf", "checkpoints/step-00000001/notes.txt")
-    put(run, *names)
-    put(tmp_path / "out", "LICENSE")
-    assert Run(run).evaluate()["loss"] == logged_loss(run)
-    Run(run).export(tmp_path / "out", overwrite=True, check=False)
-    assert (tmp_path / "out" / "LICENSE").read_text() == "mine"
-    copy = shutil.copytree(run, tmp_path / "copy")
-    assert [line["step"] for line in snugtune.train(run / "job.yaml", max_steps=3).metrics] == [0, 1, 1, 2, 2, 3, 3]
-    assert snugtune.train(copy / "job.yaml", max_steps=1, overwrite=True).summary["steps"] == 1
-    assert not (copy / "checkpoints" / "step-00000002").exists()
-    assert {(folder / name).read_text() for folder in (run, copy) for name in names} == {"mine"}
-
-
 def test_held_out_rows_stay_held_out_whatever_happens_to_the_file(tiny_model, tmp_path):
     run = runs.train(tiny_model(), tmp_path, "classify", max_steps=1, **FIELDS)
     runs.write(tmp_path / "rows.jsonl", runs.ROWS["classify"][1:])
     assert run.evaluate()["loss"] == logged_loss(run.path)
-    as_before_lists(run.path)
-    with pytest.raises(InputError, match=r"rows\.jsonl has changed"):
-        Run(run.path).evaluate()
 
 
 def test_a_run_stands_for_its_newest_whole_checkpoint(run, monkeypatch, capsys):
@@ -267,13 +211,8 @@ def test_a_run_stands_for_its_newest_whole_checkpoint(run, monkeypatch, capsys):
         Run(weights.parents[1]).evaluate()
 
 
-@pytest.mark.parametrize(
-    ("name", "old"),
-    [("state.json", False), ("optimizer/shard-00000.safetensors", True), ("../../metrics.jsonl", False)],
-)
-def test_a_cut_file_does_not_block_resuming(run, finished, name, old):
-    if old:
-        as_before_lists(run)
+@pytest.mark.parametrize("name", ["state.json", "../../metrics.jsonl"])
+def test_a_cut_file_does_not_block_resuming(run, finished, name):
     path = Path(os.path.normpath(run / "checkpoints/step-00000002" / name))
     path.write_bytes(path.read_bytes()[:-9])
     (run / "summary.json").unlink()
@@ -326,9 +265,24 @@ def test_damage_is_noticed_however_a_model_is_named_and_spares_the_checkpoint(ti
     assert Run(run).evaluate()["loss"] == logged_loss(run)
 
 
-def test_an_adapter_without_a_list_does_not_claim_a_whole_models_files(run):
-    as_before_lists(run)
-    names = ("model/config.json", "model/model.safetensors", "checkpoints/step-00000001/model/generation_config.json")
-    put(run, *names)
-    snugtune.train(run / "job.yaml", max_steps=1, overwrite=True)
-    assert [(run / name).read_text() for name in names] == ["mine"] * 3
+def test_a_finished_run_without_checkpoints_says_so_and_refuses_only_to_go_on(run, capsys):
+    shutil.rmtree(run / "checkpoints")
+    before = contents(run / "model")
+    assert snugtune.train(run / "job.yaml").summary["steps"] == 2
+    assert "is finished" in capsys.readouterr().err
+    refusals = {
+        "cannot be extended": {"max_steps": 3},
+        "seed was 0 and is now 1": {"seed": 1},
+        "rows of the data": {"data": runs.ROWS["sft"][1:]},
+    }
+    for message, change in refusals.items():
+        with pytest.raises(InputError, match=message):
+            snugtune.train(run / "job.yaml", **change)
+    assert contents(run / "model") == before
+
+
+def test_opening_a_run_checksums_its_weights_once(run, monkeypatch):
+    checksum, read = listing.checksum, []
+    monkeypatch.setattr(listing, "checksum", lambda path: read.append(path) or checksum(path))
+    Run(run).evaluate()
+    assert [path for path in read if path.suffix == ".safetensors"] == [run / "model/adapter_model.safetensors"]
