@@ -114,6 +114,18 @@ CALLS = {
             ("human", ASKED), ("function_call", json.dumps(CALL)), ("observation", json.dumps(RESULT)), ("gpt", SAID)
         ),
     },
+    "llama-factory blocks": {
+        "tools": json.dumps(TOOLS),
+        "messages": [
+            {"role": role, "content": [{"type": kind, "value": value}], "loss_weight": float(role == "assistant")}
+            for role, kind, value in (
+                ("user", "text", ASKED),
+                ("assistant", "tool_call", json.dumps(CALL)),
+                ("tool", "text", json.dumps(RESULT)),
+                ("assistant", "text", SAID),
+            )
+        ],
+    },
     "swift": {
         "tools": json.dumps(TOOLS),
         "messages": [
@@ -238,6 +250,7 @@ def test_a_pair(dialect, read):
     "answer",
     [
         assistant(SAID, thinking="Count."),
+        assistant([{"type": "reasoning", "value": "Count."}, {"type": "text", "value": SAID}]),
         assistant([{"type": "thinking", "thinking": "Count.", "signature": "Eq0="}, *typed(SAID)]),
         nova("assistant", {"reasoningContent": {"reasoningText": {"text": "Count."}}}, SAID),
         gemini("model", {"text": "Count.", "thought": True}, SAID),

@@ -26,5 +26,5 @@ ROWS: dict[Callable[[Cells], Cells], set[str]] = {
 }
 # Each gives the messages, the content block or the tools that its argument stands for, or None if that is not its own.
 MESSAGES: tuple[Callable[[Fields], list[Fields] | None], ...] = (openai.item, swift.exchange, sharegpt.message)
-BLOCKS: tuple[Callable[[Fields], Fields | None], ...] = (openai.block, bedrock.block, gemini.block)
+BLOCKS: tuple[Callable[[Fields], Fields | None], ...] = (openai.block, sharegpt.block, bedrock.block, gemini.block)
 TOOLS: tuple[Callable[[Fields], list[Fields] | None], ...] = (anthropic.tool, bedrock.tool, gemini.tool)
