@@ -35,6 +35,7 @@ class Example:
     columns: Mapping[str, Any] = field(default_factory=dict)  # ppo, grpo: the row's other cells
     # What an objective worked out beforehand, each with a value a sequence or a value a trained token.
     given: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
+    second: int = 0  # classify: where the second of two texts begins, for a model that has token types
     file: str = ""  # predict: which of a folder's files the row is in
 
     def __len__(self) -> int:

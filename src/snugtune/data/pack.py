@@ -31,6 +31,15 @@ class Pack:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    def token_types(self) -> Indices | None:
+        """1 within the second text of a pair to classify, and 0 elsewhere. None if it holds no such pair."""
+        if not any(example.second for example in self.examples):
+            return None
+        types = np.zeros(len(self), np.int64)
+        for example, tree in zip(self.examples, self.trees, strict=True):
+            types[tree[0] + example.second : tree[-1]] = example.second > 0
+        return types
+
 
 def pack(examples: Sequence[Example], *, share: bool = True) -> Pack:
     """With `share` off, every sequence gets its own copy of its trunk."""

@@ -266,11 +266,14 @@ class Network:
         positions: Tensor | None,
         attentions: Attentions,
         keys: Tensor | None = None,
+        types: Tensor | None = None,
     ) -> Any:
         """Call the model or its backbone on (rows, tokens), each layer attending as `attentions` says."""
         options: dict[str, Any] = {} if self.blueprint.encoder else {"use_cache": False}
         if positions is not None:
             options["position_ids"] = positions + families.first_position(self.config)
+        if types is not None:
+            options["token_type_ids"] = types
         self.stack.attentions, self.stack.keys = attentions, keys
         try:
             return module(input_ids=tokens, **options)
@@ -292,11 +295,16 @@ class Network:
             self._captured = self._captured or Captured(self)
             return [self._captured(packed)[None]]
         tokens = self.device.put(packed.tokens)[None]
+        marks = packed.token_types() if getattr(self.config, "type_vocab_size", 0) > 1 else None
+        types = None if marks is None else self.device.put(marks)[None]
         if self.blueprint.packed:
             positions, keys = self.device.put(packed.positions)[None], self.token_keys(packed)
             on_device = None if keys is None else self.device.put(keys)
-            return [self.run(module, tokens, positions, self.attentions(packed), on_device)[0]]
-        return [self.run(module, tokens[:, tree[0] : tree[-1]], None, None)[0] for tree in packed.trees]
+            return [self.run(module, tokens, positions, self.attentions(packed), on_device, types)[0]]
+        rows = [slice(tree[0], tree[-1]) for tree in packed.trees]
+        return [
+            self.run(module, tokens[:, r], None, None, types=None if types is None else types[:, r])[0] for r in rows
+        ]
 
     def _rows(self, packed: Pack, indices: np.ndarray) -> Tensor:
         outputs = self._outputs(self.model.base_model if self.blueprint.chunked else self.model, packed)
