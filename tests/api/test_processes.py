@@ -134,8 +134,13 @@ def test_a_notebooks_generator_frame_and_reward_reach_the_processes(tiny_model, 
         asked.append(query)
         return jobs.vowels(query, response)
 
+    async def last_token(prompts, completion_ids, log_metric, **kwargs):
+        log_metric("calls", 1)
+        return [ids[-1] / 100 if len(text) % 3 else None for text, ids in zip(prompts, completion_ids, strict=True)]
+
     def job(name):
-        stream = {"data": (row for row in jobs.rows("grpo", 200)), "max_prompt_length": 80, "reward": grade}
+        stream = {"data": (row for row in jobs.rows("grpo", 200)), "max_prompt_length": 80}
+        stream |= {"reward": [grade, last_token], "reward_weights": [1, 0.5]}
         held_out = {"eval_data": pd.DataFrame(jobs.rows("grpo", 3)), "eval_fraction": None}
         return jobs.job("grpo", tiny_model(), tmp_path / name, **SHORT, **stream, **held_out)
 
@@ -144,6 +149,8 @@ def test_a_notebooks_generator_frame_and_reward_reach_the_processes(tiny_model, 
     assert snugtune.train(**job("two"), gpus=2).summary["processes"] == 2
     assert figures(tmp_path / "two") == pytest.approx(figures(tmp_path / "one"), rel=1e-4, abs=1e-5)
     assert sorted(asked[once:]) == sorted(asked[:once])
+    one, two = (snugtune.Run(tmp_path / name).metrics[1] for name in ("one", "two"))
+    assert all(two[name] == pytest.approx(one[name]) for name in ("rewards/last_token", "logged/calls"))
 
 
 def test_killing_one_process_ends_the_others_and_the_same_command_resumes(tiny_model, tmp_path):

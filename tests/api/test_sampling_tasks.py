@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -12,7 +13,9 @@ import transformers
 from peft import PeftModel
 
 import snugtune
+from snugtune import cli
 from snugtune.data.example import Example
+from snugtune.engine import loop
 from snugtune.ops.device import Device
 from snugtune.rollout.judge import Judge, RewardRun
 from snugtune.spec.errors import InputError, TrainingStopped
@@ -98,6 +101,90 @@ def test_a_run_as_the_reward_is_planned_and_trained_with(judges, tiny_model, tmp
     assert all(line["reward_std"] > 0 for line in snugtune.train(**job).metrics if "loss" in line)
     with pytest.raises(InputError, match=r"which label .* 1, 4, 7"):
         snugtune.train(**job | {"reward": judges["classify"].path})
+
+
+REWARD_FILE = """
+def has_digit(prompts, completions, answer, log_extra, **kwargs):
+    log_extra("asked", [chat[-1]["content"] for chat in prompts])
+    return [None if right % 2 else len(turns[0]["content"]) for turns, right in zip(completions, answer)]
+
+def progress(completion_ids, trainer_state, **kwargs):
+    return [trainer_state.global_step / trainer_state.max_steps] * len(completion_ids)
+"""
+
+
+def chats(count):
+    system = {"role": "system", "content": "Give one digit."}
+    return [{"prompt": [system, {"role": "user", "content": f"{n} plus 1?"}], "answer": n + 1} for n in range(count)]
+
+
+@pytest.mark.parametrize("task", ["ppo", "grpo"])
+def test_several_rewards_from_the_command_line(task, judges, tiny_model, tmp_path, capsys):
+    (tmp_path / "reward.py").write_text(REWARD_FILE)
+    judge, out = shutil.copytree(judges["reward"].path, tmp_path / "<b>"), tmp_path / "run"
+    rewards = [f"{tmp_path}/reward.py:{name}" for name in ("has_digit", "progress", "has_digit")] + [str(judge)]
+    weights = {"has_digit": 2, "progress": 1, "has_digit_2": -0.5, "<b>": 3}
+    fields = {"data": jobs.write(tmp_path / "rows.jsonl", chats(12)), "eval_fraction": 0.5, "max_steps": 2}
+    fields = jobs.job(task, tiny_model(), out, **fields, reward_weights="2,1,-0.5,3", report_to="tensorboard")
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in fields.items() if name != "reward"]
+    assert cli.run(["train", *flags, *(f"--reward={reward}" for reward in rewards)]) == 0
+    run = snugtune.Run(out)
+    for line in samples(run):
+        total = sum(weight * (line["rewards"][name] or 0) for name, weight in weights.items())
+        assert line["reward"] == pytest.approx(total) and line["logged"] == {"asked": line["query"]}
+    assert None in [line["rewards"]["has_digit"] for line in samples(run)]
+    assert [line["rewards/progress"] for line in run.metrics if "loss" in line] == [0, 0.5]
+    last, page = run.metrics[-1], (out / "report.html").read_text()
+    events = b"".join(file.read_bytes() for file in out.glob("tensorboard/*"))
+    for name in weights:
+        assert f"eval_rewards/{name}" in last and f"eval_rewards/{name}".encode() in events
+        assert f"Reward: {name}".replace("<b>", "&lt;b&gt;") in page
+    assert "progress 1.0000" in capsys.readouterr().err
+    if task == "ppo":
+        return
+    again = {f"eval_{name}": value for name, value in run.evaluate().items() if name != "rows"}
+    assert again | {"step": 2} == pytest.approx(last)
+    assert run.evaluate(reward=rewards[1])["reward"] == 1  # The run's weights are not another reward's.
+    with pytest.raises(InputError, match="is an input of this run"):
+        snugtune.train(out / "job.yaml", out=judge, overwrite=True)
+    shutil.rmtree(judge)
+    shutil.copytree(judges["classify"].path, judge)
+    record = json.loads((judge / "model" / "snugtune.json").read_text())
+    (judge / "model" / "snugtune.json").write_text(json.dumps(record | {"labels": ["a", "b"]}))
+    with pytest.raises(InputError, match="<b>, which has changed since"):
+        run.evaluate()
+
+
+def test_several_reward_runs_are_all_planned_for(judges, tiny_model, tmp_path):
+    def planned(*rewards, **fields):
+        return snugtune.plan(**jobs.job("grpo", tiny_model(), tmp_path, reward=list(rewards), **fields), gpu="t4")
+
+    first, second = judges["reward"].path, f"{judges['classify'].path}:4"
+    both = planned(first, letters, second)
+    alone = [planned(each).parts["reward model"] for each in (first, second)]
+    assert both.parts["reward model"] == sum(alone)
+    with pytest.raises(InputError, match="has 1 weight, but the job has 2"):
+        planned(first, second, reward_weights=[1])
+
+
+def test_evaluations_leave_out_unscored_answers_and_a_run_with_none_scored_stops(
+    tiny_model, tmp_path, monkeypatch, capsys
+):
+    def grade(completions, answer, trainer_state):
+        return [right if right in scored and trainer_state.global_step else None for right in answer]
+
+    monkeypatch.setattr(loop, "EVALUATION_ROWS", 3)
+    scored, data = (1, 2, 4), {"data": chats(5), "eval_data": chats(7), "eval_fraction": None}
+    job = jobs.job("grpo", tiny_model(), tmp_path / "run", reward=grade, max_steps=2, keep_best=True, **data)
+    first, *_, evaluation = snugtune.train(**job).metrics
+    assert "reward" not in first and first["unscored_fraction"] == 1
+    assert [evaluation["eval_reward"], -evaluation["eval_loss"]] == pytest.approx([7 / 3] * 2)
+    assert evaluation["eval_unscored_fraction"] == pytest.approx(4 / 7)
+    said = capsys.readouterr().err
+    assert "Update 0, held out: every reward returned None" in said and "not scored as 0" in said
+    scored = ()
+    with pytest.raises(TrainingStopped, match="None for every answer so far"):
+        snugtune.train(**job, overwrite=True)
 
 
 def test_user_a_from_a_stream_on_top_of_a_4_bit_run(tiny_model, tmp_path):

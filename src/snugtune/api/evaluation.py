@@ -24,9 +24,11 @@ from snugtune.ops.device import Device
 from snugtune.planner.workload import Workload
 from snugtune.report.plan import PlanReport
 from snugtune.report.progress import Display
+from snugtune.rollout.rewards import rewards_of
 from snugtune.spec.entries import PYTHON_OBJECT
 from snugtune.spec.errors import InputError, Overflowed
 from snugtune.spec.job import Job
+from snugtune.spec.schedule import Position, Schedule
 
 _ENDLESS = 10**9  # updates: a stream must state a number, and no row is to be left out of the plan
 
@@ -34,7 +36,8 @@ _ENDLESS = 10**9  # updates: a stream must state a number, and no row is to be l
 def evaluate(trained: Trained, rows: Any, job: Job) -> dict[str, Any]:
     """With no `rows`, on those that the run held out."""
     start = _start_of(trained, job) if job.task == "dpo" else None
-    _needs(job.reward, "reward function", "--reward file.py:function, or reward=")
+    for reward in rewards_of(job):
+        _needs(reward, "reward function", "--reward file.py:function, or reward=")
     check_job(job)
     check_reward(job, trained.source.record)
     data, split = _open(trained, rows, job)
@@ -55,6 +58,8 @@ def evaluate(trained: Trained, rows: Any, job: Job) -> dict[str, Any]:
         try:
             with within_budget(report, device):
                 metrics = _measure(trained, job, start, split, report, device, display)
+            if not metrics:
+                raise InputError("Every reward returned None for every answer. Give rows that a reward applies to.")
             return {"loss": metrics["loss"]} | metrics | {"rows": split.rows}
         except Overflowed:
             if not goes_on_in_float32(job, display.say):
@@ -73,12 +78,28 @@ def _measure(
     network.tokenizer, network.end_tokens = trained.tokenizer, trained.end_tokens
     objective = objective_for(network)
     runner.movers.append(objective.place)
+    objective.position = _position(trained)
     if retraced:
         with display.counting("The starting model:", split.rows or 1) as count:
             objective.begin(_counted(in_batches(split), count), runner)
         runner.retrying(lambda: restore(network, trained.folder))
+    else:
+        objective.begin(in_batches(split), runner)
     with display.counting("Evaluated", split.rows or 1) as count:
         return runner.evaluate(objective, in_batches(split), count)
+
+
+def _position(trained: Trained) -> Position:
+    """Where the run stood when it saved these weights, for a reward that asks. Without a checkpoint, at its end."""
+    run = runs.run_of(trained.folder)
+    summary = read_object(run / "summary.json") if run else {}
+    progress = read_object(trained.folder.parent / STATE).get("progress", {}) if run else {}
+    rows = summary.get("rows")
+    if rows and trained.job.eval_data is None:
+        rows -= summary.get("rows_held_out") or 0
+    schedule = Schedule(trained.job, rows)
+    done = progress.get("step", summary.get("final_step", schedule.updates))
+    return Position(done, max(done, schedule.updates), schedule.per_epoch, progress.get("tokens", 0))
 
 
 def _counted(batches: Iterable[list[Example]], count: Callable[[int], None]) -> Iterator[list[Example]]:

@@ -18,7 +18,8 @@ from snugtune.model.source import (
     saved_model,
 )
 from snugtune.rollout.judge import RewardRun
-from snugtune.rollout.rewards import names_a_run
+from snugtune.rollout.rewards import names_a_run, rewards_of
+from snugtune.spec.entries import entries_of
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 
@@ -27,7 +28,9 @@ _TOKENIZER = "tokenizer files"
 
 def lineage(job: Job, source: Source) -> dict[str, Any]:
     """For the run's record. It names no path, so an export can carry it."""
-    models = {"base": source.base_identity(), "start": _start_identity(source), "reward": _reward_identity(job)}
+    rewards = [_reward_identity(reward) for reward in rewards_of(job)]
+    models: dict[str, Any] = {"base": source.base_identity(), "start": _start_identity(source)}
+    models |= {"rewards": rewards} if len(rewards) > 1 else {"reward": next(iter(rewards), {})}
     return {"origin": source.may_change, "models": models}
 
 
@@ -35,10 +38,8 @@ def _start_identity(source: Source) -> Identity:
     return source.identity() | {_TOKENIZER: fingerprint.of_tokenizer(source.tokenizer_folder())}
 
 
-def _reward_identity(job: Job) -> Identity:
-    if not names_a_run(job.reward):
-        return {}
-    return RewardRun.open(job.reward, torch.float32).blueprint.source.identity()
+def _reward_identity(reward: Any) -> Identity:
+    return RewardRun.open(reward, torch.float32).blueprint.source.identity() if names_a_run(reward) else {}
 
 
 def started_from(saved: Path, record: dict[str, Any], same_tokenizer: bool = False) -> Source:
@@ -68,12 +69,15 @@ def started_from(saved: Path, record: dict[str, Any], same_tokenizer: bool = Fal
 
 def check_reward(job: Job, record: dict[str, Any]) -> None:
     """Refuse a reward run that has changed under the name that `record` knows it by."""
-    before = record.get("models", {}).get("reward")
-    same_name = before and job.record()["reward"] == record["job"]["reward"]
-    if same_name and (changed := differences(before, _reward_identity(job))):
-        raise InputError(
-            f"The run's reward was {job.reward}, which has changed since ({changed}). Put back the run that was there."
-        )
+    models = record.get("models", {})
+    then, now = (entries_of(each.get("reward"), "reward") for each in (record["job"], job.record()))
+    known = dict(zip((each.source for each in then), models.get("rewards", [models.get("reward")]), strict=False))
+    for reward, recorded in zip(rewards_of(job), now, strict=True):
+        before = known.get(recorded.source)
+        if before and (changed := differences(before, _reward_identity(reward))):
+            raise InputError(
+                f"The run's reward was {reward}, which has changed since ({changed}). Put back the run that was there."
+            )
 
 
 def resumed_source(job: Job) -> Source | None:

@@ -20,6 +20,7 @@ from snugtune.planner.planning import Planning
 from snugtune.planner.search import Budget
 from snugtune.planner.workload import Workload
 from snugtune.report.plan import PlanReport
+from snugtune.rollout.rewards import weights_of
 from snugtune.spec.cards import Card, card_named
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
@@ -30,6 +31,7 @@ CARDS_A_MACHINE = 8  # assumed when planning for more
 
 
 def plan(job: Job) -> PlanReport:
+    weights_of(job)
     card = card_named(job.gpu) if job.gpu else None
     count = job.gpus or (1 if card else processes_for(job))
     group = Group(0, count, min(count, CARDS_A_MACHINE))

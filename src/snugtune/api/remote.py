@@ -4,11 +4,11 @@ They run where they were defined, so a notebook's function keeps its globals and
 Messages are pickled, and pass only between this run's own processes, over a socket that has no address.
 """
 
-import inspect
 import pickle
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, islice
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -16,6 +16,9 @@ from typing import Any, ClassVar
 
 from snugtune.data.records import Reading
 from snugtune.data.sources import open_records
+from snugtune.rollout.functions import Fault, Form, Lent, Result, RewardFunction
+from snugtune.spec.entries import with_sources
+from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 
 CHUNK = 64  # rows of a stream in one message
@@ -31,8 +34,8 @@ class Lender:
             given = getattr(job, name)
             if not isinstance(given, str | None):
                 self.fields[name] = self._lent(name, given)
-        if callable(job.reward):
-            self.fields["reward"] = _Function(job.reward)
+        self._rewards = _LentRewards()
+        self.fields["reward"] = with_sources(job.reward, "reward", self._rewards.lent)
 
     def _rows(self, name: str) -> Iterator[Any]:
         source = open_records(getattr(self.job, name), Reading(frozenset(), for_eval=name == "eval_data"))
@@ -46,10 +49,10 @@ class Lender:
         return _Once(name) if source.once else _Stream(name)
 
     def answer(self, name: str, *request: Any) -> tuple[Any, Exception | None]:
+        if name == "reward":
+            return self._rewards.answer(*request)
         with self._lock:
             try:
-                if name == "reward":
-                    return self.job.reward(*request[0], **request[1]), None
                 return self._chunk(name, *request), None
             except Exception as error:  # it is the borrower's to report; its class may exist only here
                 return None, RuntimeError(f"{type(error).__name__}: {error}")
@@ -62,6 +65,43 @@ class Lender:
                 self._streams[name, reading] = self._rows(name)
             path.write_bytes(pickle.dumps(list(islice(self._streams[name, reading], CHUNK))))
         return path.read_bytes()
+
+
+class _LentRewards:
+    """A call is started by one request and collected by another, so that async functions run side by side."""
+
+    def __init__(self) -> None:
+        self._originals: list[Callable[..., Any]] = []
+        self._functions: dict[int, RewardFunction] = {}
+        self._started: dict[int, Callable[[], Result]] = {}
+        self._tickets = count()
+        self._lock = threading.Lock()
+
+    def lent(self, reward: Any) -> Any:
+        if not callable(reward):
+            return reward
+        self._originals.append(reward)
+        return _Function(len(self._originals) - 1, getattr(reward, "__name__", type(reward).__name__))
+
+    def answer(self, step: str, *request: Any) -> tuple[Any, Exception | None]:
+        try:
+            if step == "finish":
+                return self._started.pop(*request)(), None
+            with self._lock:
+                return self._form(*request) if step == "form" else self._start(*request), None
+        except (Fault, InputError) as error:
+            return None, error
+
+    def _form(self, number: int, run_format: int) -> Form:
+        """The run's format is known only to the workers, which have opened its folder."""
+        if number not in self._functions:
+            self._functions[number] = RewardFunction(self._originals[number], run_format)
+        return self._functions[number].form
+
+    def _start(self, number: int, texts: tuple[str, ...], keywords: dict[str, Any]) -> int:
+        ticket = next(self._tickets)
+        self._started[ticket] = self._functions[number](texts, keywords)
+        return ticket
 
 
 class Borrower:
@@ -79,19 +119,15 @@ class Borrower:
         return value
 
 
-class _Function(Borrower):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.__name__ = getattr(function, "__name__", type(function).__name__)
-        # Without its annotations and defaults, which the worker may be unable to import.
-        self.__signature__ = inspect.Signature(
-            [
-                inspect.Parameter(each.name, each.kind, default=each.empty if each.default is each.empty else None)
-                for each in inspect.signature(getattr(function, "forward", function)).parameters.values()
-            ]
-        )
+class _Function(Borrower, Lent):
+    def __init__(self, number: int, name: str) -> None:
+        self.number, self.__name__ = number, name
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._borrow("reward", arguments, keywords)
+    def form_for(self, run_format: int) -> Form:
+        return self._borrow("reward", "form", self.number, run_format)
+
+    def __call__(self, texts: tuple[str, ...], keywords: dict[str, Any]) -> Callable[[], Result]:
+        return partial(self._borrow, "reward", "finish", self._borrow("reward", "start", self.number, texts, keywords))
 
 
 @dataclass

@@ -10,6 +10,7 @@ from snugtune.api.predicting import Predictor
 from snugtune.api.trained import Trained
 from snugtune.engine.folder import RunFolder
 from snugtune.model.source import RECORD, read_json
+from snugtune.rollout.rewards import rewards_of
 from snugtune.spec.errors import InputError, nearest
 from snugtune.spec.job import Job
 from snugtune.spec.using import EVALUATING, HOLDING, PREDICTING
@@ -56,6 +57,8 @@ class Run:
     def evaluate(self, data: Any = None, **options: Any) -> Result:
         """`loss` and the task's other metrics, on `data` or else on the rows that the run held out."""
         job = self._job(_known(options, EVALUATING, "evaluate"))
+        if options.get("reward_weights") is None and len(rewards_of(job)) != len(job.reward_weights):
+            job = job.but(reward_weights=())  # The run's own weights belong to its own rewards.
         self.close()
         return evaluation.evaluate(self._trained, data, job)
 

@@ -87,8 +87,8 @@ class RunFolder:
     def check_place(self, job: Job, start: Source) -> None:
         """Refuse a folder where the run would write into its own inputs, or over someone else's files."""
         own, here = runs.own_files(self.path), self.path.resolve()
-        reward = job.reward if isinstance(job.reward, str) else ""
-        models = [Path(name) for name in (job.model, reward, reward.rpartition(":")[0]) if name]
+        rewards = [entry.source for entry in entries(job, "reward") if isinstance(entry.source, str)]
+        models = [Path(name) for name in (job.model, *rewards, *(each.rpartition(":")[0] for each in rewards)) if name]
         copies = [(self.path / name).resolve() for name in (runs.ORIGIN, runs.ORIGIN_BASE)]
         if job.overwrite or Path(start.base).resolve() not in copies:  # a resumed run reads its own copy
             models.append(Path(start.base))

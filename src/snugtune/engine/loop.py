@@ -15,7 +15,7 @@ from snugtune.engine.learner import Learner
 from snugtune.engine.runner import Restart
 from snugtune.spec.errors import InputError, Overflowed, TrainingStopped
 from snugtune.spec.job import how_to_resume
-from snugtune.spec.schedule import Schedule
+from snugtune.spec.schedule import Position, Schedule
 
 SAVE_SECONDS = 600
 EVALUATION_ROWS = 256  # tokenised and packed together
@@ -113,18 +113,16 @@ class Loop:
 
     def _evaluate_and_save(self, last: bool = False) -> None:
         progress, job, step = self.progress, self.job, self.progress.step
+        self.objective.position = Position(step, self.schedule.updates, self.schedule.per_epoch, progress.tokens)
         if (
             self.data.held_out
             and progress.evaluated < step
             and (last or not step or self.schedule.due(job.eval_every, step))
         ):
             metrics = self.runner.evaluate(self.objective, in_batches(self.data.held_out))
-            score = metrics.get("reward", metrics["accuracy"] if job.task == "classify" else -metrics["loss"])
             with self.interrupts.held():
                 progress.evaluated = step
-                if progress.best_score is None or score > progress.best_score:
-                    progress.best_step, progress.best_score = step, score
-                self._log({"step": step} | {f"eval_{name}": value for name, value in metrics.items()})
+                self._evaluated(metrics)
         overdue = time.monotonic() - self._saved_at > SAVE_SECONDS
         signals, late, retries = zip(
             *self.group.gather((self.interrupts.pending or 0, overdue, self.runner.retries)), strict=True
@@ -135,6 +133,16 @@ class Loop:
         due = step and self.schedule.due(job.save_every, step)
         if last or due or (job.keep_best and progress.best_step == step) or any(late):
             self._save()
+
+    def _evaluated(self, metrics: dict[str, Any]) -> None:
+        progress = self.progress
+        if not metrics:
+            self.listener.say(f"Update {progress.step:,}, held out: every reward returned None for every answer.")
+            return
+        score = metrics.get("reward", metrics["accuracy"] if self.job.task == "classify" else -metrics["loss"])
+        if progress.best_score is None or score > progress.best_score:
+            progress.best_step, progress.best_score = progress.step, score
+        self._log({"step": progress.step} | {f"eval_{name}": value for name, value in metrics.items()})
 
     def _save(self) -> None:
         self.progress.retries = self.runner.retries

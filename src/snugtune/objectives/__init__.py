@@ -10,8 +10,9 @@ from snugtune.objectives.objective import Objective
 from snugtune.objectives.ppo import Ppo
 from snugtune.objectives.reward import Reward
 from snugtune.objectives.sft import Sft
+from snugtune.rollout.grader import Grader
 from snugtune.rollout.judge import RewardRun
-from snugtune.rollout.rewards import Grader, function_of
+from snugtune.rollout.rewards import KINDS, function_of, rewards_of, weights_of
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import SAMPLING_TASKS, Job
 
@@ -27,13 +28,17 @@ OBJECTIVES: dict[str | None, type[Objective]] = {
 
 def check_job(job: Job) -> None:
     """Refuse, before any weights load, what the job's task cannot run with."""
-    if job.task not in SAMPLING_TASKS:
-        if job.reward is not None:
-            raise InputError(f"A reward function serves ppo and grpo, but the task is {job.task}. Leave out --reward.")
-    elif function := function_of(job.reward):
-        Grader(function)
-    else:
-        RewardRun.open(job.reward, torch.float32)
+    rewards = rewards_of(job)
+    if rewards and job.task not in SAMPLING_TASKS:
+        raise InputError(f"A reward function serves ppo and grpo, but the task is {job.task}. Leave out --reward.")
+    if not rewards and job.task in SAMPLING_TASKS:
+        raise InputError(f"No reward was given. {KINDS}")
+    weights_of(job)
+    for reward in rewards:
+        if (function := function_of(reward)) is not None:
+            Grader(function, job.run_format)
+        else:
+            RewardRun.open(reward, torch.float32)
 
 
 def objective_for(network: Network) -> Objective:

@@ -13,9 +13,14 @@ from snugtune.objectives.policy import Policy, divergence, policy_loss, with_giv
 
 
 def group_advantages(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
-    """`rewards` is (prompts, answers)."""
-    rewards = rewards - rewards[:, :1]  # so that equal rewards give exactly 0, whatever rounding does to their mean
-    return (rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, ddof=1, keepdims=True) + 1e-4)
+    """`rewards` is (prompts, answers). An unscored answer, with NaN, is no part of its group and has no advantage."""
+    advantages = np.zeros_like(rewards)
+    for group, own in zip(rewards, advantages, strict=True):
+        scored = ~np.isnan(group)
+        if scored.sum() > 1:
+            shifted = group[scored] - group[scored][0]  # Equal rewards then give exactly 0, however their mean rounds.
+            own[scored] = (shifted - shifted.mean()) / (shifted.std(ddof=1) + 1e-4)
+    return advantages
 
 
 class Grpo(Policy):

@@ -12,6 +12,7 @@ from snugtune.data.example import Example, Span
 from snugtune.data.pack import Pack
 from snugtune.model.network import Network
 from snugtune.spec.plan import Plan
+from snugtune.spec.schedule import Position
 
 T = TypeVar("T")
 
@@ -56,6 +57,7 @@ class Objective:
         self.samples: list[dict[str, Any]] = []  # the loop moves these to samples.jsonl after each update
         self.figures: dict[str, float] = {}  # what the latest `prepare` measured; the loop adds it to the metrics
         self.passes_per_update = 1.0  # the work of an update, in forward and backward passes over its rows
+        self.position = Position()  # the loop keeps it current
 
     def remembers_start(self, streaming: bool) -> bool:
         """Whether the starting weights must wait in host memory, to serve as the reference."""

@@ -1,9 +1,11 @@
 """What PPO and GRPO share: sampling answers, scoring them, the reference, and the clipped policy loss."""
 
-from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections import ChainMap, Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain, islice
+from math import isclose
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,15 +16,17 @@ from torch import Tensor
 from snugtune.data.example import Example, Span
 from snugtune.data.pack import Pack
 from snugtune.model.network import Network
+from snugtune.objectives.feedback import Feedback, Monitor
 from snugtune.objectives.objective import Objective, Passes, Term, given
-from snugtune.rollout.judge import Judge, RewardRun
-from snugtune.rollout.rewards import Grader, function_of
+from snugtune.rollout.completions import Completion
 from snugtune.rollout.sampler import Answer, Sampling, sample
+from snugtune.rollout.scoring import Rewards, Scored
 from snugtune.spec.plan import Plan
 
 CLIP = 0.2
 WATCHED = 4  # with beta 0, KL is only reported, from one answer to one prompt in this many
 SHOWN = 4  # held-out answers saved at each evaluation
+SURVEYED = 1000  # rows that are read at the start to find the columns
 
 
 def policy_loss(logprobs: Tensor, old: Tensor, advantages: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,50 +52,51 @@ class Policy(Objective):
         super().__init__(network)
         self.steps, self.beta = self.job.ppo_epochs or 1, self.job.beta or 0.0
         self.copies = self.job.group_size if self.grouped else 1
-        self._constant: float | None = None  # the one reward there has been
-        self._alike, self._warn_at = 0, 2.0  # answers that got it, and the count at which to say so
-        self._judge: Judge | None = None
+        self._monitor = Monitor(self.grouped)
+        self._counted: dict[str, int] = {}  # the values behind each of the latest figures, where not one an answer
+        self._answers = 0  # in the latest rollout
         if network.tokenizer is not None:  # not when planning
-            _ = self.reward  # a reward run takes its memory before the worst pass is tried
+            _ = self.rewards  # a reward run takes its memory before the worst pass is tried
 
     def advantaged(self, groups: list[Example], rewards: NDArray[np.float64], passes: Passes) -> list[Example]:
-        """The examples with all that `terms` needs. `rewards` is (prompts, answers)."""
+        """The examples with all that `terms` needs. `rewards` is (prompts, answers), with NaN for no score."""
         raise NotImplementedError
 
     # Rewards
 
     @cached_property
-    def reward(self) -> Grader | Judge:
-        if function := function_of(self.job.reward):
-            return Grader(function)
-        run = RewardRun.open(self.job.reward, self.network.blueprint.dtype)
-        self._judge = Judge(run.checked(), self.network.device, self.network.plan)
-        return self._judge
+    def rewards(self) -> Rewards:
+        return Rewards(self.job, self.network.blueprint.dtype, self.network.device, self.network.plan)
 
     def place(self, plan: Plan) -> None:
-        if self._judge:
-            self._judge.place(plan)
+        if "rewards" in vars(self):
+            self.rewards.place(plan)
+
+    def begin(self, batches: Iterable[Sequence[Example]], passes: Passes) -> None:
+        if self.rewards.takes_columns():
+            self.rewards.note_columns(islice(chain.from_iterable(batches), SURVEYED))
 
     def remembers_start(self, streaming: bool) -> bool:
         return bool(self.beta and self.network.replaced_weights())
 
     def _roll_out(
         self, rows: Sequence[Example], copies: int, passes: Passes, update: int
-    ) -> tuple[list[Answer], list[str], list[float]]:
+    ) -> tuple[list[Answer], list[str], Feedback]:
         """Each process scores the answers to its share of the rows, and all get everyone's."""
-        job, network, reward = self.job, self.network, passes.retrying(lambda: self.reward)  # which may load a model
+        job, network, rewards = self.job, self.network, passes.retrying(lambda: self.rewards)  # which may load models
         own = passes.share(rows)
         sampled = list(range(len(rows))) if network.sharding else own  # a sharded model needs all to run it alike
-        asked = [rows[row] for row in own for _ in range(copies)]
-        responses, firsts = [""] * len(asked), {row: place * copies for place, row in enumerate(own)}
-        answers: dict[int, Answer] = {}
+        firsts = {row: place * copies for place, row in enumerate(own)}
+        parses = getattr(network.tokenizer, "response_template", None) and job.chat_template != "plain"
+        found: dict[int, tuple[Answer, Completion]] = {}
 
         def ended(index: int, answer: Answer) -> None:
-            if (first := firsts.get(sampled[index // copies])) is not None:
-                index, tokens = first + index % copies, answer.tokens[: len(answer.tokens) - answer.ended].tolist()
-                answers[index], responses[index] = answer, network.tokenizer.decode(tokens, skip_special_tokens=True)
-                if isinstance(reward, Grader):
-                    reward.offer(index, asked[index], responses[index])
+            row = sampled[index // copies]
+            if row in firsts:
+                index, ids = firsts[row] + index % copies, answer.tokens.tolist()
+                text = network.tokenizer.decode(ids[: len(ids) - answer.ended], skip_special_tokens=True)
+                found[index] = answer, Completion(rows[row], text, ids, network.tokenizer if parses else None)
+                rewards.offer(index, found[index][1])
 
         def write() -> None:
             sampling = Sampling(
@@ -101,60 +106,53 @@ class Policy(Objective):
             sample(network, prompts, sampling, passes, copies=copies, key=(update,), places=sampled, on_answer=ended)
             network.device.release()  # the cache and its graph
 
-        def scored() -> dict[tuple[int, int], tuple[Answer, str, float]]:
-            scores = passes.retrying(lambda: reward.scores(asked, responses)) if asked else []
-            return {(own[i // copies], i % copies): (answers[i], responses[i], score) for i, score in enumerate(scores)}
+        def scored() -> tuple[list[tuple[int, Answer, str]], Scored]:
+            ordered = [found[index] for index in range(len(own) * copies)]
+            answers = [(own[index // copies], answer, each.text) for index, (answer, each) in enumerate(ordered)]
+            return answers, rewards.score([each for _, each in ordered], passes.retrying)
 
+        rewards.open(rows, self.position)
         try:
             write() if network.sharding else network.device.group.together(write)
-            everyone = ChainMap(*network.device.group.together(scored))
+            everyone = network.device.group.together(scored)
         finally:
-            if isinstance(reward, Grader):
-                reward.close()
-        found = [everyone[key] for key in sorted(everyone)]
-        return [each[0] for each in found], [each[1] for each in found], [each[2] for each in found]
-
-    def _watch(self, rewards: NDArray[np.float64], passes: Passes) -> None:
-        """Say so, ever more rarely, for as long as the reward has given nothing to learn from."""
-        self._constant = rewards.flat[0] if self._constant is None else self._constant
-        if np.ptp(rewards, axis=1).any() if self.grouped else (rewards != self._constant).any():
-            self._warn_at = np.inf
-        self._alike += rewards.size
-        if self._alike >= self._warn_at:
-            self._warn_at = 10 * self._alike
-            how = "between answers to the same prompt" if np.ptp(rewards) else f"from {rewards.flat[0]:g}"
-            passes.tell(
-                f"The reward has never varied {how} in {self._alike:,} answers, so nothing can be learned from it "
-                "yet. See samples.jsonl: easier prompts, partial credit or more max_new_tokens may help."
-            )
+            rewards.close()
+        places, answers, texts = zip(*(answer for share, _ in everyone for answer in share), strict=True)
+        order = np.argsort(places, kind="stable")
+        feedback = Feedback.of(rewards, [share for _, share in everyone], order, copies)
+        return [answers[index] for index in order], [texts[index] for index in order], feedback
 
     # The update
 
     def prepare(self, rows: Sequence[Example], passes: Passes, update: int | None) -> Sequence[Example]:
         # Every evaluation draws the same random numbers, so that two differ by the weights alone.
         copies = 1 if update is None else self.copies
-        answers, responses, scores = self._roll_out(rows, copies, passes, update or 0)
-        rewards, tokens = np.reshape(scores, (len(rows), copies)), sum(len(answer.tokens) for answer in answers)
+        answers, responses, feedback = self._roll_out(rows, copies, passes, update or 0)
+        self._monitor.once(feedback.notes, passes.tell)
+        measured, tokens = feedback.measured(), sum(len(answer.tokens) for answer in answers)
+        self._counted = {name: len(values) for name, values in measured.items() if name != "unscored_fraction"}
+        self._answers = len(answers)
         self.figures = {
-            "reward": float(rewards.mean()),
+            **{name: float(values.mean()) for name, values in measured.items()},
             "entropy": sum(answer.entropy for answer in answers) / tokens,
             "answer_length": tokens / len(answers),
             "cut_fraction": sum(not answer.ended for answer in answers) / len(answers),
         }
-        for index in _shown(scores, update):
+        for index in _shown(feedback.rewards.ravel(), update):
             row = rows[index // copies]
             shown: dict[str, Any] = {"row": row.row, "query": row.query, "response": responses[index]}
-            self.samples.append(shown | {"reward": scores[index], "held_out": update is None})
+            self.samples.append(shown | feedback.of_answer(index) | {"held_out": update is None})
         groups = [_answered(row, answers[n * copies : (n + 1) * copies]) for n, row in enumerate(rows)]
         if update is None:
             return groups
-        self.figures["reward_std"] = float(rewards.std(1).mean() if self.grouped else rewards.std())
-        self._watch(rewards, passes)
+        if compared := feedback.groups(self.grouped):
+            self.figures["reward_std"] = float(np.mean([group.std() for group in compared]))
+        self._monitor.watch(feedback, rows, self.position.updates, passes.tell)
         if self.beta:
             groups = self._referenced(groups, passes)
         elif not self.network.replaced_weights():
             self._referenced([_branches(group, 0, 1) for group in groups[::WATCHED]], passes)
-        return self.advantaged(groups, rewards, passes)
+        return self.advantaged(groups, feedback.rewards, passes)
 
     def _referenced(self, groups: list[Example], passes: Passes) -> list[Example]:
         with self.network.reference():
@@ -210,12 +208,27 @@ class Policy(Objective):
             size += len(branch)
         yield _branches(group, start, len(group.branches))
 
+    def counts(self, examples: Sequence[Example]) -> Counter[str]:
+        return super().counts(examples) + Counter(self._counted)
+
     def evaluation_terms(self, pack: Pack) -> dict[str, Term]:
-        """The surrogate losses say nothing of how good answers are, so held out, the loss is minus the reward."""
-        totals = {
-            name: torch.tensor(mean, dtype=torch.float64) * len(pack.examples) for name, mean in self.figures.items()
-        }
-        return {name: Term(total, "rows", -1.0 * (name == "reward")) for name, total in totals.items()}
+        """The surrogate losses say nothing of how good answers are, so held out, the loss is minus the reward.
+
+        `prepare` has measured the whole batch, and each pack adds its share. A reward counts only where it applied.
+        """
+        terms = {}
+        for name, mean in ({"reward": 0.0} | self.figures).items():
+            values = self._counted.get(name, self._answers) * len(pack.examples) / self._answers
+            per = name if name in self._counted or name == "reward" else "rows"
+            terms[name] = Term(torch.tensor(mean * values, dtype=torch.float64), per, -1.0 * (name == "reward"))
+        return terms
+
+    def summarise(self, means: dict[str, Any]) -> dict[str, Any]:
+        """Nothing, if no answer had a reward."""
+        if isclose(means.get("unscored_fraction", 0.0), 1.0):
+            self.samples.clear()
+            return {}
+        return means
 
     def stand_in(self, shape: Sequence[int]) -> Example:
         example = super().stand_in(shape)
@@ -238,9 +251,10 @@ def _branches(group: Example, start: int, stop: int) -> Example:
     return replace(group, branches=group.branches[start:stop], given=own)
 
 
-def _shown(scores: list[float], update: int | None) -> list[int]:
+def _shown(scores: NDArray[np.float64], update: int | None) -> list[int]:
     """Which answers to save: an update's best and worst, from the 100th on for every tenth, and so on."""
     if update is None:
         return list(range(min(SHOWN, len(scores))))
     due = update % 10 ** max(0, len(str(update)) - 2) == 0
-    return list(dict.fromkeys([int(np.argmax(scores)), int(np.argmin(scores))])) if due else []
+    scores = np.zeros(1) if np.isnan(scores).all() else scores  # With none scored, the first is saved.
+    return list(dict.fromkeys([int(np.nanargmax(scores)), int(np.nanargmin(scores))])) if due else []

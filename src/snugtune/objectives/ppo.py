@@ -41,7 +41,11 @@ class Ppo(Policy):
         return {"old": self.logprobs(pack, hidden), "values": self.network.value_head(hidden.float())[:, 0]}
 
     def advantaged(self, groups: list[Example], rewards: NDArray[np.float64], passes: Passes) -> list[Example]:
-        examples = self.measured(groups, passes, self._outputs)
+        scored = np.flatnonzero(~np.isnan(rewards[:, 0]))
+        if not len(scored):  # There is nothing to learn, so one answer stands in, with no gradient.
+            (example,) = self.measured([min(groups, key=len)], passes, self._outputs)
+            return [with_given(example, returns=example.given["values"], advantages=np.zeros(example.trained_tokens))]
+        examples, rewards = self.measured([groups[index] for index in scored], passes, self._outputs), rewards[scored]
         # A new value head knows nothing of the reward's level, which GAE would then credit to the last tokens.
         scores = rewards[:, 0] - (rewards.mean() if len(rewards) > 1 else 0.0)
         advantages = []

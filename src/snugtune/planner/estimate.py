@@ -76,16 +76,16 @@ class Estimator:
         profiler: Profiler,
         workload: Workload,
         card: Card,
-        judge: "Estimator | None" = None,
+        judges: "tuple[Estimator, ...]" = (),
         group: Group = ALONE,
         correction: int = 0,
     ) -> None:
-        """`workload` is one process's. `judge` estimates the run that serves as the reward, if one does.
+        """`workload` is one process's. `judges` estimate the runs that serve as rewards.
 
         `correction` is how many bytes more than predicted a training pass was seen to take.
         """
         self.correction = correction
-        self.profiler, self.workload, self.card, self.judge, self.group = profiler, workload, card, judge, group
+        self.profiler, self.workload, self.card, self.judges, self.group = profiler, workload, card, judges, group
         self.generation = Generation(profiler, workload) if workload.new_tokens else None
         self.learning = profiler.network.blueprint.trainable
         self.depth = len(profiler.stages)
@@ -159,9 +159,9 @@ class Estimator:
             "gradients": own.gradients * (not plan.host_gradients),
             "optimizer": own.moments * (not plan.host_optimizer),
         }
-        judged = self.judge(judge_plan(plan, self.judge.profiler.network)) if self.judge else None
+        judged = [judge(judge_plan(plan, judge.profiler.network)) for judge in self.judges]
         if judged:
-            held["reward model"] = judged.parts["weights"]
+            held["reward model"] = sum(each.parts["weights"] for each in judged)
         resting = base + sum(held.values())
         gaps = int(slack * (activations + working))
         overhead = base + gaps + max(0, self.correction)
@@ -174,8 +174,8 @@ class Estimator:
         if self.learning:
             phases |= {"optimizer step": resting + self.profiler.optimizer_peak, "save": resting + 4 * self._slice}
         in_flight = min(2, plan.streamed) * int(own.layers.max()) + max(own.in_head, own.in_layer)
-        if judged:
-            phases["score"] = resting + judged.peak - base - held["reward model"]
+        if judged:  # They score one after another.
+            phases["score"] = resting + max(each.peak - each.parts["weights"] for each in judged) - base
         if self.generation:
             cached, working = self._sampling_bytes(plan)
             phases["generate"] = resting + cached + working + in_flight
@@ -192,8 +192,8 @@ class Estimator:
         host = max(phases.values()) if card.is_cpu else HOST_PROCESS + hosted + parked + state + reference
         copies = (streamed * own.layers + offloaded * inputs) * (1 + self.learning) / card.link
         total = self._update_seconds(plan, profile, seconds, copies) if self.learning or not self.generation else 0.0
-        if judged:
-            host, total = host + (not card.is_cpu) * (judged.host - HOST_PROCESS), total + judged.seconds
+        for each in judged:
+            host, total = host + (not card.is_cpu) * (each.host - HOST_PROCESS), total + each.seconds
         host += (self.group.per_machine - 1) * (host - HOST_SHARED * (not card.is_cpu))
         return Estimate(
             plan,

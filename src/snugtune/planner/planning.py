@@ -13,7 +13,7 @@ from snugtune.planner.profile import Profiler
 from snugtune.planner.search import WORTH, Budget, Search
 from snugtune.planner.workload import Workload
 from snugtune.rollout.judge import RewardRun
-from snugtune.rollout.rewards import names_a_run
+from snugtune.rollout.rewards import names_a_run, rewards_of
 from snugtune.spec.cards import Card
 from snugtune.spec.errors import InputError
 from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Fallback, Kernels
@@ -64,16 +64,18 @@ class Planning:
     @cached_property
     def search(self) -> Search:
         blueprint, own = self.blueprint, self.workload.dealt(self.group.size)
-        estimator = Estimator(self.profiler, own, self.card, self.judge, self.group, self.correction)
+        estimator = Estimator(self.profiler, own, self.card, self.judges, self.group, self.correction)
         compiles = self.card.abilities.triton_matmul and not blueprint.job.plain
         return Search(estimator, compiles and blueprint.packed and not blueprint.fused, rough=self.rough)
 
     @cached_property
-    def judge(self) -> Estimator | None:
-        blueprint, workload = self.blueprint, self.workload
-        if not (workload.new_tokens and names_a_run(blueprint.job.reward)):
-            return None
-        run = RewardRun.open(blueprint.job.reward, blueprint.dtype)
+    def judges(self) -> tuple[Estimator, ...]:
+        """One for each run that serves as a reward."""
+        runs = filter(names_a_run, rewards_of(self.blueprint.job)) if self.workload.new_tokens else ()
+        return tuple(self._judge(RewardRun.open(reward, self.blueprint.dtype)) for reward in runs)
+
+    def _judge(self, run: RewardRun) -> Estimator:
+        workload = self.workload
         # Either kind scores single rows, as a classifier does.
         job, length = run.blueprint.job.but(task="classify"), min(run.length, workload.longest)
         scoring = replace(run.checked().blueprint, job=job, labels=run.blueprint.labels or ("score",))

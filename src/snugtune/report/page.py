@@ -24,6 +24,7 @@ LONGEST_TEXT = 700  # characters
 MOST_CLASSES, MOST_MISTAKES = 14, 12  # past that many classes, the commonest mistakes stand in for the whole table
 SAMPLES, SAMPLE_BYTES = 3, 256 * KiB  # from each end of samples.jsonl
 _LAST = ("grad_norm", "learning_rate")
+_FIRST = ("reward", "rewards")
 _TITLES = {"kl": "KL", "macro_f1": "Macro F1", "sft_loss": "SFT loss", "grad_norm": "Gradient norm"}
 _SHARES = ("accuracy", "macro_f1")
 
@@ -63,7 +64,9 @@ class Page:
         """`status` is training, stopped or finished; `measured` is the peak of memory so far."""
         report, job = self.report, self.job
         evaluation = self.kept or self._latest
-        names = sorted(self._curves, key=lambda name: (name in _LAST, name != "reward", name != "loss"))
+        names = sorted(
+            self._curves, key=lambda name: (name in _LAST, name.partition("/")[0] not in _FIRST, name != "loss")
+        )
         drawn = {_title(name): line_chart(self.updates, self._curves[name]) for name in names}
         settings = {name: value for name, value in job.record().items() if value not in (None, []) and name != "out"}
         for name in settings.keys() & {"model", "data", "eval_data", "reward"}:  # the page may be passed on
@@ -104,6 +107,9 @@ class Page:
 
 
 def _title(name: str) -> str:
+    kind, slash, own = name.partition("/")
+    if slash:  # A reward's name, or that of a metric that it logs, is shown as the user wrote it.
+        return f"{'Reward' if kind == 'rewards' else 'Logged'}: {own}"
     return _TITLES.get(name, name.replace("_", " ").capitalize())
 
 

@@ -26,7 +26,7 @@ class Display:
 
     def logged(self, line: dict[str, Any]) -> None:
         if "eval_loss" in line:
-            self.say(f"Update {line['step']:,}, held out: {_figures(line, 'eval_')}")
+            self.say(f"Update {line['step']:,}, held out: {_figures(line, 'eval_')}{_rewards(line)}")
         else:
             self._on_update(line)
 
@@ -92,6 +92,12 @@ class Display:
                 self.say(text)
 
         yield status
+
+
+def _rewards(line: dict[str, Any]) -> str:
+    """Each of several rewards, in an evaluation."""
+    own = [f"{key.partition('/')[2]} {value:.4f}" for key, value in line.items() if key.startswith("eval_rewards/")]
+    return f" ({', '.join(own)})" if own else ""
 
 
 def _figures(line: dict[str, Any], prefix: str = "") -> str:

@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from rich.console import Console
-from rich.text import Text
 
 from snugtune.report.text import plain
 from snugtune.spec.sizes import show_size
 
 
 def show_evaluation(metrics: dict[str, Any], console: Console) -> None:
-    figures = [f"{name.replace('_', ' ')} {value:.4f}" for name, value in metrics.items() if isinstance(value, float)]
-    console.print(Text(f"{metrics['rows']:,} {'row' if metrics['rows'] == 1 else 'rows'}: {', '.join(figures)}"))
+    shown = {name if "/" in name else name.replace("_", " "): value for name, value in metrics.items()}
+    figures = [f"{name} {value:.4f}" for name, value in shown.items() if isinstance(value, float)]
+    console.print(plain(f"{metrics['rows']:,} {'row' if metrics['rows'] == 1 else 'rows'}: {', '.join(figures)}"))
 
 
 def show_predictions(predictions: Callable[..., Iterable[dict[str, Any]]], console: Console, single: bool) -> None:

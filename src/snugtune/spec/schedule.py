@@ -2,8 +2,18 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from snugtune.spec.job import Job
+
+
+class Position(NamedTuple):
+    """How far a run has come."""
+
+    done: int = 0  # updates
+    updates: int = 1
+    per_epoch: int | None = None
+    tokens: int = 0
 
 
 @dataclass(frozen=True)
