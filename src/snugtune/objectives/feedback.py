@@ -93,14 +93,14 @@ class Monitor:
 
     def _watch_gaps(self, feedback: Feedback, rows: Sequence[Example], due: bool, tell: Callable[[str], None]) -> None:
         """`due` is whether enough answers have gone by for every reward to have had its chance."""
-        gaps = np.isnan(feedback.rewards).any(1)
+        gaps = [np.isnan(group).any() for group in feedback.rewards]
         unscored = rows_in_words(row.row for row, gap in zip(rows, gaps, strict=True) if gap)
         if due and self._constant is None:
             raise TrainingStopped(
                 f"Every reward has returned None for every answer so far, the latest to {unscored}.\n"
                 "Make a reward return a number for the answers that it applies to."
             )
-        if gaps.any() and "unscored" not in self._told:
+        if any(gaps) and "unscored" not in self._told:
             self._told.add("unscored")
             tell(
                 f"Every reward returned None for an answer to {unscored}. Such an answer is left out of the "
