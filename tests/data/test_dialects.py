@@ -1,6 +1,7 @@
 """Every dialect's way of writing a chat or a pair gives the tokens that transformers makes of the plain one."""
 
 import json
+import random
 
 import pandas as pd
 import pytest
@@ -371,3 +372,28 @@ def test_format_1_reads_as_it_did():
     found = only(flagged | {"context": "Some words that went unused."}, run_format=1)
     assert text(found.trunk, trained=True) == 'a<|im_end|>[{"text": "b"}]<|im_end|>'
     assert text(only(CHATS["alpaca"], run_format=1).trunk) == stock([*PROMPT, ANSWER], style="chatml")
+
+
+def within(value):
+    if isinstance(value, dict | list) and value:
+        yield value
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from within(item)
+
+
+def test_a_key_added_anywhere_is_never_dropped():
+    """Unknown words are put at a random place in each dialect's row. They are trained on, or the row is refused."""
+    rng, outcomes = random.Random(0), set()
+    for row in [*CHATS.values(), *CALLS.values(), *PAIRS.values()] * 20:
+        row = json.loads(json.dumps(row))
+        rng.choice([each for each in within(row) if isinstance(each, dict)])["aside"] = (
+            "Mind the old grey goat, now. " * 5
+        )
+        try:
+            found = only(row, "qwen")
+        except InputError:
+            outcomes.add("refused")
+        else:
+            assert "old grey goat" in "".join(whole for whole, _ in sequences(found)), row
+            outcomes.add("trained")
+    assert outcomes == {"refused", "trained"}

@@ -54,7 +54,7 @@ def block(given: Fields) -> Fields | None:
 def tool(given: Fields) -> list[Fields] | None:
     if "tool_spec" not in given:
         return None
-    spec = fields(given["tool_spec"], '"toolSpec"')
-    schema = spec.pop("input_schema", None)
-    schema = schema.get("json", schema) if isinstance(schema, dict) else schema
-    return [spec | ({} if schema is None else {"parameters": structured(schema)})]
+    spec = {key: value for key, value in given.items() if key != "tool_spec"} | fields(given["tool_spec"], '"toolSpec"')
+    if isinstance(schema := spec.get("input_schema"), dict) and list(schema) == ["json"]:
+        spec["input_schema"] = schema["json"]
+    return [renamed(spec, input_schema="parameters")]
