@@ -1,8 +1,10 @@
 """Runs that df4c366 wrote go on exactly as it would have gone on with them, and no new run takes their rules."""
 
 import json
+import os
 import random
 import shutil
+import time
 from pathlib import Path
 
 import old_runs
@@ -238,3 +240,23 @@ def test_a_finished_run_without_checkpoints_knows_its_own_command(capsys):
     shutil.rmtree("lora-run/checkpoints")
     assert snugtune.train(**in_default_folder("lora")).summary["steps"] == 2
     assert "is finished" in capsys.readouterr().err
+
+
+def test_a_users_adapter_and_edits_in_an_old_model_are_kept():
+    Path("full-run/model/adapter_config.json").write_text('{"mine": 1}')
+    Path("full-run/model/chat_template.jinja").write_text("edited")
+    snugtune.train(**command("full", overwrite=True))
+    assert Path("full-run/model/adapter_config.json").read_text() == '{"mine": 1}'
+    assert [path.read_text() for path in Path("full-run/model").glob("*.changed-*")] == ["edited"]
+
+
+def test_an_old_adapter_does_not_attach_to_a_base_that_was_saved_after_it(capsys):
+    base = Path(command("lora")["model"])
+    os.utime(base / "model.safetensors", (time.time() + 3600,) * 2)
+    Run("lora-run").predict("red", max_new_tokens=1)
+    assert "has newer weights" in capsys.readouterr().err
+    newer = snugtune.train(**command("full", out="newer")).path / "model"
+    shutil.rmtree(base)
+    newer.rename(base)
+    with pytest.raises(InputError, match="has been saved again since"):
+        Run("lora-run").evaluate()

@@ -245,6 +245,26 @@ def test_a_copy_does_not_prune_through_a_link_to_the_first_runs_checkpoints(run,
             snugtune.train(copy / "job.yaml", max_steps=6, overwrite=overwrite)
     assert contents(large) == before
     assert snugtune.train(run / "job.yaml", max_steps=4).metrics[-1]["step"] == 4
+    assert Run(copy).evaluate()["loss"] == logged_loss(copy)
+    (copy / "summary.json").unlink()  # It would now stand for its newest checkpoint.
+    with pytest.raises(InputError, match="is a link to the checkpoints of the run in"):
+        Run(copy).evaluate()
+
+
+def test_checkpoints_may_be_linked_beforehand(run, tmp_path):
+    (large := tmp_path / "large").mkdir()
+    (out := tmp_path / "new").mkdir()
+    (out / "checkpoints").symlink_to(large)
+    snugtune.train(run / "job.yaml", out=out, max_steps=1)
+    assert [path.name for path in large.iterdir()] == ["step-00000001"]
+
+
+def test_a_name_that_the_new_model_needs_is_refused_before_the_old_run_goes(run):
+    (run / "model/config.json").write_text("mine")
+    before = contents(run)
+    with pytest.raises(InputError, match=r"config\.json is in the way"):
+        snugtune.train(run / "job.yaml", tune="full", overwrite=True)
+    assert contents(run) == before
 
 
 def test_a_linked_model_is_refused_before_training(run, tmp_path):

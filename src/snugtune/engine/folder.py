@@ -29,6 +29,7 @@ RESTART, _LOCK = ".snugtune-restart.json", ".snugtune.lock"
 HELD_OUT = "held_out.rows.jsonl"
 _LINKED_FROM = GiB  # smaller weights are copied, so that damage to one file leaves the other whole
 _LOGS = ("metrics.jsonl", "samples.jsonl")
+_SAVED_AS = {"lora": ("adapter_config.json", "adapter_model.safetensors"), "full": ("config.json", "model.safetensors")}
 _ADVICE = "Give another --out, or pass --overwrite to discard that run."
 
 
@@ -98,25 +99,21 @@ class RunFolder:
         needed += ["comparison.json"] * (job.eval_fraction != 0) + ["samples.jsonl"] * (job.task in SAMPLING_TASKS)
         needed += [runs.ORIGIN] * start.may_change + [runs.ORIGIN_BASE] * start.base_may_change
         for name in needed if own else (LISTING, *needed):
-            if name not in own and os.path.lexists(self.path / name):
+            if name not in own and os.path.lexists(self.path / name) and not self._is_room_for_checkpoints(name):
                 if own:
                     raise listing.in_the_way(self.path / name)
                 raise InputError(f"{self.path} is not a snugtune run, but has {name} in it. Give another --out.")
-        self._check_links(own)
-
-    def _check_links(self, own: list[str]) -> None:
-        """`checkpoints/` may be a link to a larger disk, but a copy of the run would then prune the first run's."""
         if self.model.is_symlink():
             raise InputError(f"{self.model} is a link, so the run cannot save there. Put the folder itself there.")
-        link = self.path / "checkpoints"
-        if "checkpoints" not in own or link.resolve().is_relative_to(self.path.resolve()) or not self.checkpoints():
-            return
-        job = listing.read_object(self.checkpoints()[-1] / STATE).get("job") or {}
-        if job.get("out") and Path(job["out"]).resolve() != self.path.resolve():
-            raise InputError(
-                f"{link} is a link to the checkpoints of the run in {job['out']}. "
-                "Put the folder itself there, or a copy of it, as `cp -rL` makes."
-            )
+        if "checkpoints" in own and (foreign := runs.foreign_checkpoints(self.path)):
+            raise InputError(foreign)
+        for name in set(_SAVED_AS[job.tune]) - listing.listed(self.model).keys():
+            if os.path.lexists(self.model / name):
+                raise listing.in_the_way(self.model / name)
+
+    def _is_room_for_checkpoints(self, name: str) -> bool:
+        """An empty folder, such as a link to a larger disk."""
+        return name == "checkpoints" and (self.path / name).is_dir() and not any((self.path / name).iterdir())
 
     def finished_for_good(self, job: Job, fingerprint: str, updates: int) -> bool:
         """Whether this very job has finished here, and has no checkpoint left to be extended from."""
@@ -133,6 +130,8 @@ class RunFolder:
         if job.overwrite or not (saved or listing.listed(self.model)):
             return None
         if not saved:
+            if fault := runs.model_damage(self.model):
+                raise InputError(f"{fault}, and {self.path} has no checkpoint to make it again from.\n{_ADVICE}")
             self._check_same(SavedJob.of_run(self.path), job, fingerprint)
             raise InputError(
                 f"{self.path} holds a run without checkpoints to go on from, so it cannot be extended. To train its "
@@ -171,6 +170,9 @@ class RunFolder:
             for leftover in list(self.path.glob(pattern)):
                 listing.remove_partial(leftover)
         self._list({*runs.own_files(self.path), "job.yaml"}, out=job.record()["out"])
+        final = listing.read_object(self.summary).get("final_step")
+        if isinstance(final, int) and not (self.model / LISTING).exists():
+            listing.list_from_twin(self.model, runs.checkpoint_of(self.path, final) / "model")
         self.discard("summary.json")
         reached = runs.checkpoint_of(self.path, state["progress"]["step"]) if state else None
         for checkpoint in self.checkpoints():
@@ -180,7 +182,8 @@ class RunFolder:
             if name != "job.yaml":
                 self.discard(name)
         self.write("job.yaml", RUN_HEADING + yaml.safe_dump(job.record(), sort_keys=False, allow_unicode=True))
-        self.claim("checkpoints")  # now, since any process may be the first to write a shard there
+        # Now, since any process may be the first to write a shard there.
+        self.claim("checkpoints", made=self._is_room_for_checkpoints("checkpoints"))
         for name in filter(self.has, _LOGS):
             self._rewind(name, state["logs"].get(name, 0) if state else 0)
 

@@ -58,16 +58,28 @@ def listed(folder: Path) -> Files:
     if not (record or (folder / "model" / RECORD).is_file() or "fingerprint" in read_object(folder / STATE)):
         return {}
     card = ["README.md"] if record.get("exported") else []
-    names = [name for name in _names(folder) if _UNLISTED.fullmatch(name) and not _foreign_to_adapter(folder / name)]
+    names = [name for name in _names(folder) if _UNLISTED.fullmatch(name) and not _of_another_kind(folder / name)]
     return dict.fromkeys([*names, *card])
 
 
-def _foreign_to_adapter(path: Path) -> bool:
-    """Whether it lies beside an adapter, under a name that only a whole model's files have."""
-    adapter = read_object(path.with_name("adapter_config.json"))
+def _of_another_kind(path: Path) -> bool:
+    """Whether it has a whole model's name beside an adapter, or the reverse. The record says which was saved."""
+    record = read_object(path.with_name(RECORD))
+    job = record.get("job")
+    if not isinstance(job, dict):
+        return False
+    if record.get("exported") or job.get("tune") == "full":
+        return path.name.startswith("adapter_")
     if path.name == "config.json":  # a classifier's adapter keeps its labels there
-        return adapter.get("task_type") == "CAUSAL_LM"
-    return bool(adapter) and path.name.startswith(("model", "generation_config"))
+        return job.get("task") not in ("classify", "reward")
+    return path.name.startswith(("model", "generation_config"))
+
+
+def list_from_twin(folder: Path, twin: Path) -> None:
+    """Give a model that has no list the checksums of its copy in a checkpoint, so that edits to it show."""
+    if files := listed(folder):
+        known = {name: checksum(twin / name) for name in files if (twin / name).is_file()}
+        _write_listing(folder, files | known, unless_there=True)
 
 
 def changed(folder: Path, suffix: str = "") -> list[Path]:

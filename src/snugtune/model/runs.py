@@ -53,6 +53,20 @@ def checkpoints(run: Path) -> list[Path]:
     return sorted(path for path in run.glob("checkpoints/step-*") if _STEP.fullmatch(path.name) and listed(path))
 
 
+def foreign_checkpoints(run: Path) -> str | None:
+    """`checkpoints/` may be a link to a larger disk. In a copy of the run, it still leads to the first run's."""
+    link, saved = run / "checkpoints", checkpoints(run)
+    if not saved or link.resolve().is_relative_to(run.resolve()):
+        return None
+    out = (read_object(saved[-1] / STATE).get("job") or {}).get("out")
+    if not out or Path(out).resolve() == run.resolve():
+        return None
+    return (
+        f"{link} is a link to the checkpoints of the run in {out}. "
+        "Put the folder itself there, or a copy of it, as `cp -rL` makes."
+    )
+
+
 def checkpoint_of(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"step-{step:08}"
 
@@ -97,7 +111,8 @@ def saved_model(folder: Path) -> Path:
                 f"If you put these weights there yourself, delete {model / LISTING}."
             )
         return model
-    saved = checkpoints(folder)[::-1]
+    foreign = foreign_checkpoints(folder)
+    saved = [] if foreign else checkpoints(folder)[::-1]
     # The summary is written last, and is removed when a run is extended.
     finished = "summary.json" in own and (folder / "summary.json").is_file()
     step = read_object(folder / "summary.json").get("final_step") if finished else None
@@ -108,6 +123,8 @@ def saved_model(folder: Path) -> Path:
         + [(path / "model", lambda model: checkpoint_damage(model.parent)) for path in saved]
         + [(path, model_damage) for path in (*(each / "model" for each in saved), *finals)]
     )
+    if foreign and not (found and finished):
+        raise InputError(f"{faults}. {foreign}" if faults else foreign)
     if found is None:
         why = f"has no whole model: {faults}." if faults else "has not saved a model yet. Let it train first."
         raise InputError(f"The run in {folder} {why}")

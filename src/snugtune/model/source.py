@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,7 @@ from snugtune.spec.job import FORMAT_VERSION
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 CONFIG = "config.json"
+_COPYING_SECONDS = 60
 _PICKLED = (
     "Only safetensors weights are read, since a pickled .bin file can run code; save_pretrained converts one that you "
     "trust."
@@ -178,6 +180,7 @@ def _open_adapter(folder: Path, repo: Repo | None, base: str | None, base_revisi
         source = Source(files.name, config, folder, record, overflowed, on_hub, commit, trained_on)
         if not on_hub:  # A hub model is checked once its weights are fetched.
             source.check_base()
+            _check_age(folder, record, Path(files.name))
         return source
 
     if folder.name == ORIGIN and folder.with_name(ORIGIN_BASE).is_dir():
@@ -189,6 +192,24 @@ def _open_adapter(folder: Path, repo: Repo | None, base: str | None, base_revisi
             if not Path(named).exists():
                 raise
     return on(named)
+
+
+def _check_age(adapter: Path, record: dict[str, Any], base: Path) -> None:
+    """Format 1 kept no fingerprint of the base. One that was saved after the adapter cannot be the model it had."""
+    if not record or "models" in record:
+        return
+    if "models" in read_record(base):
+        raise InputError(
+            f"{adapter} was trained on {base}, which has been saved again since. Put back the model that was there."
+        )
+    trained = (adapter / ADAPTER_WEIGHTS).stat().st_mtime
+    # Copying changes dates too, so this is only a sign.
+    if any(path.stat().st_mtime > trained + _COPYING_SECONDS for path in base.glob("*.safetensors")):
+        print(
+            f"{base} has newer weights than {adapter}, which is too old to hold their fingerprint. If they have "
+            "changed, this is another model than was trained.",
+            file=sys.stderr,
+        )
 
 
 def _files_at(name: str, revision: str | None) -> Folder | Repo:
