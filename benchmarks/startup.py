@@ -42,13 +42,15 @@ def write(folder: Path, kind: str, rows: int) -> Path:
         for _ in range(rows):
             if kind == "chats":
                 row: Any = {"messages": [{"role": role, "content": next(text)} for role in ("user", "assistant") * 2]}
+            elif kind == "texts":
+                row = {"text": next(text)}
             else:
                 row = {"prompt": next(text), "completion": next(text)}
             print(json.dumps(row), file=file)
     return path
 
 
-def measure(model: str, path: Path) -> dict[str, Any]:
+def measure(model: str, path: Path, max_length: int | None) -> dict[str, Any]:
     from transformers import AutoTokenizer
 
     tokenizer, process, done = AutoTokenizer.from_pretrained(model), psutil.Process(), threading.Event()
@@ -59,8 +61,8 @@ def measure(model: str, path: Path) -> dict[str, Any]:
             resident.append(process.memory_info().rss)
 
     threading.Thread(target=watch, daemon=True).start()
-    start = time.perf_counter()
-    data = open_data(Job(model=model, data=path), tokenizer, context=8192)
+    start, cpu_start = time.perf_counter(), time.process_time()
+    data = open_data(Job(model=model, data=path, max_length=max_length), tokenizer, context=8192)
     next(data.train.batches(8, seed=0))
     seconds = time.perf_counter() - start
     done.set()
@@ -68,6 +70,7 @@ def measure(model: str, path: Path) -> dict[str, Any]:
         "rows": data.whole.rows,
         "file_mib": round(path.stat().st_size / MiB),
         "seconds": round(seconds, 1),
+        "cpu_seconds": round(time.process_time() - cpu_start, 1),
         "resident_before_mib": round(resident[0] / MiB),
         "resident_peak_mib": round(max(resident) / MiB),
         "planned_tokens": sum(data.sizes.largest[0]),
@@ -77,13 +80,15 @@ def measure(model: str, path: Path) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
-    parser.add_argument("--kind", choices=["answers", "chats", "labels"], default="answers")
+    parser.add_argument("--kind", choices=["answers", "chats", "labels", "texts"], default="answers")
+    parser.add_argument("--max-length", type=int)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     options = parser.parse_args()
     for rows in options.rows:
         # A fresh process for each size, so that one's memory does not hide the next one's.
         with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            result = pool.submit(measure, options.model, write(Path(folder), options.kind, rows)).result()
+            path = write(Path(folder), options.kind, rows)
+            result = pool.submit(measure, options.model, path, options.max_length).result()
         print(json.dumps({"kind": options.kind} | result), flush=True)
 
 

@@ -96,7 +96,7 @@ def test_the_prompt_gives_way_between_its_opening_and_header():
 def test_a_cut_answer_has_no_end_token():
     example = only({"prompt": "q", "answer": "a" * 99}, max_length=64)
     assert sequences(example) == [(f"{OPENING}q{HEADER}" + "a" * 44, "a" * 44)]
-    assert sequences(only({"text": "abcdef"}, context=4)) == [("abcd", "bcd")]
+    assert sequences(only({"text": "abcdef"}, context=4, run_format=1)) == [("abcd", "bcd")]
 
 
 def test_a_long_chat_loses_its_oldest_exchanges_whole():

@@ -120,7 +120,7 @@ def test_chats_survive_parquet_and_frames(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "texts"),
     [
-        ("a.txt", "one \n\ntwo, three\r\n", ["one", "two, three"]),
+        ("a.txt", "one \n\ntwo, three\r\n", ["one \n\ntwo, three\n"]),
         ("a.csv", 'Prompt\none, two\n"three; ""four"""\n', ["one, two", 'three; "four"']),
         ("a.tsv", 'id\ttext\n1\t"Hi" he said\n2\t"open\n3\tend\n', ['"Hi" he said', '"open', "end"]),
     ],

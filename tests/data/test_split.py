@@ -102,6 +102,6 @@ def test_late_rows_of_a_stream_are_checked_and_counted():
 
     with pytest.raises(InputError, match='row 1201: the "text" cell is empty'):
         list(opened(rows(), **STREAM).train.batches(100, 0))
-    data = opened(rows, skip_bad_rows=True, **STREAM)
+    data = opened(rows, skip_bad_rows=True, run_format=1, **STREAM)  # which cuts plain text
     assert len(flat(numbers(data.train.batches(1201, 0), 2))) == 2402
     assert (data.rows_dropped, data.rows_cut) == (1, 1)

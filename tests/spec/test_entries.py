@@ -45,6 +45,7 @@ def test_these_lists_name_sources(items):
         ["setup.txt", "It was a fine day.", "So it was."],
         ["1/2", "2*3", "3.14", "Done."],
         [{"path": "a.py", "text": "print()"}],
+        [{"path": "a.py", "label": 1}],
         [[{"role": "user", "content": "a.jsonl"}]],
     ],
 )
@@ -77,6 +78,8 @@ def test_listed_data_moves_with_its_run(tmp_path):
         ({"data": [{"path": "a.csv", "wieght": 2}]}, 'Did you mean "weight"'),
         ({"data": [{"path": "a.csv", "weight": 0}]}, "above 0"),
         ({"data": [{"path": "a.csv"}, {"text": "a row"}]}, 'the key "text"'),
+        ({"data": [["a.csv", "b.csv"]]}, "within its list"),
+        ({"encoding": "rot13"}, "name of a text encoding"),
         ({"eval_data": {"path": "a.csv", "weight": 2}}, "cannot have a weight"),
     ],
 )

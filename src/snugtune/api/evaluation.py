@@ -24,7 +24,7 @@ from snugtune.ops.device import Device
 from snugtune.planner.workload import Workload
 from snugtune.report.plan import PlanReport
 from snugtune.report.progress import Display
-from snugtune.spec.entries import PYTHON_OBJECT
+from snugtune.spec.entries import PYTHON_OBJECT, entries, entries_of
 from snugtune.spec.errors import InputError, Overflowed
 from snugtune.spec.job import Job
 
@@ -93,7 +93,8 @@ def _open(trained: Trained, rows: Any, job: Job) -> tuple[Data, Split]:
         if data.held_out is None:
             raise InputError("This run had too few rows to hold any out. Name the rows to evaluate on with --data.")
         return data, data.held_out
-    data = trained.data(job.but(data=rows, eval_data=None, eval_fraction=0, max_steps=_ENDLESS))
+    job = job.but(data=entries_of(rows, "data"), eval_data=None, eval_fraction=0, max_steps=_ENDLESS)
+    data = trained.data(job, evaluating=True)
     if data.train.rows is None:
         data.notes.append(f"The data is a stream, so only its first {data.whole.rows:,} rows are evaluated.")
     return data, data.whole
@@ -110,13 +111,14 @@ def _held_out(trained: Trained, job: Job) -> Data:
     fingerprint = next(filter(None, recorded), "")
     if run and (kept := trained.held_out(run / HELD_OUT, job, fingerprint)):
         return kept
-    for source in (job.data, job.eval_data):
+    sources = [entry.source for name in ("data", "eval_data") for entry in entries(job, name)]
+    for source in sources:
         _needs(source, "data", "--data FILE, or data=")
     if not fingerprint:
         raise InputError(f"{trained.folder} has no record left of which rows were held out. {advice}")
     data = trained.data(job)
     if data.fingerprint != fingerprint:
-        names = " or ".join(filter(None, (job.data, job.eval_data)))
+        names = " or ".join(sources)
         raise InputError(f"{names} has changed since training, so the held-out rows cannot be found again. {advice}")
     return data
 

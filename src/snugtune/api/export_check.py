@@ -20,19 +20,21 @@ from torch.nn.functional import cross_entropy, logsigmoid
 
 from snugtune.api.trained import Trained
 from snugtune.data.chats import Chat, is_trained
-from snugtune.data.columns import Columns, known_names
+from snugtune.data.columns import Columns
 from snugtune.data.cuts import joined, span, untrained
 from snugtune.data.encode import flat, whole_chats
 from snugtune.data.example import Span
 from snugtune.data.labels import Classes
-from snugtune.data.records import BadRow, Reading
+from snugtune.data.records import BadRow
 from snugtune.data.rows import Row, reader_for
-from snugtune.data.sources import open_records
+from snugtune.data.scan import reading_for
+from snugtune.data.sources import open_sources
 from snugtune.data.template import Template, Tools
 from snugtune.data.tokens import tokens_of
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.published import GENERATION, is_path_note, stop_tokens
 from snugtune.model.streamed import Streamed, streamed_folder, streamed_run
+from snugtune.spec.entries import Entry, entries
 from snugtune.spec.errors import InputError, SnugtuneError, first_line
 from snugtune.spec.job import SAMPLING_TASKS, Task
 
@@ -168,10 +170,10 @@ class ExportCheck:
 
     def _own_rows(self) -> Iterator[Row]:
         job = self._trained.job
-        own = None if job.task in SAMPLING_TASKS else job.eval_data or job.data
-        if not own or not os.path.lexists(own):
+        own = [] if job.task in SAMPLING_TASKS else entries(job, "eval_data") or entries(job, "data")
+        if not own or not os.path.lexists(own[0].source):
             return
-        source = open_records(own, Reading(known_names(job)))
+        source = open_sources([Entry(own[0].source)], reading_for(job, for_eval=job.eval_data is not None))[0]
         head = list(islice(source.read(), _READ))
         if any(isinstance(cells, dict) for *_, cells in head):
             columns = Columns(source.name, head, job, True)

@@ -11,8 +11,8 @@ from typing import Any
 from snugtune.api import answers
 from snugtune.api.loading import Ladder, device_for, goes_on_in_float32, loaded, rehearse_for_use
 from snugtune.api.trained import Trained, fitting
-from snugtune.data.dataset import Unanswerable
 from snugtune.data.example import Example
+from snugtune.data.queries import Unanswerable, query_entries
 from snugtune.data.records import counted
 from snugtune.engine.loop import EVALUATION_ROWS
 from snugtune.engine.runner import Runner
@@ -20,6 +20,7 @@ from snugtune.planner.workload import Workload
 from snugtune.report.plan import PlanReport
 from snugtune.report.progress import Display
 from snugtune.rollout.sampler import Sampling
+from snugtune.spec.entries import is_glob
 from snugtune.spec.errors import Overflowed
 from snugtune.spec.job import Job
 
@@ -35,6 +36,11 @@ class _Need:
 
     def __or__(self, other: "_Need") -> "_Need":
         return _Need(*map(max, vars(self).values(), vars(other).values()))
+
+
+def _are_files(rows: Any) -> bool:
+    names = [entry.source for entry in query_entries(rows)]
+    return all(isinstance(name, str) and (os.path.lexists(name) or is_glob(name)) for name in names)
 
 
 class Predictor:
@@ -54,7 +60,7 @@ class Predictor:
         """`job` says how rows are read and sampled."""
         most = job.max_new_tokens or NEW_TOKENS
         need, cut = _Need(), 0
-        if isinstance(rows, os.PathLike):  # a bad row, or one too long to fit, is found before the first answer
+        if _are_files(rows):  # a bad row, or one too long to fit, is found before the first answer
             need = self._needed((each for each in self.trained.inputs(rows, job) if isinstance(each, Example)), most)
         notes: list[str] = []
         queries = self.trained.inputs(rows, job, notes)

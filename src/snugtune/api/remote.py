@@ -9,13 +9,16 @@ import pickle
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, islice
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, ClassVar
 
-from snugtune.data.records import Reading
-from snugtune.data.sources import open_records
+from snugtune.data.objects import open_object
+from snugtune.data.records import Source
+from snugtune.data.scan import reading_for
+from snugtune.spec.entries import with_sources
 from snugtune.spec.job import Job
 
 CHUNK = 64  # rows of a stream in one message
@@ -27,23 +30,25 @@ class Lender:
         self.job, self._scratch = job, scratch
         self._streams: dict[tuple[str, int], Iterator[Any]] = {}
         self._lock = threading.Lock()
+        self._sources: dict[str, Source] = {}
         for name in ("data", "eval_data"):
-            given = getattr(job, name)
-            if not isinstance(given, str | None):
-                self.fields[name] = self._lent(name, given)
+            self.fields[name] = with_sources(getattr(job, name), name, partial(self._lent, name))
         if callable(job.reward):
             self.fields["reward"] = _Function(job.reward)
 
-    def _rows(self, name: str) -> Iterator[Any]:
-        source = open_records(getattr(self.job, name), Reading(frozenset(), for_eval=name == "eval_data"))
-        return (cells for _, _, cells in source.read())
-
-    def _lent(self, name: str, given: Any) -> Any:
-        source = open_records(given, Reading(frozenset(), for_eval=name == "eval_data"))
+    def _lent(self, option: str, given: Any) -> Any:
+        if isinstance(given, str):
+            return given
+        name = f"{option}-{len(self._sources)}"
+        reading = reading_for(self.job, option=option, for_eval=option == "eval_data")
+        source = self._sources[name] = open_object(given, option, reading)
         if not source.stream:
             packed = type(given).__module__.startswith(("datasets.", "pandas", "pyarrow"))  # smaller than as rows
             return given if packed else list(self._rows(name))
         return _Once(name) if source.once else _Stream(name)
+
+    def _rows(self, name: str) -> Iterator[Any]:
+        return (cells for _, _, cells in self._sources[name].read())
 
     def answer(self, name: str, *request: Any) -> tuple[Any, Exception | None]:
         with self._lock:

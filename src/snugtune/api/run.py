@@ -12,7 +12,7 @@ from snugtune.engine.folder import RunFolder
 from snugtune.model.source import RECORD, read_json
 from snugtune.spec.errors import InputError, nearest
 from snugtune.spec.job import Job
-from snugtune.spec.using import EVALUATING, HOLDING, PREDICTING
+from snugtune.spec.using import EVALUATING, HOLDING, OF_THE_FILES, PREDICTING
 
 Result = dict[str, Any]
 
@@ -47,15 +47,16 @@ class Run:
             self._opened = stamp, Trained.at(path)
         return self._opened[1]
 
-    def _job(self, options: dict[str, Any]) -> Job:
+    def _job(self, options: dict[str, Any], own_data: bool = False) -> Job:
         options = {name: value for name, value in (self._options | options).items() if value is not None}
+        options = options if own_data else OF_THE_FILES | options
         return self._trained.job.but(
             **({"tune": "lora"} if options.get("quantize") in ("nf4", "fp8") else {}) | options
         )
 
     def evaluate(self, data: Any = None, **options: Any) -> Result:
         """`loss` and the task's other metrics, on `data` or else on the rows that the run held out."""
-        job = self._job(_known(options, EVALUATING, "evaluate"))
+        job = self._job(_known(options, EVALUATING, "evaluate"), own_data=data is None)
         self.close()
         return evaluation.evaluate(self._trained, data, job)
 
@@ -79,9 +80,7 @@ class Run:
         job = self._job(
             {"temperature": 1.0, "top_p": 1.0, "top_k": 0} | asked | ({"temperature": 1.0} if greedy else {})
         )
-        if isinstance(rows, str) and os.path.lexists(rows):
-            rows = Path(rows)
-        elif isinstance(rows, Sized) and not isinstance(rows, str) and not len(rows):
+        if isinstance(rows, Sized) and not isinstance(rows, str) and not len(rows):
             return iter(())
         holding = [getattr(job, name) for name in HOLDING]
         if self._held is None or self._held[0] != holding:

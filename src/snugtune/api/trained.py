@@ -68,9 +68,10 @@ class Trained:
     def _reading(self) -> dict[str, Any]:
         return {"context": self.context, "encoder": families.is_encoder(self.source.config), "format": self.format}
 
-    def data(self, job: Job) -> Data:
+    def data(self, job: Job, evaluating: bool = False) -> Data:
         """`job`'s data, in the form and with the labels of training."""
-        return open_data(job, self.tokenizer, labels=self.labels, label_values=self.label_values, **self._reading())
+        labels: dict[str, Any] = {"labels": self.labels, "label_values": self.label_values}
+        return open_data(job, self.tokenizer, evaluating=evaluating, **labels, **self._reading())
 
     def held_out(self, file: Path, job: Job, fingerprint: str) -> Data | None:
         """The rows that the run kept in `file`, unless that is missing, damaged or of other data."""

@@ -41,6 +41,7 @@ from snugtune.report.plan import PlanReport, in_words
 from snugtune.report.progress import Display
 from snugtune.report.streams import lasting_stderr
 from snugtune.report.trackers import check_installed, tracking
+from snugtune.spec.entries import entries
 from snugtune.spec.errors import DoesNotFit, InputError, Overflowed, TrainingStopped
 from snugtune.spec.job import Job, how_to_resume
 from snugtune.spec.plan import Plan
@@ -76,7 +77,8 @@ def train_here(job: Job, group: Group, plan: Plan | None = None) -> Run:
                     training.run()
                 break
             except Overflowed:
-                spent = training.began and isinstance(job.data, Iterator)  # its rows cannot be read again
+                once = any(isinstance(entry.source, Iterator) for entry in entries(job, "data"))
+                spent = training.began and once  # its rows cannot be read again
                 if spent or not goes_on_in_float32(job, display.say):
                     raise
             inputs, plan = replace(inputs, source=replace(inputs.source, overflowed=True)), None
@@ -296,10 +298,12 @@ class _Training:
                 asdict(each) for each in dict.fromkeys(chain(*self.device.group.gather(self.device.fallbacks)))
             ],
             "kernels": {name: network.kernels[name] for name in network.kernels.fast()},
-            "rows": data.train.rows and data.train.rows + ((held_out or 0) if data.job.eval_data is None else 0),
+            "rows": data.train.rows and data.whole.rows,
+            "rows_per_epoch": data.train.rows,
             "rows_held_out": held_out,
             "rows_cut": data.rows_cut,
             "rows_dropped": data.rows_dropped,
+            "sources": [count._asdict() for count in data.sources],
             "final_step": final,
             **{name: value for name, value in evaluation.items() if name != "step"},
             "settings": self.report.settings | asdict(network.plan),

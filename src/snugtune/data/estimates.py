@@ -47,6 +47,14 @@ class Estimates:
         above = frame + margin + 3 * ends  # the widest space is three bytes
         return Estimate(0 if drops else longest - margin, longest + above, prompt + sum(answers) + above)
 
+    def most_tokens(self, text: str) -> int | None:
+        """Of a plain text, without its start and end tokens. None where its words would say little."""
+        ends = len(text) - len(text.strip())
+        if len(text) > 2 * WINDOW or ends > _EDGES:
+            return None
+        count = self._count(text)
+        return count + count // _SLACK + _EDGES + ends
+
     def _count(self, text: str) -> int:
         words, known = _BETWEEN_WORDS.split(text.strip()), self._words
         try:

@@ -1,11 +1,13 @@
 """A row as tokens: what the data hands to the engine."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from snugtune.spec.errors import rows_in_words
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Example:
     columns: Mapping[str, Any] = field(default_factory=dict)  # ppo, grpo: the row's other cells
     # What an objective worked out beforehand, each with a value a sequence or a value a trained token.
     given: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
-    file: str = ""  # predict: which of a folder's files the row is in
+    file: str = ""  # its source, where there are several
 
     def __len__(self) -> int:
         return len(self.trunk) + sum(map(len, self.branches))
@@ -43,6 +45,18 @@ class Example:
     @property
     def trained_tokens(self) -> int:
         return sum(int(span.trained.sum()) for span in (self.trunk, *self.branches))
+
+
+def place_in_words(row: int, file: str) -> str:
+    return f"row {row}{' of ' * bool(file)}{file}"
+
+
+def places_in_words(examples: Iterable[Example]) -> str:
+    """As in "rows 1, 2", or "row 7 of a.csv; rows 1, 2 of b.csv"."""
+    rows: dict[str, list[int]] = {}
+    for example in examples:
+        rows.setdefault(example.file, []).append(example.row)
+    return "; ".join(f"{rows_in_words(rows[file])}{' of ' * bool(file)}{file}" for file in sorted(rows)[:16])
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class Lengths:
         self._limits = limits = encoder.limits
         self._estimates: Estimates | None = Estimates(encoder)
         self.cut = self.made_identical = 0
-        self.first_cut: int | None = None
+        self.first_cut: int | None = None  # its index in the store
         longest, total = np.asarray(store.longest), np.asarray(store.total)
         self._unsure = longest > min(limits.length, limits.prompt)  # could be cut, and not yet tokenised
         order = np.lexsort((-longest, -total))
@@ -69,20 +69,20 @@ class Lengths:
             if not unsure or guess.longest <= min(limits.length, limits.prompt):
                 return None
             if guess.least > limits.length and len(row.answers) < 2:  # a pair's cut may make it identical
-                self._note_cut(row)
+                self._note_cut(index)
                 return None
         example = self._encode(row)
         if guess and not _within(example, guess):
             self._estimates = None  # this template or tokenizer does more than they allow for
         if example.cut:
-            self._note_cut(row)
+            self._note_cut(index)
             if len(row.answers) == 2 and not identical(row):
                 self.made_identical += np.array_equal(example.branches[0].tokens, example.branches[1].tokens)
         return example
 
-    def _note_cut(self, row: Row) -> None:
+    def _note_cut(self, index: int) -> None:
         self.cut += 1
-        self.first_cut = min(self.first_cut or row.number, row.number)
+        self.first_cut = index if self.first_cut is None else min(self.first_cut, index)
 
     @property
     def exact(self) -> bool:

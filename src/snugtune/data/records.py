@@ -1,7 +1,7 @@
 """What every reader yields: numbered records, and the faults that take a record's place."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -22,8 +22,11 @@ class BadRow(Exception):
 
 
 class TooLarge(BadRow):
+    """Of a line that was not kept, `quotes` counts the quotes once the next line has been asked for."""
+
     def __init__(self) -> None:
         super().__init__(f"it is over the limit of {MAX_ROW_BYTES // MiB} MiB a row", "Split it into shorter rows")
+        self.quotes = 0
 
 
 class EmptyCell(BadRow):
@@ -35,14 +38,54 @@ Record = tuple[str, int, dict[Any, Any] | BadRow]
 Records = Iterator[Record]
 
 
+class WithFaults(dict[Any, Any]):
+    """A row's cells, of which those in `faults` make it a bad row if they are used."""
+
+    faults: dict[Any, BadRow]
+
+
+class LongText(dict[Any, Any]):
+    """The start of a document as a row's "text". The `rest` is read as it is asked for."""
+
+    rest: Iterator[str]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Records that share their columns: a file, a sheet, a hub data set or a Python object."""
+
+    name: str
+    read: Callable[[], Records]
+    stream: bool = False
+    once: bool = False  # reading again only goes on from where the last reading stopped
+    document: bool = False  # a file that is one text
+    found: bool = False  # in a folder or by a glob, and not named outright
+    identity: Any = None  # of a file, whatever path led to it
+    weight: float = 1.0
+    entry: int = 0  # which of the job's entries it comes from
+
+
 @dataclass(frozen=True)
 class Reading:
     """What readers need to know of the job, and where they leave word of what they passed over."""
 
     known: frozenset[str]  # column names that mark a header
     notes: list[str] = field(default_factory=list)
+    option: str = "data"  # what the user calls these rows
     for_eval: bool = False
     every_row: bool = False  # each is to get a result, so an empty one counts, and only a sure header is taken for one
+    documents: bool = False  # a file of plain text is one row, and not a row a line
+    encoding: str | None = None
+    streaming: bool = False
+    format_1: bool = False  # as a run that was started in that format read its rows
+
+    @property
+    def trains(self) -> bool:
+        return not self.for_eval and not self.every_row
+
+
+def numbered(name: str, rows: Iterable[Any]) -> Records:
+    return ((name, number, as_cells(row)) for number, row in enumerate(rows, 1))
 
 
 def too_deep() -> BadRow:

@@ -1,22 +1,19 @@
-"""CSV, TSV and Excel: finding the separator and the header, and keeping every cell as it was typed."""
+"""CSV and TSV, and tables in general: finding the separator and the header, and keeping every cell as it was typed."""
 
 import csv
-import datetime
 import re
-import warnings
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
 from snugtune.data.lines import FENCE, lines, undecoded
 from snugtune.data.records import MAX_ROW_BYTES, BadRow, Reading, Records, TooLarge, column_key, counted, quoted
 from snugtune.spec.errors import InputError
 
 Line = tuple[int, list[str] | BadRow]
-_HEADER_WITHIN = 30  # rows that are not empty
+HEADER_WITHIN = 30  # rows that are not empty
 _COULD_BE_A_NAME = re.compile(r"[^\W\d][\w-]{0,30}( [^\W\d][\w-]{0,30})?")
 
 
@@ -24,26 +21,29 @@ def read_csv(path: Path, reading: Reading) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))  # the module has no limit per reader
 
     def fit(separator: str) -> tuple[int, int]:
-        head = list(islice(_split(path, separator), _HEADER_WITHIN))
-        index, known = _header(head, reading)
+        head = list(islice(_split(path, separator, reading), HEADER_WITHIN))
+        index, known = header_of(head, reading)
         widths = [len(cells) for _, cells in head[index:] if isinstance(cells, list)]
         return known, widths.count(widths[0]) if widths and widths[0] > 1 else 0
 
     separator = max("\t,;|" if ".tsv" in path.name.lower() else ",;\t|", key=fit)
-    head = list(islice(_split(path, separator), _HEADER_WITHIN))
-    header = head[_header(head, reading)[0]][1] if head else []
+    head = list(islice(_split(path, separator, reading), HEADER_WITHIN))
+    header = head[header_of(head, reading)[0]][1] if head else []
     # With no header, a comma in the first row alone does not make columns.
-    stray = reading.every_row and _usual_width(head) == 1 and not _header(head, reading)[1]
+    stray = reading.every_row and _usual_width(head) == 1 and not header_of(head, reading)[1]
     if isinstance(header, list) and (len(header) == 1 or stray):
         separator = "\x1f"  # One column has no separator, so programs leave its commas unquoted.
     spaced = isinstance(header, list) and len(header) > 1 and all(name.startswith(" ") for name in header[1:])
-    return _records(str(path), _split(path, separator, spaced, reading.every_row), reading)
+    width = len(header) if isinstance(header, list) and header else 1
+    return table_records(str(path), _split(path, separator, reading, spaced, width), reading)
 
 
-def _split(path: Path, separator: str, spaced: bool = False, every_row: bool = False) -> Iterator[Line]:
-    """The rows that are not empty, or `every_row`, each numbered by the line it starts on."""
-    begun = fenced = False
-    source = lines(path)
+def _split(path: Path, separator: str, reading: Reading, spaced: bool = False, width: int = 0) -> Iterator[Line]:
+    """The rows that are not empty, or every row, each numbered by the line it starts on. `width` is the header's."""
+    begun = fenced = noted = False
+    every_row = reading.every_row and width > 0
+    mends_quotes = separator == "\t" and (every_row or not reading.format_1)
+    source = lines(path, reading)
     again: deque[tuple[int, str | BadRow]] = deque()
     taken: list[tuple[int, Any]] = []
 
@@ -54,10 +54,20 @@ def _split(path: Path, separator: str, spaced: bool = False, every_row: bool = F
                 raise line[1]
             yield line[1]
 
+    def are_whole_rows(cells: int) -> bool:
+        if reading.format_1:
+            return len(taken) > 1 and _have_cells(taken, cells)
+        # Doubled quotes, or a line of indented code, show that the quoting is meant.
+        meant = not every_row and any(re.search(r'^\t|[^\t]""', str(line)) for _, line in taken)
+        return (len(taken) > 1 or cells < width) and not meant and _have_cells(taken, width or cells)
+
     while True:
         try:
             for cells in csv.reader(feed(), delimiter=separator, strict=True, skipinitialspace=spaced):
-                if every_row and separator == "\t" and _are_whole_rows(taken, len(cells)):
+                if mends_quotes and '"' in taken[0][1] and are_whole_rows(len(cells)):
+                    if width and not noted:
+                        noted = True
+                        reading.notes.append(f"{path}: the quotes that start in row {taken[0][0]} are read as text.")
                     raise csv.Error("two stray quotes have paired up")
                 number, text = taken[0][0], "".join(cells)
                 taken.clear()
@@ -65,30 +75,49 @@ def _split(path: Path, separator: str, spaced: bool = False, every_row: bool = F
                     fenced = True
                 elif text.strip() or (every_row and begun):
                     begun = True
-                    yield number, undecoded(text) or cells
+                    yield number, undecoded(text, reading) or cells
             return
         except (csv.Error, BadRow) as error:
-            # An open quote swallows the lines after it. They are rows of their own, so read them again.
             number, first = taken[0]
-            again.extendleft(reversed(taken[1:]))
+            overlong = isinstance(error, TooLarge) or "field limit" in str(error)
+            if overlong and not reading.format_1 and not (mends_quotes and are_whole_rows(0)):
+                last = _last_line_of_row(chain(taken, again, source), separator)
+                first = TooLarge() if last else first
+                source = islice(lines(path, reading), last or number, None)
+                again.clear()
+            else:
+                # An open quote swallows the lines after it. They are rows of their own, so read them again.
+                again.extendleft(reversed(taken[1:]))
             taken.clear()
             if isinstance(first, BadRow):
                 yield number, first
             elif separator == "\t":  # many programs write TSV with no quoting at all
-                yield number, undecoded(first) or first.removesuffix("\n").split("\t")
-            elif "field limit" in str(error):
-                yield number, BadRow(f"a quote is never closed, or {TooLarge().cause}")
+                yield number, undecoded(first, reading) or first.removesuffix("\n").split("\t")
             else:
                 fix = 'Put the whole cell in quotes and double each quote inside it ("")'
                 yield number, BadRow("a quote is not closed where its cell ends", fix)
 
 
-def _are_whole_rows(taken: list[tuple[int, Any]], width: int) -> bool:
-    """Whether each of several lines of a TSV file has as many cells as the one row that they were read as."""
-    return len(taken) > 1 and width > 1 and all(line.count("\t") == width - 1 for _, line in taken if line.strip())
+def _have_cells(taken: list[tuple[int, Any]], width: int) -> bool:
+    """Whether each of these lines of a TSV file has the cells of a whole row."""
+    lines = [line for _, line in taken if isinstance(line, str) and line.strip()]
+    return width > 1 and bool(lines) and all(line.count("\t") == width - 1 for line in lines)
 
 
-def _header(head: list[Line], reading: Reading) -> tuple[int, int]:
+def _last_line_of_row(rows: Iterator[tuple[int, Any]], separator: str) -> int | None:
+    """Where a row that is too long to hold ends; or None if its quote is not closed where a cell ends."""
+    closes = re.compile(rf'(?:[^"]|"")*+(?:"(?:{re.escape(separator)}|$)|\Z)')
+    inside = False
+    for (number, line), _ in pairwise(chain(rows, [(0, "")])):  # Only then are an overlong line's quotes counted.
+        if inside and isinstance(line, str) and not closes.match(line):
+            return None
+        inside ^= bool((line.count('"') if isinstance(line, str) else line.quotes) % 2)
+        if not inside:
+            return number
+    return None
+
+
+def header_of(head: list[Line], reading: Reading) -> tuple[int, int]:
     """Which of the first rows is the header, and how many known names it has. Titles have fewer cells."""
     rows = [[cell for cell in cells if cell.strip()] if isinstance(cells, list) else [] for _, cells in head]
     if not rows:
@@ -125,11 +154,11 @@ def _every_row(rows: Iterable[Line], width: int) -> Iterator[Line]:
             yield number, [""] * width
 
 
-def _records(name: str, rows: Iterator[Line], reading: Reading, pad: bool = False) -> Records:
-    head = list(islice(rows, _HEADER_WITHIN))
+def table_records(name: str, rows: Iterator[Line], reading: Reading, pad: bool = False) -> Records:
+    head = list(islice(rows, HEADER_WITHIN))
     if not head:
         return
-    index, known = _header(head, reading)
+    index, known = header_of(head, reading)
     number, header = head[index]
     if isinstance(header, BadRow):
         raise InputError(f"{name}, row {number}: {header.cause}.\n{header.fix}.")
@@ -160,47 +189,3 @@ def _records(name: str, rows: Iterator[Line], reading: Reading, pad: bool = Fals
             yield name, number, BadRow(cause, "Give each column a name" if pad else fix)
         else:
             yield name, number, dict(zip(names[:width], cells + [""] * (width - len(cells)), strict=False))
-
-
-def read_excel(path: Path, reading: Reading) -> Records:
-    import openpyxl
-
-    try:
-        with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which hold no data
-            book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-    except (BadZipFile, KeyError, ValueError, SyntaxError) as error:
-        raise InputError(f"{path} is not an Excel workbook ({error}).\nSave it again as .xlsx or CSV.") from None
-    try:
-        sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        heads = {sheet: head for sheet in sheets if (head := list(islice(_sheet_rows(sheet), _HEADER_WITHIN)))}
-        if heads:
-            sheet = max(heads, key=lambda sheet: _header(heads[sheet], reading)[1])
-            if len(heads) > 1:
-                reading.notes.append(f"{path}: read only the sheet {quoted(sheet.title)}, of {len(heads)}.")
-            yield from _records(str(path), _sheet_rows(sheet, reading.every_row), reading, pad=True)
-    finally:
-        book.close()
-
-
-def _sheet_rows(sheet: Any, every_row: bool = False) -> Iterator[Line]:
-    sheet.reset_dimensions()  # some programs record a wrong extent, which would hide rows
-    rows: Iterable[Any] = sheet.iter_rows()
-    last = 0
-    for number, row in enumerate(rows, 1):
-        cells = [_as_shown(cell) for cell in row]
-        if "".join(cells).strip():
-            if every_row and last:  # empty rows below the last are only the sheet's extent
-                yield from ((empty, [""]) for empty in range(last + 1, number))
-            last = number
-            yield number, cells
-
-
-def _as_shown(cell: Any) -> str:
-    value = cell.value
-    if isinstance(value, str):
-        return value.replace("_x000D_", "").replace("\r\n", "\n")
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        return value.date().isoformat()
-    if type(value) is int and re.fullmatch("00+", cell.number_format):
-        return str(value).zfill(len(cell.number_format))
-    return "" if value is None else f"{value:.15g}" if isinstance(value, float) else str(value)

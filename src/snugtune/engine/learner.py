@@ -5,12 +5,12 @@ from math import isfinite, sqrt
 
 import torch
 
-from snugtune.data.example import Example
+from snugtune.data.example import Example, places_in_words
 from snugtune.engine.gradients import Gradients
 from snugtune.engine.optimizer import Optimizer
 from snugtune.engine.runner import Runner, added
 from snugtune.objectives.objective import Objective
-from snugtune.spec.errors import TrainingStopped, rows_in_words
+from snugtune.spec.errors import TrainingStopped
 from snugtune.spec.kernels import PLAIN
 
 # float16 gradients underflow unless the loss is scaled up first.
@@ -64,7 +64,7 @@ class Learner:
 
     def _not_finite(self, metrics: dict[str, float], examples: Sequence[Example]) -> TrainingStopped:
         what = "gradient" if isfinite(metrics["loss"]) else "loss"
-        rows = rows_in_words(example.row for example in examples)
+        rows = places_in_words(examples)
         message = f"The {what} is not finite on {rows}; it has not reached the weights."
         return self.network.blueprint.not_finite(message, "A lower learning_rate may help.")
 

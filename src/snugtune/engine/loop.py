@@ -47,8 +47,10 @@ class Loop:
         if self.objective.remembers_start(streaming):
             self.learner.network.remember_start()
         if not streaming:
-            # The first epoch holds every row. A resumed run takes the same batches, since packing decides the rounding.
-            coming = islice(self._batches(0), self.schedule.per_epoch)
+            # A resumed run takes the same batches, since packing decides the rounding.
+            coming: Iterator[list[Example]] = islice(self._batches(0), self.schedule.per_epoch)
+            if self.schedule.updates > (self.schedule.per_epoch or 0):
+                coming = chain(coming, in_batches(self.data.train.after_first_epoch(self.job.seed)))
             self.objective.begin(chain(coming, in_batches(self.data.held_out or ())), self.runner)
         if state:
             self.progress = self.runner.retrying(lambda: self.checkpoints.load(state))

@@ -233,8 +233,8 @@ class Network:
             highest = max(int(span.tokens.max()) for span in (example.trunk, *example.branches))
             if highest >= len(self.embedding.weight):
                 raise InputError(
-                    f"Row {example.row} has the token id {highest:,}, but this model has {len(self.embedding.weight):,}"
-                    " tokens. Tokenise with the model's own tokenizer."
+                    f"Row {example.row}{' of ' * bool(example.file)}{example.file} has the token id {highest:,}, but "
+                    f"this model has {len(self.embedding.weight):,} tokens. Tokenise with the model's own tokenizer."
                 )
         return pack(examples, share=self.shares_prompts)
 

@@ -42,6 +42,7 @@ def describe(data: Data, tokenizer: Any, limit: int | None = None) -> dict[str, 
         "complete": complete,
         "rows_cut": cut,
         "rows_dropped": data.rows_dropped,
+        "sources": [count._asdict() for count in data.sources],
         "tokens": tokens,
         "trained_tokens": trained,
         "labels": list(data.labels),
@@ -61,6 +62,7 @@ def _example(example: Example, data: Data, tokenizer: Any) -> dict[str, Any]:
         pieces += [piece | {"branch": name} for piece in _pieces(branch, example.trunk, tokenizer)]
     return {
         "row": example.row,
+        "file": example.file or data.sources[0].name,
         "text": "".join(piece["text"] for piece in pieces),
         "trained_text": "".join(piece["text"] for piece in pieces if piece["trained"]),
         "label": None if example.label is None else data.labels[example.label],
@@ -100,8 +102,9 @@ def _spread(lengths: NDArray[np.int32]) -> dict[str, Any]:
 
 def show(description: dict[str, Any], console: Console) -> None:
     for example in description["examples"]:
-        title = f"Row {example['row']}, {counted(example['tokens'], 'token')}" + ", cut" * example["cut"]
-        console.rule(Text(title), align="left", style="dim")
+        file = f" of {example['file']}" * (len(description["sources"]) > 1)
+        title = f"Row {example['row']}{file}, {counted(example['tokens'], 'token')}" + ", cut" * example["cut"]
+        console.rule(plain(title), align="left", style="dim")
         for branch, pieces in groupby(example["pieces"], key=lambda piece: piece["branch"]):
             console.print(Text.assemble((f"{branch}: " if branch else "", "cyan"), *map(_highlighted, pieces)))
         if example["label"] is not None:

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from glob import iglob
+from glob import escape, iglob
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,13 @@ from snugtune.spec.errors import InputError, nearest
 # How job.yaml records a DataFrame, generator or function that only the calling program holds.
 PYTHON_OBJECT = "python:"
 MAX_WEIGHT = 1000
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".md", ".markdown", ".parquet", ".xlsx", ".xlsm")
+DOCUMENT_SUFFIXES = (".txt", ".md", ".markdown")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".xlsm", *DOCUMENT_SUFFIXES)
 _TOLD_BY = 100  # of a list's first items
 _TABLES = ("DataFrame", "Table", "Dataset", "IterableDataset", "DatasetDict", "IterableDatasetDict")
 _MESSAGE_KEYS = {"role", "from", "content", "value", "parts"}
 # A folder and a name, a name and an ending, or a hub data set with a subset or a split.
-_LIKE_A_NAME = re.compile(r"(?i)(?!\w+://)(?=.*[a-z]).*[/\\].*|.+\.[a-z]\w{1,7}|[a-z][\w.-]*::?\w.*")
+_LIKE_A_NAME = re.compile(r"(?i)(?!\w+://)(?=.*[a-z]).*[/\\].*|.+\.[a-z]\w{1,7}|[a-z][\w.-]*(::?|@)\w.*")
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +62,8 @@ def _entry(item: Any, name: str) -> Entry:
     source, weight = (item.source, item.weight) if isinstance(item, Entry) else (item, 1.0)
     if source is None or isinstance(source, int | float) or (isinstance(source, str) and not source):
         raise InputError(f"{name} lists {source!r}, which names nothing. Remove it.")
+    if name != "reward" and isinstance(source, list | tuple) and names_sources(source):
+        raise InputError(f"{name} has a list of sources within its list. Make each of them an entry of its own.")
     try:
         number = math.nan if isinstance(weight, bool) else float(weight)
     except (TypeError, ValueError):
@@ -76,7 +79,7 @@ def _entry(item: Any, name: str) -> Entry:
 def names_sources(items: Any) -> bool:
     """Whether a list names sources. One sure source makes it so, and a slip among the others is then an error."""
     head = items[:_TOLD_BY]
-    if any(map(_is_source, head)):
+    if any(map(is_source, head)):
         return True
     if not all(isinstance(item, str) and "\n" not in item and len(item) < 4096 for item in head):
         return False
@@ -87,8 +90,11 @@ def names_sources(items: Any) -> bool:
     return len(names) == len(head) and any(os.path.lexists(name) or _LIKE_A_NAME.fullmatch(name) for name in names)
 
 
-def _is_source(item: Any) -> bool:
-    if isinstance(item, list | tuple):  # rows, unless it is the messages of one row
+def is_source(item: Any) -> bool:
+    """Whether this item of a list is surely no row."""
+    if isinstance(item, list | tuple):  # It is rows or files, unless it is the messages of one row.
+        if item and all(isinstance(each, str) for each in item[:_TOLD_BY]):
+            return names_sources(item)
         return bool(item) and isinstance(item[0], Mapping) and not _MESSAGE_KEYS & item[0].keys()
     return isinstance(item, os.PathLike | Iterator) or callable(item) or is_a(item, *_TABLES) or _is_entry(item)
 
@@ -97,7 +103,8 @@ def _is_entry(item: Any) -> bool:
     """An entry, perhaps with its weight misspelt. Rows may have a column named "path" too, beside their text."""
     if not isinstance(item, Mapping) or is_a(item, *_TABLES) or "path" not in item:
         return isinstance(item, Entry)
-    return all(key in ("path", "weight") or isinstance(value, int | float) for key, value in item.items())
+    others = [key for key in item if key not in ("path", "weight")]
+    return all(isinstance(item[key], int | float) and nearest(str(key), ["weight"]) for key in others)
 
 
 def is_a(given: Any, *class_names: str) -> bool:
@@ -132,6 +139,12 @@ def _is_there(source: str) -> bool:
     return os.path.lexists(_path_in(source))
 
 
+def _within(folder: Path, source: str) -> str:
+    """The folder's own name is never a pattern."""
+    whole = str(folder / source)
+    return str(Path(escape(str(folder)), source)) if is_glob(source) and is_glob(whole) else whole
+
+
 def with_sources(value: Any, name: str, change: Callable[[Any], Any]) -> Any:
     """The field's value with each source changed, in the plainest form that is read back as the same entries."""
     changed = [replace(entry, source=change(entry.source)) for entry in entries_of(value, name)]
@@ -148,8 +161,7 @@ def recorded(value: Any, name: str) -> Any:
     def absolute(source: Any) -> str:
         if not isinstance(source, str):
             return PYTHON_OBJECT + getattr(source, "__name__", type(source).__name__)
-        file = _path_in(source)
-        return str(Path(file).absolute()) + source[len(file) :] if _is_there(source) else source
+        return _within(Path.cwd(), source) if _is_there(source) else source
 
     return with_sources(value, name, absolute)
 
@@ -158,7 +170,7 @@ def found_beside(folder: Path, value: Any, name: str) -> Any:
     """Inputs are looked for beside the job file first, so that a job runs from any folder."""
 
     def beside(source: Any) -> Any:
-        return str(folder / source) if isinstance(source, str) and _is_there(str(folder / source)) else source
+        return _within(folder, source) if isinstance(source, str) and _is_there(_within(folder, source)) else source
 
     if isinstance(value, list) and all(isinstance(item, str) and len(item.split()) == 1 for item in value):
         # Bare names of folders are told from rows only by being there.

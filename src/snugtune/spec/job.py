@@ -1,5 +1,6 @@
 """The Job: what to learn. Flags, YAML keys and keyword arguments are all its fields."""
 
+import codecs
 import json
 import os
 from collections.abc import Mapping
@@ -35,6 +36,14 @@ _INPUTS = ("model", "data", "eval_data", "reward")
 
 def _listed(value: Any) -> Any:
     return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+def _encoding(value: Any) -> Any:
+    try:
+        "a".encode(value)
+    except (LookupError, TypeError, ValueError):
+        raise ValueError("give the name of a text encoding, such as utf-8, cp1252, utf-16 or shift_jis") from None
+    return codecs.lookup(value).name
 
 
 def _interval(value: Any) -> Any:
@@ -111,6 +120,11 @@ class Job(BaseModel):
     eval_fraction: float | None = _field(
         None, "share held out when there is no eval_data (default: 5%, at most 200 rows); 0 for none", ge=0, lt=1
     )
+    encoding: Annotated[str, BeforeValidator(_encoding)] | None = _field(
+        None, "of the data's text files, such as cp1252 (default: UTF-8)"
+    )
+    line_by_line: bool = _field(False, "sft: each line of a .txt or .md file is a row (default: the file is one text)")
+    streaming: bool = _field(False, "read hub data sets as streams, without downloading them first")
     task: Task | None = _field(None, "read from the columns where they leave no doubt")
     text_column: str | None = _field(None, "the column of plain text, where its name does not tell")
     prompt_column: str | None = _field(None, "the column of prompts, where its name does not tell")

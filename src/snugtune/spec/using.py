@@ -2,6 +2,8 @@
 
 HOLDING = ("memory", "host_memory", "dtype", "quantize", "plain")
 _COLUMNS = ("text_column", "prompt_column", "answer_column", "prompt_template", "ignore_columns")
-_READING = (*_COLUMNS, "max_length", "max_prompt_length", "max_new_tokens")
-EVALUATING = (*_READING, "label_column", "train_on", "skip_bad_rows", "reward", *HOLDING)
+# These describe the files of one job, so other data does not inherit them from the run.
+OF_THE_FILES = {"encoding": None, "streaming": False}
+_READING = (*_COLUMNS, *OF_THE_FILES, "max_length", "max_prompt_length", "max_new_tokens")
+EVALUATING = (*_READING, "label_column", "train_on", "line_by_line", "skip_bad_rows", "reward", *HOLDING)
 PREDICTING = (*_READING, "temperature", "top_p", "top_k", "seed", *HOLDING)
