@@ -127,7 +127,9 @@ def test_bad_input_is_named_before_weights_load(flags, message, tiny_model, tmp_
     (tmp_path / "job.yaml").write_text(yaml.safe_dump({"epoch": 2}))
     model = tiny_model()
     capsys.readouterr()
-    assert cli.run(["train", "--model", model, "--data", "good.jsonl", "--out", "run", *flags.split()]) == 2
+    usual = {"--model": model, "--data": "good.jsonl", "--out": "run"}
+    others = [word for flag in usual if flag not in flags.split() for word in (flag, usual[flag])]
+    assert cli.run(["train", *others, *flags.split()]) == 2
     said = capsys.readouterr()
     assert message in said.err and not said.out and said.err.count("\n") <= 3
     assert not (tmp_path / "run").exists()

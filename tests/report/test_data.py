@@ -19,6 +19,7 @@ def test_counts_cover_every_row_held_out_or_not():
         eval_fraction=0.25,
         max_length=39,
         skip_bad_rows=True,
+        run_format=1,  # which cuts plain text
     )
     found, lengths = describe(data, tokenizer()), [min(n + 1, 39) for n in range(1, 41)]
     assert [found[key] for key in ("rows", "held_out", "rows_cut", "rows_dropped")] == [40, 10, 2, 1]

@@ -24,8 +24,10 @@ def reading_for(job: Job, **how: Any) -> Reading:
     """Files of plain text are documents wherever the task may be sft, which is the only one that they can give."""
     old = job.run_format == 1
     documents = job.task in (None, "sft") and not (job.line_by_line or old or how.get("every_row"))
-    settings = {"documents": documents, "encoding": job.encoding, "streaming": job.streaming, "format_1": old}
-    return Reading(**{"known": known_names(job)} | settings | how)
+    reading = Reading(
+        known_names(job), documents=documents, encoding=job.encoding, streaming=job.streaming, format_1=old
+    )
+    return replace(reading, **how)
 
 
 def sources_of(job: Job, reading: Reading) -> list[Source]:

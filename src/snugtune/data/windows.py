@@ -82,7 +82,7 @@ class Windows:
 
     def window(self, row: Row, index: int, windows: int) -> Row:
         """One of the windows that a row was left to stand for."""
-        ids = np.concatenate([self._recent(row.answers[0]), self._closing])
+        ids = np.concatenate([self._recent(str(row.answers[0])), self._closing])
         return row._replace(answers=(self._share(ids, self._first, index, windows),))
 
     def _ids(self, text: str) -> Ids:
