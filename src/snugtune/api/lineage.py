@@ -6,19 +6,21 @@ from typing import Any
 import torch
 
 from snugtune.model import fingerprint
-from snugtune.model.runs import ORIGIN, model_moved_along
+from snugtune.model.runs import ORIGIN, job_as_moved, own_files
 from snugtune.model.source import (
     ADAPTER_CONFIG,
     Identity,
     Source,
     differences,
+    open_folder,
     open_source,
     read_record,
     run_of,
     saved_model,
 )
 from snugtune.rollout.judge import RewardRun
-from snugtune.rollout.rewards import names_a_run
+from snugtune.rollout.rewards import names_a_run, rewards_of
+from snugtune.spec.entries import entries_of
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 
@@ -27,7 +29,9 @@ _TOKENIZER = "tokenizer files"
 
 def lineage(job: Job, source: Source) -> dict[str, Any]:
     """For the run's record. It names no path, so an export can carry it."""
-    models = {"base": source.base_identity(), "start": _start_identity(source), "reward": _reward_identity(job)}
+    rewards = [_reward_identity(reward) for reward in rewards_of(job)]
+    models: dict[str, Any] = {"base": source.base_identity(), "start": _start_identity(source)}
+    models |= {"rewards": rewards} if len(rewards) > 1 else {"reward": next(iter(rewards), {})}
     return {"origin": source.may_change, "models": models}
 
 
@@ -35,10 +39,8 @@ def _start_identity(source: Source) -> Identity:
     return source.identity() | {_TOKENIZER: fingerprint.of_tokenizer(source.tokenizer_folder())}
 
 
-def _reward_identity(job: Job) -> Identity:
-    if not names_a_run(job.reward):
-        return {}
-    return RewardRun.open(job.reward, torch.float32).blueprint.source.identity()
+def _reward_identity(reward: Any) -> Identity:
+    return RewardRun.open(reward, torch.float32).blueprint.source.identity() if names_a_run(reward) else {}
 
 
 def started_from(saved: Path, record: dict[str, Any], same_tokenizer: bool = False) -> Source:
@@ -50,7 +52,7 @@ def started_from(saved: Path, record: dict[str, Any], same_tokenizer: bool = Fal
     elif record.get("origin") and not before:  # An older record gives the path, and no fingerprint.
         name = record["origin"]
     if before and (saved / ADAPTER_CONFIG).is_file():  # The run's own adapter knows where the base lies now.
-        trained = open_source(str(saved))
+        trained = open_folder(saved)
         base = trained.base
         if ADAPTER_CONFIG not in before:
             name, revision = base, trained.repo.commit if trained.repo else None
@@ -68,32 +70,35 @@ def started_from(saved: Path, record: dict[str, Any], same_tokenizer: bool = Fal
 
 def check_reward(job: Job, record: dict[str, Any]) -> None:
     """Refuse a reward run that has changed under the name that `record` knows it by."""
-    before = record.get("models", {}).get("reward")
-    same_name = before and job.record()["reward"] == record["job"]["reward"]
-    if same_name and (changed := differences(before, _reward_identity(job))):
-        raise InputError(
-            f"The run's reward was {job.reward}, which has changed since ({changed}). Put back the run that was there."
-        )
+    models = record.get("models", {})
+    then, now = (entries_of(each.get("reward"), "reward") for each in (record["job"], job.record()))
+    known = dict(zip((each.source for each in then), models.get("rewards", [models.get("reward")]), strict=False))
+    for reward, recorded in zip(rewards_of(job), now, strict=True):
+        before = known.get(recorded.source)
+        if before and (changed := differences(before, _reward_identity(reward))):
+            raise InputError(
+                f"The run's reward was {reward}, which has changed since ({changed}). Put back the run that was there."
+            )
 
 
 def resumed_source(job: Job) -> Source | None:
     """If `job` takes up the run in its `out`, the model that this run started from."""
-    if job.overwrite or not job.out or not any(Path(job.out).glob("checkpoints/step-*")):
+    if job.overwrite or not job.out or not own_files(Path(job.out)):
         return None
     try:
         saved = saved_model(Path(job.out))
     except InputError:
         return None  # There is nothing to go on from, which the run's folder will explain.
     record = read_record(saved)
-    before = record.get("job", {})
+    before = job_as_moved(record, job)
+    record = record | {"job": before}
     # A folder that is gone was recorded by its absolute path.
-    same = before.get("model") in (job.model, str(Path(job.model).absolute()))
-    if model_moved_along(record, job):
-        same, record = True, record | {"job": before | {"model": job.record()["model"]}}
-    if not same or job.revision not in (None, before.get("revision")):
+    if before.get("model") not in (job.model, str(Path(job.model).absolute())):
         return None
     try:
         check_reward(job, record)
+        if job.revision not in (None, before.get("revision")):
+            return None
         return started_from(saved, record, same_tokenizer=True)
     except InputError as error:
         raise InputError(f"{job.out} cannot be resumed. {error}\nOr give another --out to start afresh.") from None

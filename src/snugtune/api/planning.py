@@ -9,7 +9,7 @@ import torch
 
 from snugtune.api.card import this_card, tuned
 from snugtune.api.launch import processes_for
-from snugtune.api.setup import Inputs, open_inputs
+from snugtune.api.setup import Inputs, open_to_inspect
 from snugtune.engine import hardware
 from snugtune.model import families
 from snugtune.model.blueprint import Blueprint
@@ -20,6 +20,7 @@ from snugtune.planner.planning import Planning
 from snugtune.planner.search import Budget
 from snugtune.planner.workload import Workload
 from snugtune.report.plan import PlanReport
+from snugtune.rollout.rewards import weights_of
 from snugtune.spec.cards import Card, card_named
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
@@ -30,6 +31,7 @@ CARDS_A_MACHINE = 8  # assumed when planning for more
 
 
 def plan(job: Job) -> PlanReport:
+    weights_of(job)
     card = card_named(job.gpu) if job.gpu else None
     count = job.gpus or (1 if card else processes_for(job))
     group = Group(0, count, min(count, CARDS_A_MACHINE))
@@ -43,7 +45,7 @@ def plan(job: Job) -> PlanReport:
                 raise
             notes.append("The model has no tokenizer here, so the stated lengths stand in for the data.")
         else:
-            return plan_inputs(open_inputs(job, source, tokenizer), card, group=group)
+            return plan_inputs(open_to_inspect(job, source, tokenizer), card, group=group)
     job = job.filled(job.task or ("classify" if job.labels or families.is_encoder(source.config) else "sft"))
     if job.task == "classify" and not job.labels:
         if job.data is None:

@@ -11,8 +11,8 @@ from snugtune.data.encode import RowEncoder
 from snugtune.data.example import Example
 from snugtune.data.format import PromptFormat
 from snugtune.data.limits import limits_of
+from snugtune.data.reader import query_reader
 from snugtune.data.records import BadRow, EmptyCell, Record, Source
-from snugtune.data.rows import query_reader
 from snugtune.data.scan import bad_row, head_of, reading_for
 from snugtune.data.sources import open_sources
 from snugtune.data.store import Checker

@@ -7,8 +7,8 @@ from itertools import chain, islice
 from typing import Any, NamedTuple, cast
 
 from snugtune.data.columns import Columns, Layout, known_names
+from snugtune.data.reader import reader_for
 from snugtune.data.records import BadRow, Reading, Record, Records, Source, TooLarge, counted
-from snugtune.data.rows import reader_for
 from snugtune.data.sources import files_of, open_sources
 from snugtune.data.store import Checker, Store
 from snugtune.spec.entries import Entry, entries, is_source
