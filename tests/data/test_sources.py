@@ -86,6 +86,18 @@ def test_a_named_column_need_only_be_in_one_source():
     assert texts(data) == ["a.jsonl", "b"]
 
 
+def test_shards_and_evaluation_rows_are_read_as_one_file_would_be():
+    rows = [{"premise": f"It is {n}.", "hypothesis": "So it is.", "label": n} for n in range(2)]
+    shards = [write("a.csv", rows[0]), write("b.csv", rows[1])]
+    assert contents(opened(shards, "encoder", eval_data=rows)) == contents(opened(rows, "encoder"))
+    titled = write("c.csv", {"title": "T", "body": "B", "answer": "a"})
+    chats = write("d.jsonl", {"messages": [user("T: B"), assistant("a")]})
+    first, second, document = texts(opened([titled, chats, write("e.txt")], prompt_template="{title}: {body}"))
+    assert (first, document) == (second, "e.txt")
+    with pytest.raises(InputError, match='prompt_template names the column "titel"'):
+        opened([write("f.txt"), "e.txt"], prompt_template="{titel}: {body}")
+
+
 def test_a_file_that_is_reached_twice_counts_once_at_its_own_weight():
     Path("link.jsonl").symlink_to(write("a.jsonl"))
     write("b.jsonl")

@@ -86,6 +86,8 @@ def open_data(
     if job.task is None and task == "dpo":
         notes.append("The rows are pairs, so the task is dpo. For a reward model, pass --task reward.")
     job = job.filled(task)
+    if layout.second and not job.pair_columns:  # The run records them, so that other data is read as pairs too.
+        job = job.but(pair_columns=(scan.columns[layout.body or ""], scan.columns[layout.second]))
     limits = limits_of(job, context, stream)
     coder = RowEncoder(tokenizer, task, _format(job, layout, tokenizer, encoder, format), limits, encoder)
 

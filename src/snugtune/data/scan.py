@@ -107,20 +107,28 @@ class Scan:
 
     def _opened(self, sources: Sequence[Source], lenient: bool) -> Iterator[_Opened]:
         job, several = self._job, len(sources) > 1
+        parts = [part for part in ("text", "prompt", "answer", "label") if getattr(job, f"{part}_column")]
+        unmet, refusal = {*parts, *["prompt"] * bool(job.prompt_template)}, None
         for source in sources:
             records = source.read()
             if not (head := head_of(source, records, job, self._reading)):
                 continue
             if not isinstance(fault := head[0][2], BadRow) or any(isinstance(cells, dict) for *_, cells in head):
-                columns = Columns(source.name, head, job, lenient or several)
+                try:
+                    columns = Columns(source.name, head, job, lenient)
+                except InputError as error:
+                    if not several:
+                        raise
+                    columns, refusal = Columns(source.name, head, job, lenient=True), refusal or error
+                unmet -= columns.given.keys()
                 self.columns |= columns.names
                 yield _Opened(source, chain(head, records), columns)
             elif several and source.found and job.skip_bad_rows and len(head) < _COLUMNS_FROM:
                 yield _Opened(source, iter(head))
             else:
                 raise bad_row(head[0], fault)
-        if several and not lenient and self.columns:  # A column that the job names must be in one of them.
-            Columns(self.name, [(self.name, 1, dict.fromkeys(self.columns.values()))], job)
+        if refusal and unmet:  # A column that the job names need only be in one of the sources.
+            raise refusal
 
     def _with_reader(self, opened: _Opened) -> _Opened:
         if opened.columns is None:

@@ -88,9 +88,8 @@ def _chosen(path: Path, book: Any, reading: Reading) -> list[str]:
 
 def _records(path: Path, title: str, name: str, reading: Reading) -> Records:
     with _workbook(path) as book:
-        for _, number, cells in table_records(
-            name, _lines(path, book[title], reading, reading.every_row), reading, True
-        ):
+        lines = _lines(path, book[title], reading, reading.every_row)
+        for _, number, cells in table_records(name, lines, reading, pad=True):
             if isinstance(cells, dict) and (faults := [key for key in cells if isinstance(cells[key], _Fault)]):
                 cells = WithFaults({key: str(cell) for key, cell in cells.items()})
                 cells.faults = {key: _explained(key, cells[key]) for key in faults}
