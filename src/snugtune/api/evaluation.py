@@ -25,7 +25,7 @@ from snugtune.planner.workload import Workload
 from snugtune.report.plan import PlanReport
 from snugtune.report.progress import Display
 from snugtune.rollout.rewards import rewards_of
-from snugtune.spec.entries import PYTHON_OBJECT
+from snugtune.spec.entries import PYTHON_OBJECT, entries, entries_of
 from snugtune.spec.errors import InputError, Overflowed
 from snugtune.spec.job import Job
 from snugtune.spec.schedule import Position, Schedule
@@ -97,7 +97,7 @@ def _position(trained: Trained) -> Position:
     rows = summary.get("rows")
     if rows and trained.job.eval_data is None:
         rows -= summary.get("rows_held_out") or 0
-    schedule = Schedule(trained.job, rows)
+    schedule = Schedule(trained.job, summary.get("rows_per_epoch", rows))
     done = progress.get("step", summary.get("final_step", schedule.updates))
     return Position(done, max(done, schedule.updates), schedule.per_epoch, progress.get("tokens", 0))
 
@@ -114,7 +114,8 @@ def _open(trained: Trained, rows: Any, job: Job) -> tuple[Data, Split]:
         if data.held_out is None:
             raise InputError("This run had too few rows to hold any out. Name the rows to evaluate on with --data.")
         return data, data.held_out
-    data = trained.data(job.but(data=rows, eval_data=None, eval_fraction=0, max_steps=_ENDLESS))
+    job = job.but(data=entries_of(rows, "data"), eval_data=None, eval_fraction=0, max_steps=_ENDLESS)
+    data = trained.data(job, evaluating=True)
     if data.train.rows is None:
         data.notes.append(f"The data is a stream, so only its first {data.whole.rows:,} rows are evaluated.")
     return data, data.whole
@@ -131,13 +132,14 @@ def _held_out(trained: Trained, job: Job) -> Data:
     fingerprint = next(filter(None, recorded), "")
     if run and (kept := trained.held_out(run / HELD_OUT, job, fingerprint)):
         return kept
-    for source in (job.data, job.eval_data):
+    sources = [entry.source for name in ("data", "eval_data") for entry in entries(job, name)]
+    for source in sources:
         _needs(source, "data", "--data FILE, or data=")
     if not fingerprint:
         raise InputError(f"{trained.folder} has no record left of which rows were held out. {advice}")
     data = trained.data(job)
     if data.fingerprint != fingerprint:
-        names = " or ".join(filter(None, (job.data, job.eval_data)))
+        names = " or ".join(sources)
         raise InputError(f"{names} has changed since training, so the held-out rows cannot be found again. {advice}")
     return data
 
