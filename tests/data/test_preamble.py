@@ -1,10 +1,13 @@
 """The template that a model is saved with renders, in transformers alone, what training rendered."""
 
 import copy
+import json
 from pathlib import Path
 
 import pytest
 from data.samples import QWEN, TEMPLATES, THINKER, assistant, system, tokenizer, user
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from snugtune.data.chats import read_chat
 from snugtune.data.dataset import open_data
@@ -29,6 +32,8 @@ CHATS = [
 SOURCES = TEMPLATES | {
     "thinker": THINKER,
     "spaced": "\n  {% if true %}" + THINKER + "{% endif %}",
+    "strings": QWEN.replace("{{ c.function.arguments | tojson }}", "{{ '' + c.function.arguments }}"),
+    "parts": TEMPLATES["chatml"].replace("{{ m.content }}", "{% for p in m.content %}{{ p.text }}{% endfor %}"),
     "named": {"default": THINKER, "tool_use": QWEN},
 }
 
@@ -83,7 +88,8 @@ def test_so_does_every_template_that_trl_ships():
     [
         ("chatml", {"messages": CHATS[1][0]}, False),
         ("gemma", {"messages": CHATS[1][0]}, True),
-        ("qwen", {"messages": CALLING, "tools": TOOLS}, False),
+        ("qwen", {"messages": CHATS[0][0], "tools": TOOLS}, False),
+        ("qwen", {"messages": CALLING, "tools": TOOLS}, True),
         ("chatml", {"messages": CHATS[0][0], "tools": TOOLS}, True),
         ("chatml", {"messages": [user("q"), assistant("a", reasoning_content="why")]}, True),
     ],
@@ -99,3 +105,35 @@ def test_the_token_that_ends_a_tool_call_ends_an_answer():
         QWEN.replace("{% endfor %}<|im_end|>", "{% endfor %}{{ '<|eot|>' if m.tool_calls else '<|im_end|>' }}")
     )
     assert made.convert_ids_to_tokens(end_tokens(made, PromptFormat("chat"))) == ["<|im_end|>", "</s>", "<|eot|>"]
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text('ab u"\\/{}[],:\n\t\x01é😀'),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text('k"\\é', max_size=2), inner, max_size=3),
+    max_leaves=8,
+)
+
+
+def calling(arguments):
+    return [user("q"), assistant(None, tool_calls=[CALL | {"function": {"name": "add", "arguments": arguments}}])]
+
+
+@pytest.mark.parametrize("style", ["qwen", "chatml", "strings"])
+@given(st.dictionaries(st.text(max_size=3), VALUES, max_size=3), st.booleans(), st.sampled_from([None, 2]))
+@example({"path": "C:\\new\\u0041", "n": [1e-7, -0.0, 10**30, {}, []], "": '"', "items": "😀"}, True, None)
+def test_arguments_are_rendered_as_trained_from_a_dict_or_any_json_string(style, arguments, escaped, indent):
+    made = with_template(SOURCES[style])
+    template = template_of(made, PromptFormat("chat"))
+    trained = template.render(*template.adapted(read_chat(calling(arguments)), None))
+    assert json.dumps(arguments, ensure_ascii=False) in trained
+    written = json.dumps(arguments, ensure_ascii=escaped, indent=indent, separators=(",", ":"))
+    for form in (arguments, written):
+        assert standalone(made, template).apply_chat_template(calling(form), tokenize=False) == trained
+
+
+@pytest.mark.parametrize("broken", ['{"a": ', "[1]", "{'a': 1}", '{"a": 1}}', '{"a"}', "{[1]: 2}", "words"])
+def test_a_string_that_is_no_json_object_reaches_the_template_as_it_is(broken):
+    made = with_template(SOURCES["strings"])
+    template = template_of(made, PromptFormat("chat"))
+    template.adapts = True
+    assert f"CALL add {broken}<" in standalone(made, template).apply_chat_template(calling(broken), tokenize=False)

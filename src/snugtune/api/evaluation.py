@@ -67,6 +67,8 @@ def _measure(
 ) -> dict[str, Any]:
     # DPO's loss has a reference, so it retraces the run: the starting weights first, then the trained ones over them.
     retraced = replace(report.planning.blueprint, job=job, source=start, trainable=True) if start else None
+    if retraced:
+        retraced = replace(retraced, fresh_rows=tuple(trained.source.record.get("fresh_rows", ())))
     runner = loaded(Ladder(report.planning, device), report.estimate.plan, display.say, retraced)
     rehearse_for_use(runner, report.planning.workload)
     network = runner.network

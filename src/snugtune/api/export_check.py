@@ -3,6 +3,7 @@
 The run's side is snugtune's. The export's side is transformers', which is given the written folder and the messages.
 """
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,12 +20,13 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, logsigmoid
 
 from snugtune.api.trained import Trained
-from snugtune.data.chats import Chat, is_trained
+from snugtune.data.chats import Chat, Message, is_trained
 from snugtune.data.columns import Columns, known_names
 from snugtune.data.cuts import joined, span, untrained
 from snugtune.data.encode import flat, whole_chats
 from snugtune.data.example import Span
 from snugtune.data.labels import Classes
+from snugtune.data.options import Options
 from snugtune.data.records import BadRow, Reading
 from snugtune.data.rows import Row, reader_for
 from snugtune.data.sources import open_records
@@ -50,7 +52,8 @@ _SPARE = (
     ("What is 12 times 7, less 4?", "12 times 7 is 84, and 84 less 4 is 80. The answer is 80."),
     ("Write a line about the sea.", "The tide came in at dusk and smoothed every footprint from the sand."),
 )
-_CALL = {"id": "call00001", "type": "function", "function": {"name": "weather", "arguments": {"town": "Oslo"}}}
+_ARGUMENTS = {"town": "Tromsø", "days": [1, 2]}
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "weather", "arguments": _ARGUMENTS}}
 _TOOL = {"name": "weather", "description": "Today's weather.", "parameters": {"type": "object", "properties": {}}}
 _TOOL_CHAT: Chat = [
     {"role": "system", "content": "Be brief."},
@@ -74,13 +77,26 @@ class _Sample:
     messages: Chat | None = None
     tools: Tools = None
     label: int | None = None
+    options: Options = None
 
     def theirs(self, tokenizer: Any) -> list[int]:
         if self.messages is None:
             return tokenizer(self.text, verbose=False)["input_ids"]
         options = {"tools": self.tools, "add_generation_prompt": bool(self.text), "tokenize": False}
-        text = tokenizer.apply_chat_template(self.messages, **options) + self.text
+        text = tokenizer.apply_chat_template(self.messages, **options, **self.options or {}) + self.text
         return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def from_openai(self) -> "_Sample":
+        """With the arguments of its tool calls as OpenAI's clients send them: a compact string of JSON."""
+        return replace(self, messages=[_as_openai(message) for message in self.messages or ()])
+
+
+def _as_openai(message: Message) -> Message:
+    def written(function: dict[str, Any]) -> dict[str, Any]:
+        return function | {"arguments": json.dumps(function["arguments"], separators=(",", ":"))}
+
+    calls = [call | {"function": written(call["function"])} for call in message.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message
 
 
 class ExportCheck:
@@ -97,6 +113,7 @@ class ExportCheck:
             tools = [{"type": "function", "function": _TOOL}]
             with suppress(BadRow):
                 self._probes += [self._turn(template, _TOOL_CHAT[:3], tools), self._whole(template, _TOOL_CHAT, tools)]
+                self._probes.append(self._probes[-1].from_openai())
 
     def check(self, folder: Path, dtype: str) -> dict[str, float]:
         try:
@@ -198,9 +215,9 @@ class ExportCheck:
         if not template or not (row.prompt or row.chats()):
             samples = [self._text(flat(row.prompt), flat(answer)) for answer in row.answers]
         elif self._task == "classify":
-            samples = [self._whole(template, chat, row.tools) for chat in whole_chats(row)]
+            samples = [self._whole(template, chat, row.tools, row.options) for chat in whole_chats(row)]
         else:
-            samples = [self._turn(template, chat, row.tools) for chat in whole_chats(row)]
+            samples = [self._turn(template, chat, row.tools, row.options) for chat in whole_chats(row)]
         if self._task == "classify":
             label = row.number % 2 if row.label is None else Classes(trained.labels, trained.label_values).index(row)
             return [replace(sample, label=label) for sample in samples]
@@ -211,16 +228,19 @@ class ExportCheck:
         (middle,) = tokens.spans([(text, [(len(prompt), len(text))])])
         return _Sample(untrained(joined(span(tokens.opening), middle, span(tokens.closing)), 1), text)
 
-    def _whole(self, template: Template, chat: Chat, tools: Tools) -> _Sample:
-        (ours,) = self._tokens.spans([(template.render(*template.adapted(chat, tools)), [])])
-        return _Sample(ours, "", chat, tools)
+    def _whole(self, template: Template, chat: Chat, tools: Tools, options: Options = None) -> _Sample:
+        (ours,) = self._tokens.spans([(template.render(*template.adapted(chat, tools), options=options), [])])
+        return _Sample(ours, "", chat, tools, options=options)
 
-    def _turn(self, template: Template, chat: Chat, tools: Tools) -> _Sample:
+    def _turn(self, template: Template, chat: Chat, tools: Tools, options: Options = None) -> _Sample:
         """The chat up to its last trained turn."""
         last = max(index for index, message in enumerate(chat) if is_trained(message))
-        text, ranges = template.answers(*template.adapted(chat[: last + 1], tools))[-1]
+        text, ranges = template.answers(*template.adapted(chat[: last + 1], tools), options)[-1]
         (ours,) = self._tokens.spans([(text, ranges)])
-        return _Sample(ours, text[ranges[-1][0] :], chat[:last], tools)
+        start, options = ranges[-1][0], template.options_for(chat[last], options)
+        if text[:start] != template.render(*template.adapted(chat[:last], tools), True, options):
+            raise BadRow("its reasoning takes the place of a block that the generation prompt closes")
+        return _Sample(ours, text[start:], chat[:last], tools, options=options)
 
 
 def _compare_settings(run: dict[str, Any], export: dict[str, Any]) -> None:

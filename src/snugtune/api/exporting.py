@@ -68,5 +68,7 @@ def _public(record: dict[str, Any]) -> dict[str, Any]:
     """What lets snugtune use the export as it does the run, without a path of this machine."""
     job = record["job"] | dict.fromkeys(("data", "eval_data", "reward", "out"))
     job |= {"model": public_name(job["model"]), "quantize": "none"}
+    if job.get("chat_template"):
+        job["chat_template"] = public_name(job["chat_template"])
     kept = {name: value for name, value in record.items() if name in _PUBLIC}
     return kept | {"job": job, "quantize": "none", "exported": True}

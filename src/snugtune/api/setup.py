@@ -3,8 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from snugtune.api.chat_template import borrowed_template, install
 from snugtune.api.lineage import resumed_source
 from snugtune.data.dataset import Data, open_data
+from snugtune.data.options import ChatTemplate
 from snugtune.model import families, fingerprint
 from snugtune.model.source import Source, open_source
 from snugtune.spec.errors import InputError
@@ -16,6 +18,7 @@ class Inputs:
     source: Source
     tokenizer: Any
     data: Data
+    borrowed: ChatTemplate | None = None  # the text of the job's chat_template
 
 
 def open_inputs(job: Job, source: Source | None = None, tokenizer: Any = None) -> Inputs:
@@ -24,10 +27,11 @@ def open_inputs(job: Job, source: Source | None = None, tokenizer: Any = None) -
     source = source or open_source(job.model, job.revision)
     job = job.but(revision=source.revision)
     tokenizer = tokenizer or source.tokenizer()
-    tokenizer.add_tokens(list(job.add_tokens))
+    borrowed = borrowed_template(job)
+    job = install(job, borrowed, tokenizer)
     config = source.config
     data = open_data(job, tokenizer, context=families.context_of(config), encoder=families.is_encoder(config))
-    return Inputs(source, tokenizer, data)
+    return Inputs(source, tokenizer, data, borrowed)
 
 
 def open_to_train(job: Job) -> Inputs:

@@ -59,7 +59,7 @@ class Trained:
 
     @property
     def format(self) -> PromptFormat:
-        return PromptFormat(**self.source.record["format"])
+        return PromptFormat.recorded(self.source.record)
 
     @property
     def context(self) -> int:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from snugtune.api.card import card_record, identity_of
+from snugtune.api.chat_template import RECORDED_AS, check_same_template
 from snugtune.api.launch import launch, launched, processes_for
 from snugtune.api.lineage import lineage
 from snugtune.api.loading import Ladder, device_for, goes_on_in_float32, loaded, within_budget
@@ -29,6 +30,8 @@ from snugtune.engine.loop import SAVE_SECONDS, Loop
 from snugtune.engine.processes import joined
 from snugtune.engine.rehearsal import Rehearsal
 from snugtune.engine.runner import Restart, Runner
+from snugtune.model.blueprint import Blueprint
+from snugtune.model.loading import untrained_tokens
 from snugtune.model.network import Network
 from snugtune.model.published import Published
 from snugtune.model.runs import ORIGIN, ORIGIN_BASE
@@ -66,6 +69,7 @@ def train_here(job: Job, group: Group, plan: Plan | None = None) -> Run:
     inputs, display = open_to_train(job), Display(quiet=not group.leads)
     job = inputs.data.job
     check_job(job)
+    check_same_template(job, inputs.borrowed)
     folder = (RunFolder if group.leads else FollowedFolder)(job.out or ".")
     group.together(lambda: folder.check_place(job, inputs.source))
     with _disk_errors_told(job), ExitStack() as held:
@@ -180,7 +184,7 @@ class _Training:
 
     def run(self) -> None:
         try:
-            runner = loaded(self.ladder, self.report.estimate.plan, self.say)
+            runner = loaded(self.ladder, self.report.estimate.plan, self.say, self._blueprint())
             runner.retries += self.retries
             self.retries = 0
             self._run(runner, self.state)
@@ -192,6 +196,18 @@ class _Training:
             raise
         finally:
             vars(self).pop("reporter", None)  # it holds the model, and this object outlives the run
+
+    def _blueprint(self) -> Blueprint:
+        """The planned model, with a fresh row for each token that ends a turn and that its base could never write."""
+        blueprint, data = self.ladder.planning.blueprint, self.inputs.data
+        if blueprint.classifier or data.format.kind != "chat" or data.format.run_format == 1 or not data.template:
+            return blueprint
+        added = self.inputs.tokenizer.get_added_vocab()
+        ends = {added[end]: end for end in (data.template.end, data.template.call_end) if end in added}
+        if fresh := untrained_tokens(blueprint, list(ends)):
+            names = " and ".join(ends[token] for token in fresh)
+            self.say(f"The model was never trained to write {names}, so that gets a new row in the output matrix.")
+        return replace(blueprint, fresh_rows=fresh)
 
     def _check_on_the_card(self, rehearsal: Rehearsal) -> None:
         runner, workload = rehearsal.runner, self.report.planning.search.estimator.workload
@@ -270,6 +286,8 @@ class _Training:
             "data_fingerprint": data.fingerprint,
             "columns": list(data.columns),
             "overflowed": self.inputs.source.overflowed,
+            "fresh_rows": list(network.blueprint.fresh_rows),
+            RECORDED_AS: self.inputs.borrowed,
             **lineage(data.job, self.inputs.source),
         }
 

@@ -90,10 +90,7 @@ def open_data(
     label = None if task != "classify" else classes.index if classes else census.add
     checker = Checker(reader, coder, label, job.skip_bad_rows)
     store = Store(source.name, checker, islice(records, STREAM_HEAD) if source.stream else records)
-    if store.has_chats and not encoder and coder.format.kind == "text":
-        coder.format = dialogue_format(tokenizer)
-    elif not store.has_chats and not layout.prompt:
-        coder.format = PromptFormat("text")
+    notes.extend(coder.settle(store.has_chats, bool(layout.prompt), for_training=format is None))
     if task == "classify" and not classes:
         classes = census.classes(source.name)
         checker.label = classes.index
@@ -253,10 +250,12 @@ def _scan_eval(job: Job, training: Checker, reading: Reading) -> tuple[Store, Ch
 def _format(job: Job, layout: Layout, tokenizer: Any, encoder: bool, earlier: PromptFormat | None) -> PromptFormat:
     """How prompts are to be written, should the rows have any."""
     continues = job.task in SAMPLING_TASKS and job.text_column and not job.prompt_column
-    if encoder or continues or (layout.prompt or "").endswith("_ids"):
-        return PromptFormat("text")
+    if job.train_on == "everything" and job.task != "sft":
+        raise InputError(f"train_on: everything is for sft, and the task is {job.task}.\nLeave out --train-on.")
     # A model tuned on plain text goes on continuing texts, unless it is now taught to answer.
-    return earlier if earlier and (earlier.kind != "text" or job.task != "sft") else dialogue_format(tokenizer)
+    form = earlier if earlier and (earlier.kind != "text" or job.task != "sft") else dialogue_format(tokenizer)
+    as_text = encoder or continues or (layout.prompt or "").endswith("_ids")
+    return PromptFormat("text" if as_text else form.kind, job.train_on, job.run_format)
 
 
 def _limits(job: Job, context: int, stream: bool = False) -> Limits:

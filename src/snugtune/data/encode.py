@@ -1,6 +1,8 @@
 """A checked row as an Example: the tokens that each task trains on."""
 
 from bisect import bisect_left
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,12 +12,16 @@ from snugtune.data import cuts
 from snugtune.data.chats import Chat, as_chat, as_json, is_trained, last_question
 from snugtune.data.cuts import Limits, joined, span, untrained
 from snugtune.data.example import Example, Span
-from snugtune.data.format import PromptFormat, template_of
+from snugtune.data.format import PromptFormat, dialogue_format, template_of
 from snugtune.data.records import MAX_ROW_BYTES, BadRow, TooLarge
 from snugtune.data.rows import Part, Row
-from snugtune.data.template import Template, Tools, thoughts
+from snugtune.data.template import Template, Tools, alike
+from snugtune.data.templated import STARTS_WITH_TAG, Templated, any_header
+from snugtune.data.thoughts import split_reasoning
 from snugtune.data.tokens import Marked, tokens_of
-from snugtune.spec.job import Task
+from snugtune.data.traits import Tally, check_options, traits_of
+from snugtune.spec.errors import InputError
+from snugtune.spec.job import SAMPLING_TASKS, Task
 
 Encoded = tuple[Span, tuple[Span, ...], bool]  # trunk, branches, whether anything was cut
 Piece = tuple[Span, tuple[Span, ...]]  # a prompt and its answers
@@ -25,7 +31,9 @@ class RowEncoder:
     def __init__(self, tokenizer: Any, task: Task, format: PromptFormat, limits: Limits, encoder: bool) -> None:
         self.tokenizer, self.task, self.format, self.limits, self.is_encoder = tokenizer, task, format, limits, encoder
         self.tokens = tokens_of(tokenizer)
-        self._sound: set[tuple[str, ...]] = set()  # orders of roles that the template has accepted
+        self.tally = Tally()
+        # The shapes of chat that the template has accepted, with the bytes that it added beyond the usual, and its texts.
+        self._sound: dict[tuple[str, ...], tuple[int, int]] = {}
         end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self._closing = self.tokens.closing if encoder or task == "classify" else end
         # Stands in where a sequence would be empty, or two answers would have no token before them.
@@ -36,6 +44,27 @@ class RowEncoder:
     def template(self) -> Template:
         return template_of(self.tokenizer, self.format)
 
+    @cached_property
+    def _templated(self) -> Templated | None:
+        if self.tokenizer.chat_template:
+            with suppress(InputError, BadRow):  # Plain text needs no template that works.
+                return Templated(self.template, self.tokenizer)
+        return None
+
+    def _tagged_text(self, row: Row) -> str | None:
+        """The row as one text, if it is strings and opens with a tag, as templated text does."""
+        first = row.answers[0] if row.prompt is None else row.prompt
+        if not isinstance(first, str) or not STARTS_WITH_TAG.match(first):
+            return None
+        if self.is_encoder or self.format.run_format == 1 or (self.task == "classify" and row.prompt):
+            return None
+        return first + flat(row.answers[0]) if row.prompt and row.answers else first
+
+    def templated(self, row: Row) -> Templated | None:
+        """What reads the row, if its text already holds the model's chat template."""
+        text = self._tagged_text(row)
+        return self._templated if text and self._templated and self._templated.holds(text) else None
+
     def _is_chat(self, row: Row) -> bool:
         if self.is_encoder:
             return False
@@ -45,7 +74,25 @@ class RowEncoder:
 
     def is_plain_text(self, row: Row) -> bool:
         """Whether the row is one text, all of which is trained as it stands."""
-        return self.task == "sft" and row.prompt is None and isinstance(row.answers[0], str)
+        return self.task == "sft" and row.prompt is None and isinstance(row.answers[0], str) and not self.templated(row)
+
+    def settle(self, has_chats: bool, has_prompts: bool, for_training: bool) -> list[str]:
+        """Fixes the format once the rows have been checked. Returns notes on how they are written."""
+        tally, kind = self.tally, self.format.kind
+        # Prompts that are continued as they stand must not gain a template because others have one.
+        templated = tally.templated and (self.task not in SAMPLING_TASKS or tally.templated == tally.rows)
+        if (has_chats or templated) and not self.is_encoder and kind == "text":
+            kind = dialogue_format(self.tokenizer).kind
+        elif not has_chats and not templated and not has_prompts:
+            kind = "text"
+        self.format = replace(self.format, kind=kind)
+        if kind == "text" or self.format.run_format == 1:
+            return []
+        notes = tally.notes(self.template, for_training)
+        if for_training and tally.wants_thinking(self.template):
+            self.template = self.template.thinking()
+            vars(self).pop("_templated", None)
+        return notes
 
     def rewrites(self, row: Row) -> bool:
         return self._is_chat(row) and self.template.rewrites
@@ -67,19 +114,25 @@ class RowEncoder:
             raise TooLarge
         messages = [message for chat in row.chats() for message in chat]
         extra, sequences = len(self._opening) + len(self._closing) + 3 + 16 * len(messages), len(sizes) or 1
-        if self._is_chat(row):
+        self.tally.rows += 1
+        if self._tagged_text(row) and self._check_tagged(row):
+            extra += sum(self.template.overhead)
+        elif self._is_chat(row):
             fixed, each = self.template.overhead
             extra = fixed + each * (len(messages) or 3)
             shape = tuple(["tool" if "tool_calls" in message else message["role"] for message in messages])
             # Reasoning counts too, so that the template knows from the start whether it has to adapt any row.
-            shape += tuple(thoughts(messages or [{"content": answer} for answer in row.answers]))
+            traits = self._traits(row, messages)
+            shape += traits
             # A template can make anything of tools. Other chats it refuses for the order of their roles alone.
-            if row.tools or "tool" in shape:
-                extra += max(_bytes(text) for text, _ in self._texts(row)) - prompt - max(sizes, default=0)
-            elif shape not in self._sound:
-                self._texts(row)
-                if len(self._sound) < 10_000:
-                    self._sound.add(shape)
+            unique = row.tools or "tool" in shape
+            if unique or (found := self._sound.get(shape)) is None:
+                texts = self._texts(row)
+                added = max(_bytes(text) for text, _ in texts) - prompt - max(sizes, default=0)
+                found = added if unique else max(added, 0) * bool(traits), len(texts)
+                if not unique and len(self._sound) < 10_000:
+                    self._sound[shape] = found
+            extra, sequences = extra + found[0], found[1]
             if self.repeats(row):
                 sequences = sum(map(is_trained, messages))
         longest = prompt + max(sizes, default=0) + extra
@@ -88,8 +141,46 @@ class RowEncoder:
             total = min(total, longest + min(sizes) + max(extra, 1))
         return longest, min(total, 2**31 - 1)
 
+    def _check_tagged(self, row: Row) -> bool:
+        """Whether the row is in the model's template. It is refused if it is in another."""
+        text = self._tagged_text(row) or ""
+        if not self.templated(row):
+            as_it_stands = self.task == "classify" or (self.format.train_on == "everything" and row.prompt is None)
+            if not as_it_stands and (header := any_header(text)):
+                fix = "Give it as messages, or name its template with --chat-template"
+                raise BadRow(f"it is written in a chat template that is not this model's ({header})", fix)
+            return False
+        if row.options or any(tool["function"].get("name", "") not in text for tool in row.tools or ()):
+            what = "template options" if row.options else "tools"
+            raise BadRow(f"it is already templated, so its {what} cannot be added", "Give it as messages")
+        self._texts(row)
+        self.tally.templated += 1
+        return True
+
+    def _traits(self, row: Row, messages: Chat) -> tuple[str, ...]:
+        """What, besides its roles, decides how the template writes the row. Most rows have nothing of the kind."""
+        traits: tuple[str, ...] = ()
+        if messages:
+            unusual = any([len(message) > 2 or "think>" in message["content"] for message in messages])
+        else:
+            unusual = any([isinstance(answer, str) and "think>" in answer for answer in row.answers])
+        if unusual:
+            traits = traits_of(whole_chats(row), self.template, self.task)
+            if "unclosed" in traits and self.task == "sft" and self.format.run_format > 1:
+                raise BadRow("an answer opens <think> and never closes it", "Close it with </think>")
+            self.tally.traits.update(traits)
+        if row.options:
+            check_options(row.options, self.template)
+            traits += (as_json(row.options),)
+        return traits
+
     def encode(self, row: Row, label: int | None = None) -> Example:
-        trunk, branches, cut = self._chat(row) if self._is_chat(row) else self._text(row)
+        if self.templated(row) or self._is_chat(row):
+            trunk, branches, cut = self._chat(row)
+        else:
+            trunk, branches, cut = self._text(row)
+            if self._trains_everything and row.prompt is not None:
+                trunk = span(trunk.tokens.tolist(), True)
         if self.task in ("sft", "reward") and len(branches) == 1:
             trunk, branches = joined(trunk, *branches), ()
         trains = self.task == "sft" and row.answers and not branches
@@ -97,6 +188,10 @@ class RowEncoder:
         trunk = untrained(trunk, 1 if trains else None)
         messages = row.prompt if isinstance(row.prompt, list) and not row.answers else None
         return Example(trunk, branches, label, row.number, cut, query, messages, row.columns or {})
+
+    @property
+    def _trains_everything(self) -> bool:
+        return self.task == "sft" and self.format.train_on == "everything"
 
     def _text(self, row: Row) -> Encoded:
         """Text as it stands, and token ids as they stand."""
@@ -142,21 +237,73 @@ class RowEncoder:
         return [self.template.adapted(chat, row.tools) for chat in chats]
 
     def _texts(self, row: Row, dropped: int = 0) -> list[Marked]:
-        chats = self._chats(row, dropped)
+        if templated := self.templated(row):
+            return [templated.shortened(text, dropped) for text in self._as_written(row, templated)]
+        chats, options = self._chats(row, dropped), self.tokens.literal(row.options)
         if not row.answers or self.task == "classify":
-            return [(self.template.render(*chats[0], generate=not row.answers), [])]
+            return [(self.template.render(*chats[0], not row.answers, options), [])]
         if self.task == "sft":
-            return self.template.answers(*chats[0])
-        return [self.template.answers(*chat)[-1] for chat in chats]
+            return self.template.answers(*chats[0], options)
+        return [self.template.answers(*chat, options)[-1] for chat in chats]
+
+    def _as_written(self, row: Row, templated: Templated) -> list[Marked]:
+        prompt, *answers = map(flat, (row.prompt, *row.answers))
+        if not answers:
+            return [(templated.prompt(prompt), [])]
+        if self.task == "classify":
+            return [(templated.started(answers[0]), [])]
+        last = self.format.train_on == "last" or (self.task != "sft" and not prompt)
+        return [templated.marked(prompt, answer, last, keep_end=self._trains_everything) for answer in answers]
 
     def _pieces(self, row: Row, dropped: int = 0) -> list[Piece]:
         """One piece, except for a chat whose earlier turns the template rewrites."""
-        sequences = self.tokens.spans(self._texts(row, dropped))
+        texts = self._texts(row, dropped)
+        if self._trains_everything and row.answers:
+            return self._whole(row, dropped, texts)
+        sequences = self._spans(texts)
         if not row.answers or self.task == "classify":
             return [(sequences[0], ())]
         if len(row.answers) == 2:
             return [cuts.forked(sequences)]
         return [(prompt, (answer,)) for prompt, answer in map(cuts.last_answer, sequences)]
+
+    def _spans(self, texts: list[Marked]) -> list[Span]:
+        return self.tokens.spans(texts, keep_prompts=self.format.run_format > 1)
+
+    def _whole(self, row: Row, dropped: int, texts: list[Marked]) -> list[Piece]:
+        """The chat as one sequence that is all trained, after any turns whose reasoning that sequence lacks."""
+        *earlier, (text, ranges) = texts
+        flagged: list[tuple[int, int]] = []
+        if not self.templated(row):
+            (chat, tools), options = self._chats(row, dropped)[0], self.tokens.literal(row.options)
+            if not is_trained(chat[-1]):
+                whole = self.template.render(chat, tools, options=options).rstrip()
+                if not whole.startswith(text):
+                    start = alike(text[: ranges[-1][0]], whole)
+                    earlier, ranges = texts, [(start, len(whole))]
+                text = whole
+            reasoning = (split_reasoning(m, self.template.mentions_thoughts)[0] for m in chat if is_trained(m))
+            earlier = earlier if any(each not in text for each in reasoning) else []
+            given = as_chat(row.answers[0], "assistant")  # type: ignore[arg-type]
+            if count := sum("weight" in message for message in given):
+                flagged = self.template.untrained_ranges(text, chat, tools, options)[-count:]
+        *others, last, left_out = self._spans([*earlier, (text, ranges), (text, flagged)])
+        start, everything = len(cuts.last_answer(last)[0]), untrained(Span(last.tokens, ~left_out.trained), 1)
+        pieces = [*map(cuts.last_answer, others), (cuts.part(everything, 0, start), cuts.part(everything, start))]
+        return [(prompt, (answer,)) for prompt, answer in pieces]
+
+    def _exchanges(self, row: Row) -> int:
+        """How many could be dropped from the row's start."""
+        if templated := self.templated(row):
+            return min(map(templated.exchanges, self._as_written(row, templated)))
+        chat = whole_chats(row)[0]
+        answers = [index for index, message in enumerate(chat) if is_trained(message)] or [len(chat)]
+        return len(_questions(chat[: answers[0 if len(row.answers) == 2 else -1]])[1:])
+
+    def _frame(self, row: Row, dropped: int) -> tuple[int, int]:
+        if templated := self.templated(row):
+            return templated.frame(self._texts(row, dropped)[0][0])
+        return self.template.frame(*self._chats(row, dropped)[0], self.tokens.literal(row.options))
 
     def _chat(self, row: Row) -> Encoded:
         def fit(pieces: list[Piece]) -> bool:
@@ -166,11 +313,8 @@ class RowEncoder:
         cut = not fit(pieces)
         if cut:
             # Whole exchanges go first, oldest first, so that what is left is still a well-formed chat.
-            chat = whole_chats(row)[0]
-            answers = [index for index, message in enumerate(chat) if is_trained(message)] or [len(chat)]
-            most = len(_questions(chat[: answers[0 if len(row.answers) == 2 else -1]])[1:])
-            dropped = bisect_left(range(most), True, key=lambda n: n > 0 and fit(self._pieces(row, n)))
-            frame = self.template.frame(*self._chats(row, dropped)[0])
+            dropped = bisect_left(range(self._exchanges(row)), True, key=lambda n: n > 0 and fit(self._pieces(row, n)))
+            frame = self._frame(row, dropped)
             pieces = [self._fitted(*piece, frame)[:2] for piece in (self._pieces(row, dropped) if dropped else pieces)]
         if len(pieces) == 1:
             return *pieces[0], cut

@@ -34,7 +34,9 @@ class Estimates:
     def of(self, row: Row) -> Estimate | None:
         """None for token ids, tools, and whatever else is not simply texts within a frame."""
         parts = [_texts(part) for part in (row.prompt, *row.answers)]
-        if row.tools or None in parts or (frame := self._frame(row)) is None:
+        if row.tools or row.options or None in parts or self._encoder.templated(row):
+            return None
+        if (frame := self._frame(row)) is None:
             return None
         texts = [text for part in parts for text in part or ()]
         if sum(map(len, texts)) > 2 * WINDOW:  # its words would be tokenised all at once

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from snugtune.data.template import Template
+from snugtune.data.template_format_1 import Format1Template
 from snugtune.data.tokens import tokens_of
+from snugtune.spec.job import FORMAT_VERSION
 
 _PLAIN = (
     "{% for message in messages %}"
@@ -20,6 +22,13 @@ class PromptFormat:
     """`text`: as it stands. `chat`: through the model's chat template. `plain`: "User: ...", for a base model."""
 
     kind: Literal["text", "chat", "plain"] = "text"
+    train_on: str = "all"
+    run_format: int = FORMAT_VERSION
+
+    @classmethod
+    def recorded(cls, record: dict[str, Any]) -> "PromptFormat":
+        """Of a saved run."""
+        return cls(**{"run_format": 1} | record["format"])
 
 
 def dialogue_format(tokenizer: Any) -> PromptFormat:
@@ -36,9 +45,10 @@ def export_template(tokenizer: Any, format: PromptFormat) -> str | None:
 
 def template_of(tokenizer: Any, format: PromptFormat) -> Template:
     """What chats go through. A run on plain text can still be handed a chat."""
-    if format.kind != "plain":
-        format = dialogue_format(tokenizer)
-    return Template(tokenizer, export_template(tokenizer, format))
+    builder = Format1Template if format.run_format == 1 else Template
+    return builder(
+        tokenizer, export_template(tokenizer, format if format.kind == "plain" else dialogue_format(tokenizer))
+    )
 
 
 def standalone(tokenizer: Any, template: Template | None) -> Any:

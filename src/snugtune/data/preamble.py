@@ -3,6 +3,9 @@
 It keeps to the plain Jinja that publishers' templates use, since servers have interpreters of their own.
 """
 
+from snugtune.data.options import ChatTemplate, each_changed
+from snugtune.data.preamble_arguments import ARGUMENTS
+
 TOOLS_HEADING = "You can call these tools:"
 _END = "{#- The base model's own template follows. #}\n"
 _BODY = r"""
@@ -23,7 +26,8 @@ _BODY = r"""
         {%- endfor -%}
     {%- endif -%}
 {%- endmacro -%}
-{%- set adapted = namespace(given=messages, turns=[], joins=false, text='') -%}
+ARGUMENTS
+{%- set adapted = namespace(given=parsed.messages, turns=[], joins=false, text='') -%}
 {%- if tools and not base_has.tools -%}
     {%- set adapted.text = 'TOOLS_HEADING' -%}
     {%- for tool in tools -%}
@@ -31,7 +35,7 @@ _BODY = r"""
     {%- endfor -%}
     {%- if messages[0]['role'] == 'system' -%}
         {%- set adapted.text = adapted_text(messages[0]['content']) + '\n\n' + adapted.text -%}
-        {%- set adapted.given = messages[1:] -%}
+        {%- set adapted.given = parsed.messages[1:] -%}
     {%- endif -%}
     {%- set adapted.given = [{'role': 'system', 'content': adapted.text}] + adapted.given -%}
     {%- set tools = none -%}
@@ -90,23 +94,28 @@ _BODY = r"""
     {%- endif -%}
     {%- set adapted.joins = moved -%}
 {%- endfor -%}
+{%- if base_has.content_parts -%}
+    {%- set adapted.given = adapted.turns -%}
+    {%- set adapted.turns = [] -%}
+    {%- for given in adapted.given -%}
+        {%- set adapted.turns = adapted.turns + [dict(given, content=[{'type': 'text', 'text': given['content']}])
+            if given['content'] is string else given] -%}
+    {%- endfor -%}
+{%- endif -%}
 {%- set messages = adapted.turns -%}
-""".replace("TOOLS_HEADING", TOOLS_HEADING)
-
-ChatTemplate = str | dict[str, str]  # a tokenizer may have several, by name
+""".replace("TOOLS_HEADING", TOOLS_HEADING).replace("ARGUMENTS", ARGUMENTS.strip())
 
 
 def with_preamble(template: ChatTemplate, **base_has: bool) -> ChatTemplate:
-    """`base_has` says whether the template itself writes out `system`, `tools`, `calls` and `reasoning`."""
+    """`base_has` says whether the template itself writes out `system`, `tools`, `calls` and `reasoning`, and whether
+    it takes only `string_arguments` or `content_parts`."""
     flags = ", ".join(f"{name}={str(has).lower()}" for name, has in base_has.items())
     preamble = (
         "{#- What the base model's template has no place for is written into ordinary turns, as in training. -#}\n"
         f"{{%- set base_has = namespace({flags}) -%}}{_BODY}{_END}"
     )
-    return preamble + template if isinstance(template, str) else {n: preamble + t for n, t in template.items()}
+    return each_changed(template, lambda text: preamble + text)
 
 
 def without_preamble(template: ChatTemplate) -> ChatTemplate:
-    if isinstance(template, str):
-        return template.rpartition(_END)[2]
-    return {name: each.rpartition(_END)[2] for name, each in template.items()}
+    return each_changed(template, lambda text: text.rpartition(_END)[2])

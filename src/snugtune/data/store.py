@@ -103,7 +103,7 @@ class Store:
             digest = hashlib.sha256(text).digest()[:8]
             content.update(digest + rest)
             self.digests += digest
-            self.with_special += special.search(text) is not None
+            self.with_special += special.search(text) is not None and not checker.encoder.templated(row)
             self.identical += len(row.answers) == 2 and identical(row)
             self.has_chats |= isinstance(row.prompt, list)
             self.longest.append(longest)

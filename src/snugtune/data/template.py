@@ -1,144 +1,105 @@
-"""Chats through a chat template, and where each answer lies in the result.
-
-Nothing here knows a model family: what a template can do is found by rendering small probes.
-"""
+"""Chats through a chat template, and where each answer lies in the result."""
 
 import copy
 import re
-from collections.abc import Iterable
-from functools import cached_property
+from collections import Counter
+from functools import cached_property, partial
 from typing import Any
 
-from jinja2 import TemplateError
-
 from snugtune.data.chats import Chat, Message, as_json, is_trained
-from snugtune.data.preamble import TOOLS_HEADING, ChatTemplate, with_preamble, without_preamble
-from snugtune.data.records import BadRow
+from snugtune.data.options import ChatTemplate, Options, with_defaults
+from snugtune.data.preamble import TOOLS_HEADING, with_preamble, without_preamble
+from snugtune.data.probes import ANSWER, MARK, MARKED, RESULT, TOOLS, USER, Probed, call
+from snugtune.data.probes import Tools as Tools
+from snugtune.data.records import BadRow, quoted
+from snugtune.data.thoughts import THINK, THOUGHT, split_reasoning
 from snugtune.data.tokens import Marked, any_of, tokens_of
+from snugtune.data.turns import texts_of
 from snugtune.spec.errors import InputError
 
-Tools = list[dict[str, Any]] | None
-_MARK = "Qz7mark"
-_THOUGHT = re.compile(r"\s*<think>(.*?)</think>\n*(.*)", re.DOTALL)
-_USER: Message = {"role": "user", "content": "a"}
-_ANSWER: Message = {"role": "assistant", "content": "b"}
-_TOOL = {"name": _MARK, "description": "a", "parameters": {"type": "object", "properties": {}}}
 
-
-def _alike(one: str, other: str) -> int:
+def alike(one: str, other: str) -> int:
     """How many characters two texts begin with."""
     return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
 
 
-def _call(name: str) -> Message:
-    call = {"id": "call00001", "type": "function", "function": {"name": name, "arguments": {"a": 1}}}
-    return {"role": "assistant", "content": "", "tool_calls": [call]}
-
-
-def thoughts(messages: Iterable[Message]) -> set[str]:
-    """The ways in which these messages give reasoning."""
-    return {
-        "apart" if "reasoning_content" in message else "within"
-        for message in messages
-        if "reasoning_content" in message or _THOUGHT.match(message["content"])
-    }
-
-
-class Template:
+class Template(Probed):
     """A tokenizer's chat template. `adapts` is whether it has needed `adapted`, in this run or an earlier one."""
 
     def __init__(self, tokenizer: Any, source: str | None) -> None:
         """`source` replaces the tokenizer's own template."""
-        self._tokenizer, self._tokens = copy.copy(tokenizer), tokens_of(tokenizer)
         given = tokenizer.chat_template or ""
-        self.adapts = without_preamble(given) != given
-        self._tokenizer.chat_template = source or without_preamble(given)
-        probe = [_USER, _ANSWER | {"content": _MARK}]
-        if not self._shows(probe):
-            raise InputError(
-                "This model's chat template does not write out a question with its answer as text.\n"
-                "Use a model for text, or a copy of this one with another chat template."
-            )
-        closing = self.render(probe).partition(_MARK)[2]
-        found = any_of(filter(str.strip, self._tokens.added)).search(closing)
-        self.end: str = found[0] if found else tokenizer.eos_token
+        super().__init__(tokenizer, source or without_preamble(given))
+        self.adapts = self.wants_parts or without_preamble(given) != given
+        self._tokens = tokens_of(tokenizer)
+        self._added = any_of(filter(str.strip, self._tokens.added))
+        self.eos: str | None = tokenizer.eos_token
+        self.end: str = self._end() or tokenizer.eos_token
         if not self.end:
             raise InputError("This model's tokenizer has no end token, so it cannot learn answers.\nUse another model.")
 
-    def render(self, chat: Chat, tools: Tools = None, generate: bool = False) -> str:
-        try:
-            return self._tokenizer.apply_chat_template(
-                chat, tools=tools, add_generation_prompt=generate, tokenize=False
-            )
-        except (TemplateError, TypeError, ValueError, LookupError) as error:
-            raise BadRow(f"the model's chat template refuses it ({str(error)[:200]})") from None
+    def _end(self) -> str | None:
+        """The token with which the model ends an answer."""
+        closing = self.render([USER, MARKED]).partition(MARK)[2]
+        following = self.tried([USER, MARKED, USER]).partition(MARK)[2]
+        if not closing.strip():  # The token that opens the next turn ends this one.
+            return self._opener(following)
+        found = self._added.findall(closing)
+        if not found or not following.startswith(closing.rstrip()):  # The rest of it only ends a whole chat.
+            return next(iter(found), None)
+        return self.eos if self.eos in found else found[-1]
 
-    def _shows(self, chat: Chat, tools: Tools = None) -> bool:
-        try:
-            return _MARK in self.render(chat, tools, generate=chat[-1]["role"] != "assistant")
-        except BadRow:
-            return False
-
-    @cached_property
-    def _has_system(self) -> bool:
-        return self._shows([{"role": "system", "content": _MARK}, _USER])
+    def _opener(self, text: str) -> str | None:
+        found = self._added.match(text.lstrip())
+        return found[0] if found else None
 
     @cached_property
-    def _has_calls(self) -> bool:
-        result = {"role": "tool", "content": _MARK, "tool_call_id": "call00001", "name": "f"}
-        return self._shows([_USER, _call(_MARK)]) and self._shows([_USER, _call("f"), result])
-
-    @cached_property
-    def _has_tools(self) -> bool:
-        return self._shows([_USER], [{"type": "function", "function": _TOOL}])
-
-    @cached_property
-    def _has_reasoning(self) -> bool:
-        return self._shows([_USER, _ANSWER | {"reasoning_content": _MARK}])
-
-    @cached_property
-    def _reads_thoughts(self) -> bool:
-        """Whether it finds the reasoning within an answer's text by itself."""
-        forms = {"content": "<think>\nr\n</think>\n\nb"}, {"reasoning_content": "r"}
-        try:
-            chats = [[_USER, _ANSWER | form, _USER, _ANSWER | form] for form in forms]
-            return self.render(chats[0]) == self.render(chats[1])
-        except BadRow:
-            return False
+    def _result_opener(self) -> str | None:
+        """Where nothing closes a turn of tool calls, the token that opens their results."""
+        called, answered = self.tried([USER, call("f")]), self.tried([USER, call("f"), RESULT])
+        closed = self.tried([USER, MARKED]).partition(MARK)[2].strip()
+        return self._opener(answered[len(called) :]) if called and not closed and answered.startswith(called) else None
 
     @cached_property
     def call_end(self) -> str | None:
         """The token that ends a turn of tool calls, which need not be `end`."""
-        tools = [{"type": "function", "function": _TOOL}] if self._has_tools else None
         try:
-            answer = self._turn([_USER], _call(_MARK), tools)[1] if self._has_calls else ""
+            answer = self.turn([USER], call(MARK), TOOLS if self.has_tools else None)[1] if self.has_calls else ""
         except BadRow:
             return None
         return next(reversed(self._tokens.special.findall(answer)), None)
 
     def standalone(self) -> ChatTemplate:
         """The template with which transformers alone renders a chat as it was trained."""
-        own = self._tokenizer.chat_template
         if not self.adapts:
-            return own
-        return with_preamble(
-            own, system=self._has_system, tools=self._has_tools, calls=self._has_calls, reasoning=self._has_reasoning
-        )
+            return self.source
+        has = {"system": self.has_system, "tools": self.has_tools, "calls": self.has_calls}
+        wants = {"string_arguments": self.has_calls and self.wants_strings, "content_parts": self.wants_parts}
+        return with_preamble(self.source, **has, reasoning=self.has_reasoning, **wants)
+
+    def thinking(self) -> "Template":
+        """The same template, with its switch for thinking on by default."""
+        tokenizer = copy.copy(self._tokenizer)
+        tokenizer.chat_template = with_defaults(self.source, {self.switch or "": True})
+        changed = type(self)(tokenizer, None)
+        changed.adapts |= self.adapts
+        return changed
 
     @cached_property
     def rewrites(self) -> bool:
         """Whether a turn can read differently once it is history."""
-        chat = [{"role": "system", "content": "s"}, _USER, _ANSWER | {"content": "<think>\nr\n</think>\n\nb"}]
+        system, reasoned = {"role": "system", "content": "s"}, ANSWER | {"content": "<think>\nr\n</think>\n\nb"}
+        chats = ([system, USER, first, USER, ANSWER] for first in (reasoned, ANSWER))
         try:
-            return len(self.answers(*self._adapted([*chat, _USER, _ANSWER], None)[:2])) > 1
+            return any(len(self.answers(*self._adapted(chat, None)[:2])) > 1 for chat in chats)
         except BadRow:
             return True
 
     @cached_property
     def overhead(self) -> tuple[int, int]:
         """No fewer tokens than the template adds to a chat, and to each message in it."""
-        one, two = (self._tokens.count(self.render([_USER, _ANSWER] * n + [_USER], generate=True)) for n in (1, 2))
-        return one + self._tokens.count(self.render([_USER, _ANSWER])), two - one + 4
+        one, two = (self._tokens.count(self.render([USER, ANSWER] * n + [USER], generate=True)) for n in (1, 2))
+        return one + self._tokens.count(self.render([USER, ANSWER])), two - one + 4
 
     def adapted(self, chat: Chat, tools: Tools) -> tuple[Chat, Tools]:
         """The chat, safe to render, with whatever the template would refuse or drop written into ordinary turns."""
@@ -149,30 +110,31 @@ class Template:
     def _adapted(self, chat: Chat, tools: Tools) -> tuple[Chat, Tools, bool]:
         """Also whether the template alone would have made another text of it. `preamble` is this in Jinja."""
         chat, tools = self._tokens.literal(chat), self._tokens.literal(tools)
-        needed = bool(tools) and not self._has_tools
+        needed = bool(tools) and not self.has_tools
         if tools and needed:
             listing = "\n".join([TOOLS_HEADING, *(as_json(tool["function"]) for tool in tools)])
             if chat[0]["role"] == "system":
                 listing = f"{chat.pop(0)['content']}\n\n{listing}"
             chat, tools = [{"role": "system", "content": listing}, *chat], None
+        needed |= any("tool_calls" in message for message in chat)  # Callers give arguments in either form.
         result: Chat = []
         joins = False  # the last message was made a user's, and the next user's text belongs with it
         for message in chat:
             role, content = message["role"], message["content"]
-            if role == "assistant" and (thought := _THOUGHT.match(content)) and self._has_reasoning:
+            if role == "assistant" and (thought := THOUGHT.match(content)) and self.has_reasoning:
                 message["reasoning_content"], content = thought[1].strip("\n"), thought[2]
-                needed |= not self._reads_thoughts
-            elif "reasoning_content" in message and not self._has_reasoning:
+                needed |= not self.reads_thoughts
+            elif "reasoning_content" in message and not self.has_reasoning:
                 content = f"<think>\n{message.pop('reasoning_content')}\n</think>\n\n{content}"
                 needed = True
-            if "tool_calls" in message and not self._has_calls:
+            if "tool_calls" in message and not self.has_calls:
                 calls = (
                     f"<tool_call>\n{as_json(call['function'])}\n</tool_call>" for call in message.pop("tool_calls")
                 )
                 content, needed = "\n".join(filter(None, (content, *calls))), True
-            if role == "tool" and not self._has_calls:
+            if role == "tool" and not self.has_calls:
                 role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
-            elif role == "system" and not self._has_system:
+            elif role == "system" and not self.has_system:
                 role = "user"
             moved = role != message["role"]
             if role == "user" and result and result[-1]["role"] == "user" and (joins or moved):
@@ -182,46 +144,91 @@ class Template:
             joins, needed = moved, needed or moved
         return result, tools, needed
 
-    def answers(self, chat: Chat, tools: Tools) -> list[Marked]:
-        """Texts that hold the trained turns, each after exactly the prompt that would ask for it.
+    def answers(self, chat: Chat, tools: Tools, options: Options = None) -> list[Marked]:
+        """Texts that hold the trained turns. That is one text, unless the template rewrites earlier turns."""
+        return texts_of(chat, partial(self.turn, tools=tools, options=options))
 
-        That is one text, unless the template rewrites earlier turns.
-        """
-        texts: list[Marked] = []
-        for index in range(1, len(chat)):
-            if is_trained(chat[index]):
-                prompt, answer = self._turn(chat[:index], chat[index], tools)
-                ranges = texts.pop()[1] if texts and prompt.startswith(texts[-1][0]) else []
-                texts.append((prompt + answer, [*ranges, (len(prompt), len(prompt) + len(answer))]))
-        return texts
+    def options_for(self, answer: Message, options: Options) -> Options:
+        """An answer that has reasoning turns thinking on, where the generation prompt would leave no room for it."""
+        if (
+            split_reasoning(answer, self.mentions_thoughts)[0]
+            and self.switch
+            and self.block.close in self.tail(options)
+        ):
+            return {**(options or {}), self.switch: True}
+        return options
 
-    def _turn(self, history: Chat, message: Message, tools: Tools) -> tuple[str, str]:
-        prompt, whole = self.render(history, tools, generate=True), self.render([*history, message], tools)
-        answer, content = whole[len(prompt) :], message["content"]
-        follows, opened = whole.startswith(prompt), prompt.rstrip().endswith("<think>")
-        # Some templates drop an answer's reasoning, or open a thought that the answer opens too.
-        own_thought = (
-            "tool_calls" not in message and _THOUGHT.match(content) and not prompt.rstrip().endswith("</think>")
-        )
-        own_thought = own_thought and (content.strip() not in whole or (opened and not follows))
-        if own_thought or not follows:
-            before, _, after = self.render([*history, _ANSWER | {"content": _MARK}], tools).rpartition(_MARK)
-            start = _alike(before, whole)
-            if own_thought:
-                answer = (content.lstrip().removeprefix("<think>").lstrip("\n") if opened else content) + after
-            elif before.startswith(prompt):  # the prompt closes a thought that this answer fills
-                prompt, answer = whole[:start], whole[start:]
-            else:  # the prompt has something that history lacks, such as the system text
-                answer = ("" if prompt[-1:].isspace() else before[len(before.rstrip()) :]) + whole[start:]
-        for end in filter(None, (self.end, self._tokenizer.eos_token)):
+    def turn(self, history: Chat, message: Message, tools: Tools, options: Options = None) -> tuple[str, str]:
+        """The generation prompt, and what the model must write after it: all its reasoning, and a token that stops."""
+        block = self.block
+        reasoning, bare = split_reasoning(message, self.mentions_thoughts)
+        options = self.options_for(message, options)
+        stem, tail = block.split_prompt(self.render(history, tools, True, options))
+        if reasoning and not block.opens(tail):  # With no switch to turn on, the reasoning replaces the empty block.
+            tail = ""
+        write = partial(self._written, history, stem, tools, options)
+        written = write(message if reasoning or not tail else bare)
+        # Templates cut an answer's text at this tag, so it is hidden from them.
+        hidden = bare | {"content": bare["content"].replace(THINK.close, MARK)}
+        plain = written if hidden == message else write(hidden)
+        answer, closes = written[len(tail) :], written.count(block.close)
+        as_given = written.startswith(tail) and hidden == bare and closes <= 1 and (closes or not block.opens(tail))
+        if not as_given or (reasoning and answer.count(reasoning) <= plain.count(reasoning)):
+            answer = block.answer(tail, reasoning, plain)
+            answer = answer if hidden == bare else answer.replace(MARK, THINK.close)
+        for name, count in Counter(each["function"]["name"] for each in message.get("tool_calls", ())).items():
+            if answer.count(name) < count:
+                fix = "Give each call a turn of its own"
+                raise BadRow(f"the model's chat template leaves out a call of {quoted(name)}", fix)
+        return stem + tail, self._ended(answer, "tool_calls" in message)
+
+    def untrained_ranges(self, text: str, chat: Chat, tools: Tools, options: Options) -> list[tuple[int, int]]:
+        """Where the answers that have weight 0 lie in the whole chat's `text`."""
+        ranges: list[tuple[int, int]] = []
+        for index, message in enumerate(chat):
+            if index and message["role"] == "assistant" and not is_trained(message):
+                prompt, answer = self.turn(chat[:index], message, tools, options)
+                start = len(prompt)
+                if not text.startswith(prompt + answer):  # It reads differently as history, so go by its own text.
+                    answer = split_reasoning(message)[1]["content"].strip()
+                    asked = max(text.find(chat[index - 1]["content"].strip(), ranges[-1][1] if ranges else 0), 0)
+                    start = max(text.find(answer, asked + len(chat[index - 1]["content"].strip())), asked)
+                    end = self._added.search(text, start + len(answer))
+                    answer = text[start : end.end()] if end else answer
+                ranges.append((start, start + len(answer)))
+        return ranges
+
+    def _written(self, history: Chat, stem: str, tools: Tools, options: Options, message: Message) -> str:
+        """The template's text for an answer, from where the prompt's `stem` ends."""
+        whole = self.render([*history, message], tools, options=options)
+        if whole.startswith(stem):
+            return whole[len(stem) :]
+        # The history reads differently once it is answered, as when the system text moves or reasoning is dropped.
+        before = self.render([*history, MARKED], tools, options=options).rpartition(MARK)[0].removesuffix(self._lead)
+        if not whole.startswith(before):
+            raise BadRow("the model's chat template does not write its answer after its prompt", "Use --chat-template")
+        return whole[len(before) :]
+
+    @cached_property
+    def _lead(self) -> str:
+        """What the model writes before the text of an answer, such as a space or the name of a channel."""
+        stem, before = self.block.split_prompt(self.tried([USER]))[0], self.tried([USER, MARKED]).rpartition(MARK)[0]
+        if before.startswith(stem):
+            return before[len(stem) :]
+        return "" if stem[-1:].isspace() else before[len(before.rstrip()) :]
+
+    def _ended(self, answer: str, calls: bool) -> str:
+        for end in filter(None, (self.end, self.eos)):
             if end in answer:
-                return prompt, answer[: answer.rindex(end) + len(end)]
+                return answer[: answer.rindex(end) + len(end)]
         answer = answer.rstrip()
-        closed = "tool_calls" in message and re.search(f"(?:{self._tokens.special.pattern})$", answer)
-        return prompt, answer if closed else answer + self.end
+        if calls and self._result_opener:
+            return answer + self._result_opener
+        return answer if calls and re.search(f"(?:{self._tokens.special.pattern})$", answer) else answer + self.end
 
-    def frame(self, chat: Chat, tools: Tools) -> tuple[int, int]:
+    def frame(self, chat: Chat, tools: Tools, options: Options = None) -> tuple[int, int]:
         """Tokens before the first user message's text, and from the end of a prompt's last text to the answer."""
         first = next((index for index, message in enumerate(chat) if message["role"] == "user"), 0)
-        before, _, after = self.render([*chat[:first], _USER | {"content": _MARK}], tools, True).rpartition(_MARK)
+        prompt = self.render([*chat[:first], USER | {"content": MARK}], tools, True, options)
+        before, _, after = prompt.rpartition(MARK)
         return self._tokens.count(before.rstrip(" ")), self._tokens.count(after)

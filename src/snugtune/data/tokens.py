@@ -58,16 +58,35 @@ class Tokens:
             return {self.literal(key): self.literal(item) for key, item in value.items()}
         return [self.literal(item) for item in value] if isinstance(value, list) else value
 
-    def spans(self, texts: Sequence[Marked]) -> list[Span]:
-        """Each text is tokenised whole, as at inference. A token that reaches into a trained range is trained."""
+    def spans(self, texts: Sequence[Marked], keep_prompts: bool = False) -> list[Span]:
+        """Each text is tokenised whole, as at inference. A token that reaches into a trained range is trained.
+
+        With `keep_prompts`, the newline that ends a prompt does not merge with one that opens its answer.
+        """
         spans = []
         for text, ranges in texts:
-            ids, starts, ends = np.concatenate(list(self._windows(text)), axis=1)
+            tokens = np.concatenate(list(self._windows(text)), axis=1)
+            for start, _ in ranges if keep_prompts else ():
+                if text[start - 1 : start + 1] == "\n\n":
+                    tokens = self._split(text, tokens, start)
+            ids, starts, ends = tokens
             trained = np.zeros(len(ids), bool)
             for start, end in ranges:
                 trained[np.searchsorted(ends, start, "right") : np.searchsorted(starts, end - 1, "right")] = True
             spans.append(Span(ids.copy(), trained))
         return spans
+
+    def _split(self, text: str, tokens: NDArray[np.int32], at: int) -> NDArray[np.int32]:
+        """With a token of newlines that spans `at` made into those before and those after."""
+        index = int(np.searchsorted(tokens[2], at, "right"))
+        _, start, end = tokens[:, index].tolist()
+        if start >= at or text[start:end].strip("\n"):
+            return tokens
+        halves = []
+        for first, last in ((start, at), (at, end)):
+            half = self._window("a" + text[first:last], 0)  # Some tokenizers add a space to the start of a text.
+            halves.append(half[:, half[1] > 0] + np.array([[0], [first - 1], [first - 1]], np.int32))
+        return np.concatenate([tokens[:, :index], *halves, tokens[:, index + 1 :]], axis=1)
 
     def _window(self, text: str, start: int) -> NDArray[np.int32]:
         """(3, tokens): each one's id, and where in `text` it starts and ends."""

@@ -32,7 +32,7 @@ _LOGS = ("metrics.jsonl", "samples.jsonl")
 _FREE = {
     *("out", "overwrite", "epochs", "max_steps", "memory", "host_memory", "plain", "gpu", "gpus", "labels"),
     *("eval_every", "save_every", "keep_checkpoints", "keep_best", "report_to"),
-    *("data", "eval_data"),  # compared by their content, so the files may move
+    *("data", "eval_data", "chat_template"),  # compared by their content, so the files may move
 }
 _ADVICE = "Give another --out, or pass --overwrite to discard that run."
 

@@ -15,12 +15,13 @@ from snugtune.spec.errors import InputError
 PREFIX = "base_model.model."
 A, B = ".lora_A.weight", ".lora_B.weight"
 EMBEDDING_A, EMBEDDING_B = ".lora_embedding_A", ".lora_embedding_B"
+ROWS = ".token_adapter.trainable_tokens_delta"  # Despite the name, these replace the rows of some tokens.
 
 # Fields that may have any value. Those of `_CHOICES` may have the values listed, and every other must be off or empty.
 _HONOURED = {
     *("base_model_name_or_path", "revision", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("modules_to_save", "ensure_weight_tying"),
+    *("modules_to_save", "ensure_weight_tying", "trainable_token_indices"),
 }
 _WITHOUT_EFFECT = {  # on a loaded model's outputs, at least while the fields that they serve are off
     *("peft_version", "auto_mapping", "inference_mode", "runtime_config", "lora_dropout", "fan_in_fan_out"),
@@ -51,8 +52,11 @@ class Adapter:
         # Both are keys by the weight's name. A saved module is a copy, which a weight tied to it does not follow.
         self.copies: dict[str, str] = {}
         self.overwritten: dict[str, str] = {}
+        self.tokens: dict[str, list[int]] = {}  # those whose rows it replaces, by the weight's name
         try:
             self._sort_keys()
+            if (indices := self.config.get("trainable_token_indices")) and not self.tokens:
+                raise self.refusal(f"has trainable_token_indices={str(indices)[:80]}, but no rows for them")
             self._scales = {name: self._scale(name) for name in self._pairs}
         except (re.error, TypeError, AttributeError) as error:
             raise InputError(f"{folder / ADAPTER_CONFIG} is not a valid LoRA config: {error}.") from None
@@ -72,11 +76,32 @@ class Adapter:
                     self._pairs[stem.removeprefix(PREFIX)] = key, stem + b
         for key in sorted(shapes.keys() - {key for pair in self._pairs.values() for key in pair}):
             name = key.removeprefix(PREFIX)
+            if name != key and name.endswith(ROWS):
+                self.tokens[name.removesuffix(ROWS) + ".weight"] = self._tokens_of(name.removesuffix(ROWS), key)
+                continue
             if name == key or ".lora_" in name or name.rpartition(".")[0] in self._pairs:
                 raise self.refusal(f"holds {key}")
             if ".modules_to_save." not in name:  # PEFT writes these a second time, and reads the plain key.
-                under = re.sub(r"\.(base_layer|original_module)\.", ".", name)
+                under = re.sub(r"\.((?:token_adapter\.)?base_layer|original_module)\.", ".", name)
                 (self.copies if under == name and self._is_saved(name) else self.overwritten)[under] = key
+
+    def _tokens_of(self, module: str, key: str) -> list[int]:
+        tokens = self.config.get("trainable_token_indices")
+        if isinstance(tokens, dict):
+            tokens = next((ids for name, ids in tokens.items() if f".{module}".endswith(f".{name}")), None)
+        shape = self.files.shapes[key]
+        if (
+            not tokens
+            or len(shape) != 2
+            or len(tokens) != shape[0]
+            or not all(type(t) is int and t >= 0 for t in tokens)
+        ):
+            raise self.refusal(f"holds {key}, which its trainable_token_indices do not describe")
+        return tokens
+
+    def rows(self, weight: str) -> Tensor:
+        """(tokens, hidden): the rows of `tokens[weight]`."""
+        return self.files.read(PREFIX + weight.removesuffix(".weight") + ROWS)
 
     def _is_saved(self, weight: str) -> bool:
         return any(f".{module}." in f".{weight}" for module in self.config.get("modules_to_save") or ())

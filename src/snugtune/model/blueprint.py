@@ -27,6 +27,7 @@ class Blueprint:
     labels: tuple[str, ...] = ()
     vocabulary: int = 0  # the tokenizer's size, which added tokens may take past the model's
     trainable: bool = True  # off when a model is only used: it then gets no new adapter
+    fresh_rows: tuple[int, ...] = ()  # tokens whose rows of the output matrix start anew; see `end_rows`
     # The fast path, as far as the check at load allows it:
     packed: bool = True  # else rows go one at a time through the model's own attention
     chunked: bool = True  # else the model makes its own logits
@@ -180,12 +181,22 @@ class Skeleton:
             shape = tensors[f"{name}.weight"].shape[:: 1 if isinstance(module, nn.Linear) else -1]
             if earlier.shape(name) != shape:
                 raise earlier.refusal(f"was made for a {name} of the shape {earlier.shape(name)}, not {tuple(shape)}")
+        for name, tokens in earlier.tokens.items():
+            self._check_tokens(earlier, name, tokens)
         for name in sorted(earlier.changed()):
             top = name.partition(".")[0]
             of_another_task = top not in modules and top in _HEADS
             if name not in tensors and not of_another_task:
                 raise earlier.refusal(f"holds {name}, a weight that the model does not have")
         return sorted(earlier.changed() & tensors.keys())
+
+    def _check_tokens(self, earlier: Adapter, name: str, tokens: list[int]) -> None:
+        """PEFT gives an embedding's rows to a tied output matrix too, but not the other way round."""
+        module, embedding = self.embeddings.get(name.removesuffix(".weight")), self.model.get_input_embeddings()
+        if module is None or (module is not embedding and module.weight is embedding.weight) or self.blueprint.untied:
+            raise earlier.refusal(f"has trainable tokens in {name}")
+        if max(tokens) >= len(module.weight) or earlier.rows(name).shape[1] != module.weight.shape[1]:
+            raise earlier.refusal(f"has trainable tokens that {name} has no rows for")
 
     def _swap_projections(self) -> None:
         kind, earlier = self.blueprint.kind, self.blueprint.earlier

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from snugtune.model import families
 from snugtune.model.adapter import Adapter
 from snugtune.model.blueprint import Blueprint
+from snugtune.model.end_rows import fresh_rows, untrained_among, with_rows
 from snugtune.model.files import TensorFiles, fill
 from snugtune.model.network import VALUE_HEAD, Network
 from snugtune.model.projection import Quantized
@@ -76,7 +77,26 @@ class Origin:
         found = self._find(name)
         return found is not None and found[0] == self.weights.expected[name].shape
 
+    @cached_property
+    def head(self) -> str:
+        """The name of the output matrix."""
+        head = self.stock.get_output_embeddings()
+        return next(f"{name}.weight" for name, module in self.stock.named_modules() if module is head)
+
     def slices(self, name: str) -> Iterator[Tensor]:
+        slices, tokens = self._inherited(name), self.blueprint.fresh_rows
+        if tokens and self.head in self._sharing(name):
+            return with_rows(slices, tokens, fresh_rows(tokens, self._inherited(name), self.blueprint.job.seed))
+        return slices
+
+    def _inherited(self, name: str) -> Iterator[Tensor]:
+        slices, earlier = self._resized(name), self.earlier
+        for alias in self._sharing(name):
+            if earlier and alias in earlier.tokens:
+                slices = with_rows(slices, earlier.tokens[alias], earlier.rows(alias))
+        return slices
+
+    def _resized(self, name: str) -> Iterator[Tensor]:
         wanted, found = self.weights.expected[name].shape, self._find(name)
         if found is None:
             raise InputError(f"{self.blueprint.source.base} has no weight {name}, which its config calls for.")
@@ -138,6 +158,12 @@ class Origin:
                 part = round_stochastically(exact, dtype, generator)
             done += len(part)
             yield (part.T if transposed else part).to(dtype)
+
+
+def untrained_tokens(blueprint: Blueprint, tokens: list[int]) -> tuple[int, ...]:
+    """Those of `tokens` that the model, as its source has it, cannot tell from some other."""
+    origin = Origin(blueprint, Device("cpu"))
+    return untrained_among(tokens, origin.slices(origin.head), origin.slices(origin.head)) if tokens else ()
 
 
 def _with_lora(slices: Iterator[Tensor], adapter: Adapter, module: str) -> Iterator[Tensor]:

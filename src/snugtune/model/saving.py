@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugtune.model.adapter import PREFIX, A, B
+from snugtune.model.adapter import PREFIX, ROWS, A, B
 from snugtune.model.blueprint import Skeleton
 from snugtune.model.files import write_tensors
 from snugtune.model.layout import Block, Layout, Slices
@@ -122,8 +122,11 @@ def _write_adapter(network: Network, gathered: Callable[[Tensor], Tensor], base:
     for name in loose:
         module, _, part = name.rpartition(".")
         weights[f"{PREFIX}{module}{'.base_layer' * (module in adapted)}.{part}"] = tensors[name]
+    tokens = {name: ids for name, ids in _changed_rows(skeleton).items() if name not in whole}
+    rows = {PREFIX + name + ROWS: gathered(tensors[f"{name}.weight"])[ids] for name, ids in tokens.items()}
     factors = (factor for p in adapted.values() for factor in _joined(p, job.lora_rank, rank, scale))
-    write_tensors(folder / ADAPTER_WEIGHTS, layout | weights, chain(factors, map(gathered, weights.values())))
+    values = chain(factors, map(gathered, weights.values()), rows.values())
+    write_tensors(folder / ADAPTER_WEIGHTS, layout | weights | rows, values)
 
     config = {
         "peft_type": "LORA",
@@ -139,7 +142,18 @@ def _write_adapter(network: Network, gathered: Callable[[Tensor], Tensor], base:
         "target_modules": _shortened(list(adapted), network.model),
         "modules_to_save": _shortened(whole, network.model) or None,
     }
-    write_json(folder / ADAPTER_CONFIG, config)
+    write_json(folder / ADAPTER_CONFIG, config | ({"trainable_token_indices": tokens} if tokens else {}))
+
+
+def _changed_rows(skeleton: Skeleton) -> dict[str, list[int]]:
+    """Tokens whose rows are not the base's, by module. A tied output matrix goes under the embedding's name."""
+    blueprint, head = skeleton.blueprint, skeleton.model.get_output_embeddings()
+    earlier = blueprint.earlier.tokens if blueprint.earlier else {}
+    changed = {name.removesuffix(".weight"): list(tokens) for name, tokens in earlier.items()}
+    if blueprint.fresh_rows:
+        owner = next(name for name, module in skeleton.embeddings.items() if module.weight is head.weight)
+        changed[owner] = sorted({*changed.get(owner, ()), *blueprint.fresh_rows})
+    return changed
 
 
 def _kept_whole(skeleton: Skeleton) -> tuple[list[str], list[str]]:

@@ -65,8 +65,16 @@ class Page:
         evaluation = self.kept or self._latest
         names = sorted(self._curves, key=lambda name: (name in _LAST, name != "reward", name != "loss"))
         drawn = {_title(name): line_chart(self.updates, self._curves[name]) for name in names}
-        settings = {name: value for name, value in job.record().items() if value not in (None, []) and name != "out"}
-        for name in settings.keys() & {"model", "data", "eval_data", "reward"}:  # the page may be passed on
+        settings = {
+            name: value for name, value in job.record().items() if value not in (None, [], {}) and name != "out"
+        }
+        for name in settings.keys() & {
+            "model",
+            "data",
+            "eval_data",
+            "reward",
+            "chat_template",
+        }:  # the page may be passed on
             settings[name] = ", ".join(public_name(each.source) for each in entries_of(settings[name], name))
         return _template().render(
             name=Path(job.out or ".").resolve().name,

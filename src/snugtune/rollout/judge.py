@@ -74,7 +74,7 @@ class Judge:
     def __init__(self, run: RewardRun, device: Device, plan: Plan) -> None:
         self.run, blueprint = run, run.blueprint
         limits = Limits(run.length, min(run.length, (not run.label and blueprint.job.max_prompt_length) or run.length))
-        format = PromptFormat(**blueprint.source.record["format"])
+        format = PromptFormat.recorded(blueprint.source.record)
         task = blueprint.job.task or "reward"
         self.encoder = RowEncoder(blueprint.source.tokenizer(), task, format, limits, blueprint.encoder)
         self.network = Network(blueprint, device)

@@ -30,6 +30,7 @@ MAX_JOB_FILE = MiB
 FORMAT_VERSION = 2  # of run folders and checkpoints
 RUN_HEADING = "# A snugtune run. `snugtune train job.yaml` resumes it, and with another --out repeats it.\n"
 LISTING = "snugtune-files.json"  # in a run, a model or an export: the files that snugtune wrote there
+PLAIN_TEMPLATE = "plain"  # as chat_template, it never names a file
 _INPUTS = ("model", "data", "eval_data", "reward")
 
 
@@ -226,11 +227,14 @@ class Job(BaseModel):
     def but(self, **changes: Any) -> "Job":
         return Job.read(**(dict(self) | changes))
 
+    def default_out(self, task: Task) -> str:
+        return f"runs/{Path(self.model).name}-{task}"
+
     def filled(self, task: Task) -> "Job":
         """This job with every default that depends on its task filled in."""
         samples = task in SAMPLING_TASKS
         defaults = {
-            "out": f"runs/{Path(self.model).name}-{task}",
+            "out": self.default_out(task),
             "lora_alpha": 2.0 * self.lora_rank,
             "batch_size": 32 if task == "classify" else 8,
             "epochs": None if self.max_steps else 1.0,
@@ -246,6 +250,8 @@ class Job(BaseModel):
         """Plain values for job.yaml: paths are absolute, and Python objects appear by name."""
         plain = self.model_dump(mode="json", exclude={"data", "eval_data", "reward"})
         sources = {name: recorded(getattr(self, name), name) for name in _INPUTS}
+        if self.chat_template not in (None, PLAIN_TEMPLATE):
+            sources["chat_template"] = recorded(self.chat_template, "chat_template")
         plain |= sources | {"out": self.out and str(Path(self.out).absolute()), "overwrite": False}
         return {name: plain[name] for name in Job.model_fields}
 
@@ -296,6 +302,8 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     fields = {str(name).replace("-", "_"): value for name, value in fields.items()}
     for name in fields.keys() & _INPUTS:
         fields[name] = found_beside(path.parent, fields[name], name)
+    if isinstance(fields.get("chat_template"), str) and fields["chat_template"] != PLAIN_TEMPLATE:
+        fields["chat_template"] = found_beside(path.parent, fields["chat_template"], "chat_template")
     return fields | _moved(path, fields)
 
 
