@@ -44,7 +44,7 @@ def test_a_template_file_is_kept_with_the_run(tiny_model, tmp_path):
     fields = {"chat_template": str(file), "template_options": {"mood": 'so "glad"\n'}} | QUICK
     run = runs.train(tiny_model(), tmp_path, **fields)
     file.write_text(TEMPLATE + " ")
-    with pytest.raises(InputError, match="mine.jinja has changed"):
+    with pytest.raises(InputError, match=r"mine\.jinja has changed"):
         runs.train(tiny_model(), tmp_path, **fields | {"max_steps": 2})
     with pytest.raises(InputError, match="is now the model's own"):
         runs.train(tiny_model(), tmp_path, **QUICK)

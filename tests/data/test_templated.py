@@ -109,5 +109,5 @@ def test_format_1_still_spells_the_template_out():
     whole = written(CHAT)
     data = opened([{"text": whole}], run_format=1)
     (example,) = data.train
-    assert sequences(example) == [(whole + "<|im_end|>", whole[1:] + "<|im_end|>")]
+    assert sequences(example) == [(whole + "</s>", whole[1:] + "</s>")]
     assert (len(example), data.format.kind) == (len(whole) + 1, "text")

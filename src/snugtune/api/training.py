@@ -203,7 +203,7 @@ class _Training:
         if blueprint.classifier or data.format.kind != "chat" or data.format.run_format == 1 or not data.template:
             return blueprint
         added = self.inputs.tokenizer.get_added_vocab()
-        ends = {added[end]: end for end in (data.template.end, data.template.call_end) if end in added}
+        ends = {added[end]: end for end in (data.template.end, data.template.call_end) if end and end in added}
         if fresh := untrained_tokens(blueprint, list(ends)):
             names = " and ".join(ends[token] for token in fresh)
             self.say(f"The model was never trained to write {names}, so that gets a new row in the output matrix.")

@@ -16,7 +16,7 @@ from snugtune.data.format import PromptFormat, dialogue_format, template_of
 from snugtune.data.records import MAX_ROW_BYTES, BadRow, TooLarge
 from snugtune.data.rows import Part, Row
 from snugtune.data.template import Template, Tools, alike
-from snugtune.data.templated import STARTS_WITH_TAG, Templated, any_header
+from snugtune.data.templated import Templated, any_header
 from snugtune.data.thoughts import split_reasoning
 from snugtune.data.tokens import Marked, tokens_of
 from snugtune.data.traits import Tally, check_options, traits_of
@@ -32,7 +32,7 @@ class RowEncoder:
         self.tokenizer, self.task, self.format, self.limits, self.is_encoder = tokenizer, task, format, limits, encoder
         self.tokens = tokens_of(tokenizer)
         self.tally = Tally()
-        # The shapes of chat that the template has accepted, with the bytes that it added beyond the usual, and its texts.
+        # For each shape of chat that the template has accepted: its bytes beyond the usual, and its number of texts.
         self._sound: dict[tuple[str, ...], tuple[int, int]] = {}
         end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self._closing = self.tokens.closing if encoder or task == "classify" else end
@@ -52,9 +52,9 @@ class RowEncoder:
         return None
 
     def _tagged_text(self, row: Row) -> str | None:
-        """The row as one text, if it is strings and opens with a tag, as templated text does."""
+        """The row as one text, if it is strings that have brackets, and so may be templated."""
         first = row.answers[0] if row.prompt is None else row.prompt
-        if not isinstance(first, str) or not STARTS_WITH_TAG.match(first):
+        if not isinstance(first, str) or ("<" not in first and "[" not in first):
             return None
         if self.is_encoder or self.format.run_format == 1 or (self.task == "classify" and row.prompt):
             return None
@@ -161,9 +161,9 @@ class RowEncoder:
         """What, besides its roles, decides how the template writes the row. Most rows have nothing of the kind."""
         traits: tuple[str, ...] = ()
         if messages:
-            unusual = any([len(message) > 2 or "think>" in message["content"] for message in messages])
+            unusual = any(len(message) > 2 or "think>" in message["content"] for message in messages)
         else:
-            unusual = any([isinstance(answer, str) and "think>" in answer for answer in row.answers])
+            unusual = any(isinstance(answer, str) and "think>" in answer for answer in row.answers)
         if unusual:
             traits = traits_of(whole_chats(row), self.template, self.task)
             if "unclosed" in traits and self.task == "sft" and self.format.run_format > 1:

@@ -172,7 +172,8 @@ class Template(Probed):
         hidden = bare | {"content": bare["content"].replace(THINK.close, MARK)}
         plain = written if hidden == message else write(hidden)
         answer, closes = written[len(tail) :], written.count(block.close)
-        as_given = written.startswith(tail) and hidden == bare and closes <= 1 and (closes or not block.opens(tail))
+        one_block = max(closes, written.count(block.open)) <= 1 and (closes or not block.opens(tail))
+        as_given = written.startswith(tail) and hidden == bare and one_block
         if not as_given or (reasoning and answer.count(reasoning) <= plain.count(reasoning)):
             answer = block.answer(tail, reasoning, plain)
             answer = answer if hidden == bare else answer.replace(MARK, THINK.close)
@@ -205,9 +206,13 @@ class Template(Probed):
             return whole[len(stem) :]
         # The history reads differently once it is answered, as when the system text moves or reasoning is dropped.
         before = self.render([*history, MARKED], tools, options=options).rpartition(MARK)[0].removesuffix(self._lead)
-        if not whole.startswith(before):
+        if whole.startswith(before):
+            return whole[len(before) :]
+        if history == [USER]:
             raise BadRow("the model's chat template does not write its answer after its prompt", "Use --chat-template")
-        return whole[len(before) :]
+        # Some write the header of only the first turn of tool calls, so the turn is taken as if it were the first.
+        stem = self.block.split_prompt(self.render([USER], tools, True, options))[0]
+        return self._written([USER], stem, tools, options, message)
 
     @cached_property
     def _lead(self) -> str:

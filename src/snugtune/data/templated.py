@@ -10,7 +10,7 @@ from snugtune.data.template import Template
 from snugtune.data.tokens import Marked, any_of, tokens_of
 
 _TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?\w{1,20}\]")
-STARTS_WITH_TAG = re.compile(rf"\s*(?:{_TAG.pattern})")
+_FIRST_WORD = re.compile(rf"\s*({_TAG.pattern}|[^\s<]+|\S+)")
 _ASKED = USER | {"content": MARK}
 # How the common families' templates open a chat, and how they head an answer.
 _ANY_OPENING = re.compile(r"\s*(?:<[|｜]|<s>|<bos>|<BOS_TOKEN>|<start_of_turn>|\[(?:INST|SYSTEM_PROMPT|gMASK)\])")
@@ -45,13 +45,16 @@ class Templated:
         self._question = between.partition(old_end)[2].strip() if old_end else between.strip()
         kept_end = template.end in between  # If not, another token ends an answer that is history.
         self._ends = any_of(filter(None, (template.end, template.call_end, template.eos, "" if kept_end else old_end)))
-        starts = (prompt, template.tried([{"role": "system", "content": "s"}, USER]), self._question)
-        tags = (_TAG.match(text.lstrip()) for start in starts for text in (start, start.removeprefix(bos)))
-        self._openings = tuple({tag[0] for tag in tags if tag} | ({bos} - {""})) if _TAG.search(after) else ()
+        with_system = template.tried([{"role": "system", "content": MARK}, _ASKED])
+        starts = [start.partition(MARK)[0] for start in (prompt, with_system, self._question)]
+        # The start token may be missing, but what follows it is then no sure sign unless it is a tag too.
+        starts += [start[len(bos) :] for start in starts if start.startswith(bos) and _TAG.match(start, len(bos))]
+        words = {word[1] for word in map(_FIRST_WORD.match, [*starts, bos]) if word}
+        self._opening = re.compile(rf"\s*(?:{any_of(words if _TAG.search(after) else ()).pattern})")
 
     def holds(self, text: str) -> bool:
         """It must open as a chat does, and head an answer or end on a question. A stray token does neither."""
-        if not text.lstrip().startswith(self._openings):
+        if not self._opening.match(text):
             return False
         return self._header.strip() in text or (self._question in text and self._awaits_header(text))
 

@@ -195,7 +195,8 @@ class Skeleton:
         module, embedding = self.embeddings.get(name.removesuffix(".weight")), self.model.get_input_embeddings()
         if module is None or (module is not embedding and module.weight is embedding.weight) or self.blueprint.untied:
             raise earlier.refusal(f"has trainable tokens in {name}")
-        if max(tokens) >= len(module.weight) or earlier.rows(name).shape[1] != module.weight.shape[1]:
+        rows, width = self.model.get_parameter(name).shape
+        if max(tokens) >= rows or earlier.rows(name).shape[1] != width:
             raise earlier.refusal(f"has trainable tokens that {name} has no rows for")
 
     def _swap_projections(self) -> None:
