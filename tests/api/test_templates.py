@@ -14,6 +14,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 import snugtune
+from snugtune.api import training
 from snugtune.api.setup import open_inputs
 from snugtune.data import template as template_module
 from snugtune.spec.errors import InputError, SnugtuneError
@@ -76,6 +77,9 @@ def test_a_template_is_another_models_or_plain_or_beside_the_job_file(tiny_model
     tokenizer.save_pretrained(tmp_path / "other")
     assert first_text(tiny_model(), chat_template=tmp_path / "other").startswith("calm<|user|>")
     assert first_text(tiny_model(), chat_template="plain") == "User: red 0?\n\nAssistant: red!<|im_end|>"
+    tokenizer.chat_template, tokenizer.bos_token = "{{ bos_token + 'x' }}" + TEMPLATE, None
+    tokenizer.save_pretrained(shutil.copytree(tiny_model(), tmp_path / "no-start"))
+    assert first_text(tmp_path / "no-start", chat_template=tmp_path / "no-start").startswith("xcalm")
     (tmp_path / "plain").touch()
     for name, recorded in (("other", str(tmp_path / "other")), ("plain", "plain")):
         (tmp_path / "job.yaml").write_text(f"model: m\nchat_template: {name}\n")
@@ -122,7 +126,7 @@ def with_unused_tokens(source, folder):
     return folder
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2"])  # The second ties its embeddings.
+@pytest.mark.parametrize("family", ["qwen2", pytest.param("llama", marks=pytest.mark.exhaustive)])  # tied, and not
 def test_an_untrained_end_token_is_learned_and_peft_loads_its_row(family, tiny_model, tmp_path):
     base = with_unused_tokens(tiny_model(family), tmp_path / "base")
     run = runs.train(base, tmp_path, max_steps=12, learning_rate=2e-2, batch_size=4, eval_fraction=0)
@@ -140,10 +144,16 @@ def test_an_untrained_end_token_is_learned_and_peft_loads_its_row(family, tiny_m
     assert runs.sft_loss(again, tokenizer, rows) == pytest.approx(runs.sft_loss(model, tokenizer, rows), rel=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_dpo_is_evaluated_against_the_start_with_its_new_row(tiny_model, tmp_path):
     base = with_unused_tokens(tiny_model(), tmp_path / "base")
     run = runs.train(base, tmp_path, "dpo", max_steps=1)
     assert run.evaluate()["loss"] == pytest.approx(run.summary["eval_loss"], rel=1e-4)
+
+
+def test_a_run_in_format_1_keeps_the_bases_rows(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(training, "open_to_train", open_inputs)  # as if it were resumed
+    base = with_unused_tokens(tiny_model(), tmp_path / "base")
     old = runs.train(base, tmp_path / "old", run_format=1, **QUICK)
     assert "trainable_token_indices" not in (old.path / "model" / "adapter_config.json").read_text()
 

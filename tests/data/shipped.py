@@ -16,8 +16,8 @@ _MARKUP = re.compile(r"<[|｜][^<>\s'\"]+>|<[^<>\s|｜'\"]+\|>|<(?:start|end)_of
 _EOS = ("<|END_OF_TURN_TOKEN|>", "<｜end▁of▁sentence｜>", "<|return|>")
 # One of each kind of template.
 SAMPLE = (
-    *("deepseek_r1_distill", "deepseekv3_v5", "gemma4_v7", "glm4_7", "gptoss", "idefics3", "llama3_1", "mistral_nemo"),
-    *("nemotron_3_nano", "olmo3_think", "qwen3", "qwen3_5_nothink"),
+    *("deepseek_r1_distill", "deepseekv3_v5", "gemma4_v7", "glm4_7", "gptoss", "idefics3"),
+    *("mistral_nemo", "nemotron_3_nano", "qwen3"),
 )
 NAMES = [pytest.param(name, marks=() if name in SAMPLE else pytest.mark.exhaustive) for name in PATHS]
 

@@ -84,7 +84,9 @@ def test_a_block_that_the_prompt_opens_is_closed():
     assert text(only(row, "thinker").trunk, trained=True) == "</think>\n\na<|eot|>"
 
 
-@pytest.mark.parametrize("stray", ["<|im_start|> is a token", "<|im_end|>", "see <|im_start|>assistant\nx<|im_end|>"])
+@pytest.mark.parametrize(
+    "stray", ["<|im_start|> is a token", "<|im_start|>assistant\nx<|im_end|>", "see <|im_start|>assistant\nx<|im_end|>"]
+)
 def test_a_stray_token_stays_text(stray):
     coder = RowEncoder(tokenizer(), "sft", PromptFormat("chat"), Limits(99, 99), encoder=False)
     assert coder.is_plain_text(Row(1, None, (stray,)))

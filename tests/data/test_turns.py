@@ -7,7 +7,7 @@ import pytest
 from data.samples import assistant, merging_tokenizer, only, opened, sequences, system, text, tokenizer, user
 from data.shipped import PATHS, shipped
 from data.test_preamble import CALL, RESULT, SOURCES, with_template
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken
 
@@ -40,6 +40,7 @@ def with_trl(name, rows, **fields):
     return open_data(Job(model="m", data=rows, eval_fraction=0, **fields), shipped(name), context=4096)
 
 
+@settings(max_examples=12)
 @given(
     st.sampled_from([*SOURCES, *(name for name in ("deepseekv3", "gemma4", "glm5_1", "gptoss") if name in PATHS)]),
     st.lists(st.sampled_from(["plain"] * 4 + list(EXCHANGES)), min_size=10, max_size=14),

@@ -1,5 +1,6 @@
 """A job's `chat_template` and `template_options`, put into the tokenizer that the run saves and every command reads."""
 
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -7,11 +8,12 @@ from typing import Any, get_args
 
 from jinja2 import TemplateError
 
-from snugtune.data.options import ChatTemplate, unread, variables, with_defaults
+from snugtune.data.options import ChatTemplate, text_of, unread, variables, with_defaults
 from snugtune.data.preamble import without_preamble
 from snugtune.data.probes import ANSWER, RESULT, TOOLS, USER, Probed, call
+from snugtune.data.records import listed
 from snugtune.model.hub import Repo
-from snugtune.model.runs import saved_model
+from snugtune.model.runs import own_files, saved_model
 from snugtune.model.source import Source, read_record
 from snugtune.spec.errors import InputError, first_line
 from snugtune.spec.job import PLAIN_TEMPLATE, Job, Task
@@ -52,18 +54,18 @@ def borrowed_template(job: Job) -> ChatTemplate | None:
     return without_preamble(template)
 
 
-def _read(path: Path) -> str:
+def _read(path: Path) -> ChatTemplate:
     try:
         if path.stat().st_size > MAX_TEMPLATE_FILE:
             raise InputError(f"chat_template: {path} is over 1 MiB, too large for a template.")
-        return without_preamble(path.read_text(encoding="utf-8-sig"))  # type: ignore[return-value]
+        return without_preamble(path.read_text(encoding="utf-8-sig"))
     except (OSError, UnicodeDecodeError) as error:
         raise InputError(f"chat_template: {path} cannot be read as UTF-8 text ({first_line(error)}).") from None
 
 
 def _record_in(job: Job) -> dict[str, Any]:
     """Of the run that `job` would take up, if there is one."""
-    if job.out and not job.overwrite and any(Path(job.out).glob("checkpoints/step-*")):
+    if job.out and not job.overwrite and own_files(Path(job.out)):
         with suppress(InputError):  # There is nothing to go on from, which the run's folder will explain.
             return read_record(saved_model(Path(job.out)))
     return {}
@@ -75,9 +77,8 @@ def _kept_by_run(job: Job) -> ChatTemplate | None:
     for out in [job.out] if job.out else [job.default_out(task) for task in get_args(Task)]:
         record = _record_in(job.but(out=out))
         before = record.get("job", {}).get("chat_template") or ""
-        if before == name or (
-            Path(before).is_absolute() and Path(before).name == Path(name).name and Path(name).suffix
-        ):
+        # A path was recorded as absolute, from the working folder or the job file's.
+        if before in (name, str(Path(name).absolute())) or before.endswith(os.sep + str(Path(name))):
             return record.get(RECORDED_AS)
     return None
 
@@ -95,8 +96,8 @@ def check_same_template(job: Job, borrowed: ChatTemplate | None) -> None:
         )
 
 
-def install(job: Job, borrowed: ChatTemplate | None, tokenizer: Any) -> Job:
-    """Gives `tokenizer` the job's template, options and new tokens. The job gains those that the template brings."""
+def install(job: Job, borrowed: ChatTemplate | None, tokenizer: Any) -> tuple[Job, list[str]]:
+    """Gives `tokenizer` the job's template, options and new tokens. Returns the job with all those tokens, and notes."""
     if job.chat_template:
         tokenizer.chat_template = borrowed
     given = tokenizer.chat_template
@@ -105,7 +106,8 @@ def install(job: Job, borrowed: ChatTemplate | None, tokenizer: Any) -> Job:
         if cause := unread(job.template_options, _variables(own, job)):
             known = ", ".join(sorted(_variables(own, job))) or "no options"
             raise InputError(f"template_options: {cause}.\nLeave it out. The template reads {known}.")
-        changed = with_defaults(own, job.template_options)
+        lacking = {"bos_token": ""} if borrowed and not tokenizer.bos_token and "bos_token" in text_of(own) else {}
+        changed = with_defaults(own, job.template_options | lacking)
         # An earlier run's preamble stays in front.
         tokenizer.chat_template = _after_preamble(given, own, changed)
     written = _special_tokens(tokenizer) if borrowed else []
@@ -113,7 +115,10 @@ def install(job: Job, borrowed: ChatTemplate | None, tokenizer: Any) -> Job:
     missing = [token for token in written if token not in vocabulary]
     tokenizer.add_tokens([token for token in job.add_tokens if token not in missing])
     tokenizer.add_tokens(missing, special_tokens=True)
-    return job.but(add_tokens=tuple(dict.fromkeys((*job.add_tokens, *missing)))) if missing else job
+    if not missing:
+        return job, []
+    note = f"The chat template's tokens {listed(missing)} are new to this model, so the embeddings are trained too."
+    return job.but(add_tokens=tuple(dict.fromkeys((*job.add_tokens, *missing)))), [note]
 
 
 def _after_preamble(given: Any, own: Any, changed: Any) -> ChatTemplate:

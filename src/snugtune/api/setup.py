@@ -28,9 +28,10 @@ def open_inputs(job: Job, source: Source | None = None, tokenizer: Any = None) -
     job = job.but(revision=source.revision)
     tokenizer = tokenizer or source.tokenizer()
     borrowed = borrowed_template(job)
-    job = install(job, borrowed, tokenizer)
+    job, notes = install(job, borrowed, tokenizer)
     config = source.config
     data = open_data(job, tokenizer, context=families.context_of(config), encoder=families.is_encoder(config))
+    data.notes.extend(notes)
     return Inputs(source, tokenizer, data, borrowed)
 
 

@@ -206,7 +206,7 @@ class _Training:
             return blueprint
         added = self.inputs.tokenizer.get_added_vocab()
         ends = {added[end]: end for end in (data.template.end, data.template.call_end) if end and end in added}
-        if fresh := untrained_tokens(blueprint, list(ends)):
+        if fresh := untrained_tokens(blueprint, list(ends), end_tokens(self.inputs.tokenizer, data.format)):
             names = " and ".join(ends[token] for token in fresh)
             self.say(f"The model was never trained to write {names}, so that gets a new row in the output matrix.")
         return replace(blueprint, fresh_rows=fresh)

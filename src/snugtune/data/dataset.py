@@ -205,6 +205,8 @@ def _windows(job: Job, coder: RowEncoder, stream: bool = False) -> Windows | Non
 def _format(job: Job, layout: Layout, tokenizer: Any, encoder: bool, earlier: PromptFormat | None) -> PromptFormat:
     """How prompts are to be written, should the rows have any."""
     continues = job.task in SAMPLING_TASKS and job.text_column and not job.prompt_column
+    if encoder and (job.chat_template or job.template_options):
+        raise InputError(f"{job.model} is an encoder, which reads no chat template.\nLeave out --chat-template.")
     if job.train_on == "everything" and job.task != "sft":
         raise InputError(f"train_on: everything is for sft, and the task is {job.task}.\nLeave out --train-on.")
     # A model tuned on plain text goes on continuing texts, unless it is now taught to answer.

@@ -11,13 +11,13 @@ import numpy as np
 from snugtune.data import cuts
 from snugtune.data.chats import Chat, as_chat, as_json, is_trained, last_question
 from snugtune.data.cuts import Limits, joined, span, untrained
+from snugtune.data.everything import all_trained, flagged_ranges, whole_texts
 from snugtune.data.example import Example, Span
 from snugtune.data.format import PromptFormat, dialogue_format, template_of
 from snugtune.data.records import MAX_ROW_BYTES, BadRow, TooLarge
 from snugtune.data.rows import Part, Row
-from snugtune.data.template import Template, Tools, alike
+from snugtune.data.template import Template, Tools
 from snugtune.data.templated import Templated, any_header
-from snugtune.data.thoughts import split_reasoning
 from snugtune.data.tokens import Marked, tokens_of
 from snugtune.data.traits import Tally, check_options, traits_of
 from snugtune.spec.errors import InputError
@@ -271,26 +271,18 @@ class RowEncoder:
         return self.tokens.spans(texts, keep_prompts=self.format.run_format > 1)
 
     def _whole(self, row: Row, dropped: int, texts: list[Marked]) -> list[Piece]:
-        """The chat as one sequence that is all trained, after any turns whose reasoning that sequence lacks."""
-        *earlier, (text, ranges) = texts
+        """The pieces for `train_on: everything`."""
         flagged: list[tuple[int, int]] = []
         if not self.templated(row):
-            (chat, tools), options = self._chats(row, dropped)[0], self.tokens.literal(row.options)
-            if not is_trained(chat[-1]):
-                whole = self.template.render(chat, tools, options=options).rstrip()
-                if not whole.startswith(text):
-                    start = alike(text[: ranges[-1][0]], whole)
-                    earlier, ranges = texts, [(start, len(whole))]
-                text = whole
-            reasoning = (split_reasoning(m, self.template.mentions_thoughts)[0] for m in chat if is_trained(m))
-            earlier = earlier if any(each not in text for each in reasoning) else []
-            given = as_chat(row.answers[0], "assistant")  # type: ignore[arg-type]
-            if count := sum("weight" in message for message in given):
-                flagged = self.template.untrained_ranges(text, chat, tools, options)[-count:]
-        *others, last, left_out = self._spans([*earlier, (text, ranges), (text, flagged)])
-        start, everything = len(cuts.last_answer(last)[0]), untrained(Span(last.tokens, ~left_out.trained), 1)
-        pieces = [*map(cuts.last_answer, others), (cuts.part(everything, 0, start), cuts.part(everything, start))]
-        return [(prompt, (answer,)) for prompt, answer in pieces]
+            given = *self._chats(row, dropped)[0], self.tokens.literal(row.options)
+            texts = whole_texts(self.template, texts, *given)
+            # The prompt's answers come first, and have weight 0 only because they are in the prompt.
+            answer = row.answers[0]
+            if count := isinstance(answer, list) and sum("weight" in message for message in answer):
+                flagged = flagged_ranges(self.template, texts[-1][0], *given)[-count:]
+        *earlier, last, left_out = self._spans([*texts, (texts[-1][0], flagged)])
+        pieces = [*map(cuts.last_answer, earlier), all_trained(last, left_out)]
+        return [(prompt, (rest,)) for prompt, rest in pieces]
 
     def _exchanges(self, row: Row) -> int:
         """How many could be dropped from the row's start."""

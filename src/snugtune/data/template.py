@@ -6,7 +6,7 @@ from collections import Counter
 from functools import cached_property, partial
 from typing import Any
 
-from snugtune.data.chats import Chat, Message, as_json, is_trained
+from snugtune.data.chats import Chat, Message, as_json
 from snugtune.data.options import ChatTemplate, Options, with_defaults
 from snugtune.data.preamble import TOOLS_HEADING, with_preamble, without_preamble
 from snugtune.data.probes import ANSWER, MARK, MARKED, RESULT, TOOLS, USER, Probed, call
@@ -182,22 +182,6 @@ class Template(Probed):
                 fix = "Give each call a turn of its own"
                 raise BadRow(f"the model's chat template leaves out a call of {quoted(name)}", fix)
         return stem + tail, self._ended(answer, "tool_calls" in message)
-
-    def untrained_ranges(self, text: str, chat: Chat, tools: Tools, options: Options) -> list[tuple[int, int]]:
-        """Where the answers that have weight 0 lie in the whole chat's `text`."""
-        ranges: list[tuple[int, int]] = []
-        for index, message in enumerate(chat):
-            if index and message["role"] == "assistant" and not is_trained(message):
-                prompt, answer = self.turn(chat[:index], message, tools, options)
-                start = len(prompt)
-                if not text.startswith(prompt + answer):  # It reads differently as history, so go by its own text.
-                    answer = split_reasoning(message)[1]["content"].strip()
-                    asked = max(text.find(chat[index - 1]["content"].strip(), ranges[-1][1] if ranges else 0), 0)
-                    start = max(text.find(answer, asked + len(chat[index - 1]["content"].strip())), asked)
-                    end = self._added.search(text, start + len(answer))
-                    answer = text[start : end.end()] if end else answer
-                ranges.append((start, start + len(answer)))
-        return ranges
 
     def _written(self, history: Chat, stem: str, tools: Tools, options: Options, message: Message) -> str:
         """The template's text for an answer, from where the prompt's `stem` ends."""

@@ -12,8 +12,9 @@ from snugtune.data.tokens import Marked, any_of, tokens_of
 _TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?\w{1,20}\]")
 _FIRST_WORD = re.compile(rf"\s*({_TAG.pattern}|[^\s<]+|\S+)")
 _ASKED = USER | {"content": MARK}
-# How the common families' templates open a chat, and how they head an answer.
+# How the common families' templates open a chat, and how they head a question and an answer.
 _ANY_OPENING = re.compile(r"\s*(?:<[|｜]|<s>|<bos>|<BOS_TOKEN>|<start_of_turn>|\[(?:INST|SYSTEM_PROMPT|gMASK)\])")
+_ANY_QUESTION = re.compile(r"(?:\|>|<start_of_turn>|<\|turn>)user|\[INST\]|<[|｜](?:[Uu]ser|USER_TOKEN)[|｜]>")
 _ANY_HEADER = re.compile(
     r"<\|(?:im_start|start_header_id|header_start|start_of_role|start)\|>assistant|(?:<start_of_turn>|<\|turn>)model"
     r"|\[/INST\]|<[|｜](?:[Aa]ssistant|CHATBOT_TOKEN)[|｜]>"
@@ -22,7 +23,7 @@ _ANY_HEADER = re.compile(
 
 def any_header(text: str) -> str | None:
     """The header of an answer, if the text is a chat in some well-known template."""
-    found = _ANY_OPENING.match(text) and _ANY_HEADER.search(text)
+    found = _ANY_OPENING.match(text) and _ANY_QUESTION.search(text) and _ANY_HEADER.search(text)
     return found[0] if found else None
 
 
@@ -43,6 +44,7 @@ class Templated:
         first = _TAG.search(between)
         old_end = first[0] if first and template.render([USER, MARKED]).partition(MARK)[2].strip() else ""
         self._question = between.partition(old_end)[2].strip() if old_end else between.strip()
+        self._first_question = self._question.removeprefix(bos) if self._question in prompt else ""
         kept_end = template.end in between  # If not, another token ends an answer that is history.
         self._ends = any_of(filter(None, (template.end, template.call_end, template.eos, "" if kept_end else old_end)))
         with_system = template.tried([{"role": "system", "content": MARK}, _ASKED])
@@ -53,10 +55,10 @@ class Templated:
         self._opening = re.compile(rf"\s*(?:{any_of(words if _TAG.search(after) else ()).pattern})")
 
     def holds(self, text: str) -> bool:
-        """It must open as a chat does, and head an answer or end on a question. A stray token does neither."""
-        if not self._opening.match(text):
+        """It must open as a chat does, and hold a question that is answered or ends it. Stray tokens do not."""
+        if not self._opening.match(text) or self._first_question not in text:
             return False
-        return self._header.strip() in text or (self._question in text and self._awaits_header(text))
+        return self._header.strip() in text or self._awaits_header(text)
 
     def _awaits_header(self, text: str) -> bool:
         closing = self._closing.strip()
@@ -98,7 +100,7 @@ class Templated:
                 continue
             answer = text[start:end] if closed else text[start:end].rstrip() + self._template.end
             block = self._template.block
-            tail = block.split_prompt(text[max(start - 64, 0) : start])[1]
+            tail = block.tail_at(text, start)
             if block.opens(tail) and block.close not in answer:
                 answer = block.answer(tail, "", answer)
             pieces += [text[done:start], answer]

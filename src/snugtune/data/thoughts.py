@@ -27,10 +27,15 @@ class Block:
     def _empty(self) -> re.Pattern[str]:
         return re.compile(rf"\s*(?:{re.escape(self.open)})?\s*({re.escape(self.close)}\s*)")
 
+    def tail_at(self, text: str, end: int) -> str:
+        """What opens a block, or closes an empty one, at the end of the prompt `text[:end]`; or nothing."""
+        found = self._tail.search(text, max(end - _TAIL, 0), end)
+        return found[0] if found else ""
+
     def split_prompt(self, prompt: str) -> tuple[str, str]:
-        """A generation prompt as its stem, and a tail that opens a block, closes an empty one, or is empty."""
-        found = self._tail.search(prompt, max(len(prompt) - _TAIL, 0))
-        return (prompt[: found.start()], found[0]) if found else (prompt, "")
+        """A generation prompt as its stem and its tail."""
+        tail = self.tail_at(prompt, len(prompt))
+        return prompt.removesuffix(tail), tail
 
     def opens(self, tail: str) -> bool:
         return bool(tail) and self.close not in tail

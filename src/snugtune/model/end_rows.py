@@ -4,7 +4,7 @@ Pre-training leaves every unused token with nearly the same row. No hidden state
 so adapters cannot teach the model to write it. A row of its own, even a random one, is enough.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -14,20 +14,20 @@ from snugtune.ops.device import Device
 _ALIKE = 0.05  # of the mean row's norm. SmolLM2's unused rows are within 0.02, and a sample of its others 0.1 apart.
 
 
-def untrained_among(tokens: Sequence[int], rows: Iterator[Tensor], again: Iterator[Tensor]) -> tuple[int, ...]:
-    """Those that have a twin. Both iterators give the same matrix in slices, so it is never held whole."""
-    ids = torch.tensor(list(tokens))
-    own, done, norms = [], 0, 0.0
-    for part in rows:
-        own += [(token, part[token - done].float().clone()) for token in tokens if 0 <= token - done < len(part)]
+def untrained_among(tokens: Sequence[int], stops: Sequence[int], rows: Callable[[], Iterator[Tensor]]) -> list[int]:
+    """Those that have a twin which is not one of the `stops`. `rows` gives the matrix in slices, and is read twice."""
+    own: dict[int, Tensor] = {}
+    done, norms = 0, 0.0
+    for part in rows():
+        own |= {token: part[token - done].float().clone() for token in tokens if 0 <= token - done < len(part)}
         done, norms = done + len(part), norms + part.float().norm(dim=1).sum().item()
-    wanted, mean_norm = torch.stack([dict(own)[token] for token in tokens]), norms / done
+    wanted, mean_norm = torch.stack([own[token] for token in tokens]), norms / done
     nearest, done = torch.full((len(tokens),), torch.inf), 0
-    for part in again:
+    for part in rows():
         distances = torch.cdist(wanted, part.float())
-        distances[ids[:, None] == torch.arange(done, done + len(part))] = torch.inf
+        distances[:, [token - done for token in (*tokens, *stops) if 0 <= token - done < len(part)]] = torch.inf
         nearest, done = torch.minimum(nearest, distances.amin(1)), done + len(part)
-    return tuple(ids[nearest <= _ALIKE * mean_norm].tolist())
+    return [token for token, distance in zip(tokens, nearest.tolist(), strict=True) if distance <= _ALIKE * mean_norm]
 
 
 def fresh_rows(tokens: Sequence[int], rows: Iterator[Tensor], seed: int) -> Tensor:

@@ -1,6 +1,6 @@
 """Filling a Network with weights: each goes straight to its place, quantised on the way if need be."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from importlib import import_module
@@ -160,10 +160,10 @@ class Origin:
             yield (part.T if transposed else part).to(dtype)
 
 
-def untrained_tokens(blueprint: Blueprint, tokens: list[int]) -> tuple[int, ...]:
-    """Those of `tokens` that the model, as its source has it, cannot tell from some other."""
+def untrained_tokens(blueprint: Blueprint, tokens: list[int], stops: Sequence[int]) -> tuple[int, ...]:
+    """Those of `tokens` that the model, as its source has it, cannot tell from some token that does not stop it."""
     origin = Origin(blueprint, Device("cpu"))
-    return untrained_among(tokens, origin.slices(origin.head), origin.slices(origin.head)) if tokens else ()
+    return tuple(untrained_among(tokens, stops, lambda: origin.slices(origin.head))) if tokens else ()
 
 
 def _with_lora(slices: Iterator[Tensor], adapter: Adapter, module: str) -> Iterator[Tensor]:
