@@ -1,15 +1,15 @@
 """Which tokens of a chat are trained, its reasoning and options, and the cost of a long one."""
 
-import copy
 from functools import partial
 
 import pytest
-from data.samples import assistant, merging_tokenizer, only, opened, sequences, system, text, tokenizer, user
+import transformers
+from data.samples import assistant, only, opened, sequences, system, text, tokenizer, user
 from data.shipped import PATHS, shipped
 from data.test_preamble import CALL, RESULT, SOURCES, with_template
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import AddedToken
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from snugtune.data.chats import is_trained
 from snugtune.data.cuts import Limits
@@ -153,11 +153,18 @@ def test_a_rows_own_options_reach_the_template():
         coder.check(Row(1, "q", ("a",), options={"mod": 1}))
 
 
-def test_the_newline_that_ends_a_prompt_stays_its_own_token():
-    made = copy.deepcopy(merging_tokenizer("chatml"))
-    made.add_tokens([AddedToken("\n\n", normalized=False)])
-    chat = [user("the cat"), assistant("\nsat")]
-    (example,) = open_data(Job(model="m", data=[chat]), made, context=99).train
+@pytest.mark.parametrize(("style", "answer"), [("chatml", "\nsat"), ("llama", "sat")])
+def test_the_newlines_that_end_a_prompt_are_tokenised_as_at_inference(style, answer):
+    """As in GPT-2's tokenizer, two newlines are one token at the end of a text, and two before a word."""
+    vocabulary = {token: n for n, token in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"])}
+    backend = Tokenizer(models.BPE(vocabulary, [("Ċ", "Ċ")]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=style == "llama")
+    backend.decoder = decoders.ByteLevel()
+    made = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="<|im_end|>")
+    made.add_tokens(["<|head|>", "<|body|>", "<|eot|>"], special_tokens=True)
+    made.chat_template, chat = SOURCES[style], [user("q"), assistant(answer)]
     prompt = made.apply_chat_template(chat[:1], add_generation_prompt=True, return_dict=False)
-    assert example.trunk.tokens[~example.trunk.trained].tolist() == prompt
-    assert made.decode(example.trunk.tokens[example.trunk.trained]) == "\nsat<|im_end|>"
+    for run_format in (1, 2):
+        (example,) = open_data(Job(model="m", data=[chat], run_format=run_format), made, context=99).train
+        assert (example.trunk.tokens[~example.trunk.trained].tolist() == prompt) == (run_format == 2)
+    assert made.decode(example.trunk.tokens[example.trunk.trained], skip_special_tokens=True) == answer

@@ -97,7 +97,7 @@ def check_same_template(job: Job, borrowed: ChatTemplate | None) -> None:
 
 
 def install(job: Job, borrowed: ChatTemplate | None, tokenizer: Any) -> tuple[Job, list[str]]:
-    """Gives `tokenizer` the job's template, options and new tokens. Returns the job with all those tokens, and notes."""
+    """Gives `tokenizer` the job's template, options and new tokens. Returns the job with those tokens, and notes."""
     if job.chat_template:
         tokenizer.chat_template = borrowed
     given = tokenizer.chat_template

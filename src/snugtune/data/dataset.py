@@ -24,6 +24,7 @@ from snugtune.data.split import Encode, Split, StoredSplit, StreamSplit, hold_ou
 from snugtune.data.store import Checker, Store
 from snugtune.data.template import Template
 from snugtune.data.windows import Windows
+from snugtune.spec.errors import InputError
 from snugtune.spec.job import SAMPLING_TASKS, Job, Task
 
 __all__ = ["STREAM_HEAD", "Data", "Split", "Unanswerable", "open_data", "open_queries", "reopened"]

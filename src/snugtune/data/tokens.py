@@ -61,14 +61,14 @@ class Tokens:
     def spans(self, texts: Sequence[Marked], keep_prompts: bool = False) -> list[Span]:
         """Each text is tokenised whole, as at inference. A token that reaches into a trained range is trained.
 
-        With `keep_prompts`, the newline that ends a prompt does not merge with one that opens its answer.
+        With `keep_prompts`, the newlines that end a prompt are the tokens that they are before any answer is written.
         """
         spans = []
         for text, ranges in texts:
             tokens = np.concatenate(list(self._windows(text)), axis=1)
             for start, _ in ranges if keep_prompts else ():
-                if text[start - 1 : start + 1] == "\n\n":
-                    tokens = self._split(text, tokens, start)
+                if text[start - 1] == "\n" and "\n\n" in text[max(start - 2, 0) : start + 1]:
+                    tokens = self._parted(text, tokens, start)
             ids, starts, ends = tokens
             trained = np.zeros(len(ids), bool)
             for start, end in ranges:
@@ -76,17 +76,21 @@ class Tokens:
             spans.append(Span(ids.copy(), trained))
         return spans
 
-    def _split(self, text: str, tokens: NDArray[np.int32], at: int) -> NDArray[np.int32]:
-        """With a token of newlines that spans `at` made into those before and those after."""
-        index = int(np.searchsorted(tokens[2], at, "right"))
-        _, start, end = tokens[:, index].tolist()
-        if start >= at or text[start:end].strip("\n"):
+    def _parted(self, text: str, tokens: NDArray[np.int32], at: int) -> NDArray[np.int32]:
+        """With the newlines before `at` tokenised apart from those after it, and from the text that follows."""
+        first = int(np.searchsorted(tokens[2], at - 1, "right"))
+        last = first + 1
+        if text[tokens[1, first] : tokens[2, first]].strip("\n"):
             return tokens
+        while first and not text[tokens[1, first - 1] : tokens[2, first - 1]].strip("\n"):
+            first -= 1
         halves = []
-        for first, last in ((start, at), (at, end)):
-            half = self._window("a" + text[first:last], 0)  # Some tokenizers add a space to the start of a text.
-            halves.append(half[:, half[1] > 0] + np.array([[0], [first - 1], [first - 1]], np.int32))
-        return np.concatenate([tokens[:, :index], *halves, tokens[:, index + 1 :]], axis=1)
+        for start, end in ((int(tokens[1, first]), at), (at, int(tokens[2, last - 1]))):
+            half = self._window("a" + text[start:end], 0)  # Some tokenizers add a space to the start of a text.
+            halves.append(half[:, half[1] > 0] + np.array([[0], [start - 1], [start - 1]], np.int32))
+        if np.array_equal(np.concatenate(halves, axis=1), tokens[:, first:last]):
+            return tokens
+        return np.concatenate([tokens[:, :first], *halves, tokens[:, last:]], axis=1)
 
     def _window(self, text: str, start: int) -> NDArray[np.int32]:
         """(3, tokens): each one's id, and where in `text` it starts and ends."""
