@@ -43,7 +43,7 @@ class Block:
     def answer(self, tail: str, reasoning: str, plain: str) -> str:
         """What follows a prompt's `tail`. `plain` is the turn as the template writes it without any reasoning."""
         empty = self._empty.match(plain)
-        body = plain[empty.end() :] if empty else plain
+        body = plain[empty.end() :] if empty else plain.removeprefix(self.open if self.opens(tail) else "")
         if not reasoning and not self.opens(tail):
             return body if tail else plain
         closing = empty[1] if empty else f"\n{self.close}{self.gap}"

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from snugtune.ops.device import Device
 
-_ALIKE = 0.05  # of the mean row's norm. SmolLM2's unused rows are within 0.02, and a sample of its others 0.1 apart.
+_ALIKE = 0.05  # of the mean row's norm. SmolLM2's <|im_end|> is 0.02 from a twin; sampled others, 0.1 or more.
 
 
 def untrained_among(tokens: Sequence[int], stops: Sequence[int], rows: Callable[[], Iterator[Tensor]]) -> list[int]:
