@@ -2,7 +2,7 @@
 
 import pandas as pd
 import pytest
-from data.samples import assistant, contents, only, opened, text, user
+from data.samples import assistant, contents, only, opened, text, tokenizer, user
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -135,3 +135,43 @@ def test_a_template_composes_texts_to_classify_or_continue():
 def test_a_bad_template_is_refused(template, message):
     with pytest.raises(InputError, match=message):
         opened([QA], prompt_template=template)
+
+
+def labelled(**columns):
+    return [columns | {"label": label} for label in (0, 1)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "fields"),
+    [
+        (labelled(hypothesis="two", premise="one", idx=3, genre="fiction"), {}),
+        (labelled(sentence="two", question="one"), {}),
+        (labelled(qid1=7, question1="one", question2="two"), {}),
+        (labelled(left="one", right="two"), {}),
+        (labelled(left="two", right="one"), {"pair_columns": "right,left"}),
+        (labelled(prompt="one", response="two"), {"task": "classify"}),
+    ],
+)
+def test_two_texts_to_classify_are_a_pair(rows, fields):
+    stock = tokenizer("encoder")("one", "two")["input_ids"]
+    assert [each.trunk.tokens.tolist() for each in opened(rows, "encoder", **fields).train] == [stock] * 2
+    assert contents(opened(rows, **fields))[0] == ("one\n\ntwo", "0")
+
+
+@given(st.integers(1, 12), st.integers(1, 12), st.integers(5, 30))
+def test_a_pair_is_cut_as_transformers_cuts_it(first, second, length):
+    texts = "abcdefghijkl"[:first], "mnopqrstuvwx"[:second]
+    found, _ = opened(labelled(premise=texts[0], hypothesis=texts[1]), "encoder", max_length=length).train
+    assert found.trunk.tokens.tolist() == tokenizer("encoder")(*texts, truncation=True, max_length=length)["input_ids"]
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"text": "one", "explanation": PROSE}, "--pair-columns text,explanation"),
+        ({"title": "one", "summary": "two", "text": "three"}, "--prompt-template"),
+    ],
+)
+def test_other_texts_beside_a_label_are_not_guessed_at(columns, message):
+    with pytest.raises(InputError, match=message):
+        opened(labelled(**columns))

@@ -24,6 +24,7 @@ from snugtune.data.split import Encode, Split, StoredSplit, StreamSplit, hold_ou
 from snugtune.data.store import Checker, Store
 from snugtune.data.template import Template
 from snugtune.data.windows import Windows
+from snugtune.spec.errors import InputError
 from snugtune.spec.job import SAMPLING_TASKS, Job, Task
 
 __all__ = ["STREAM_HEAD", "Data", "Split", "Unanswerable", "open_data", "open_queries", "reopened"]
@@ -86,7 +87,8 @@ def open_data(
     if job.task is None and task == "dpo":
         notes.append("The rows are pairs, so the task is dpo. For a reward model, pass --task reward.")
     job = job.filled(task)
-    if layout.second and not job.pair_columns:  # The run records them, so that other data is read as pairs too.
+    # The run records a pair's columns, so that other data is read as pairs too.
+    if layout.second and not (job.pair_columns or job.prompt_template):
         job = job.but(pair_columns=(scan.columns[layout.body or ""], scan.columns[layout.second]))
     limits = limits_of(job, context, stream)
     coder = RowEncoder(tokenizer, task, _format(job, layout, tokenizer, encoder, format), limits, encoder)
@@ -96,10 +98,7 @@ def open_data(
     label = None if task != "classify" else classes.index if classes else census.add
     checker = Checker(coder, label, job.skip_bad_rows, _windows(job, coder, stream))
     store, layout = scan.stored(checker), scan.layout
-    if store.has_chats and not encoder and coder.format.kind == "text":
-        coder.format = dialogue_format(tokenizer)
-    elif not store.has_chats and not layout.prompt:
-        coder.format = PromptFormat("text")
+    notes.extend(coder.settle(store.has_chats, bool(layout.prompt), for_training=format is None))
     if task == "classify" and not classes:
         classes = census.classes(store.name)
         checker.label = classes.index
@@ -210,7 +209,11 @@ def _windows(job: Job, coder: RowEncoder, stream: bool = False) -> Windows | Non
 def _format(job: Job, layout: Layout, tokenizer: Any, encoder: bool, earlier: PromptFormat | None) -> PromptFormat:
     """How prompts are to be written, should the rows have any."""
     continues = job.task in SAMPLING_TASKS and job.text_column and not job.prompt_column
-    if encoder or continues or (layout.prompt or "").endswith("_ids"):
-        return PromptFormat("text")
+    if encoder and (job.chat_template or job.template_options):
+        raise InputError(f"{job.model} is an encoder, which reads no chat template.\nLeave out --chat-template.")
+    if job.train_on == "everything" and job.task != "sft":
+        raise InputError(f"train_on: everything is for sft, and the task is {job.task}.\nLeave out --train-on.")
     # A model tuned on plain text goes on continuing texts, unless it is now taught to answer.
-    return earlier if earlier and (earlier.kind != "text" or job.task != "sft") else dialogue_format(tokenizer)
+    form = earlier if earlier and (earlier.kind != "text" or job.task != "sft") else dialogue_format(tokenizer)
+    as_text = encoder or continues or (layout.prompt or "").endswith("_ids")
+    return PromptFormat("text" if as_text else form.kind, job.train_on, job.run_format)

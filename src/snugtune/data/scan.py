@@ -144,6 +144,11 @@ class Scan:
                 f"{name}: a text file is read as one document. For a row a line, pass --line-by-line."
             )
         reader = reader_for(opened.columns, task, self._reading.notes)
+        if any(bool(each.second) != bool(reader.layout.second) for each in self._layouts):
+            raise InputError(
+                f"Of {self._first} and {name}, one has two texts a row to classify and the other has one.\n"
+                "Leave one out, or give --ignore-columns for the second text."
+            )
         self._layouts.add(reader.layout)
         return opened._replace(reader=reader)
 

@@ -23,9 +23,9 @@ class PairEncoder:
         probe = tokenizer("a", "b")
         ids, owners = probe["input_ids"], probe.sequence_ids()
         first_end, second_start = len(owners) - owners[::-1].index(0), owners.index(1)
-        self._has_form = is_encoder and second_start > first_end
-        self._middle = span(ids[first_end:second_start]) if self._has_form else tokens.spans([(BETWEEN, [])])[0]
-        types = probe.get("token_type_ids", []) if self._has_form else []
+        self.has_form = is_encoder and second_start > first_end
+        self._middle = span(ids[first_end:second_start]) if self.has_form else tokens.spans([(BETWEEN, [])])[0]
+        types = probe.get("token_type_ids", []) if self.has_form else []
         self._typed_from = types.index(1) - first_end if 1 in types else None  # counted from the first text's end
 
     def encode(self, first: str, second: str, length: int) -> EncodedPair:
@@ -33,7 +33,7 @@ class PairEncoder:
         tokens = self._tokens
         opening, closing = span(tokens.opening), span(tokens.closing)
         first, second = tokens.literal(first), tokens.literal(second)
-        if not self._has_form:  # Tokens may merge across the join, as they will for whoever uses the export.
+        if not self.has_form:  # Tokens may merge across the join, as they will for whoever uses the export.
             whole = joined(opening, *tokens.spans([(first + BETWEEN + second, [])]), closing)
             if len(whole) <= length:
                 return EncodedPair(whole, 0, False)

@@ -58,16 +58,39 @@ class Tokens:
             return {self.literal(key): self.literal(item) for key, item in value.items()}
         return [self.literal(item) for item in value] if isinstance(value, list) else value
 
-    def spans(self, texts: Sequence[Marked]) -> list[Span]:
-        """Each text is tokenised whole, as at inference. A token that reaches into a trained range is trained."""
+    def spans(self, texts: Sequence[Marked], keep_prompts: bool = False) -> list[Span]:
+        """Each text is tokenised whole, as at inference. A token that reaches into a trained range is trained.
+
+        With `keep_prompts`, the newlines that end a prompt are the tokens that they are before any answer is written.
+        """
         spans = []
         for text, ranges in texts:
-            ids, starts, ends = np.concatenate(list(self._windows(text)), axis=1)
+            tokens = np.concatenate(list(self._windows(text)), axis=1)
+            for start, _ in ranges if keep_prompts else ():
+                if text[start - 1] == "\n" and "\n\n" in text[max(start - 2, 0) : start + 1]:
+                    tokens = self._parted(text, tokens, start)
+            ids, starts, ends = tokens
             trained = np.zeros(len(ids), bool)
             for start, end in ranges:
                 trained[np.searchsorted(ends, start, "right") : np.searchsorted(starts, end - 1, "right")] = True
             spans.append(Span(ids.copy(), trained))
         return spans
+
+    def _parted(self, text: str, tokens: NDArray[np.int32], at: int) -> NDArray[np.int32]:
+        """With the newlines before `at` tokenised apart from those after it, and from the text that follows."""
+        first = int(np.searchsorted(tokens[2], at - 1, "right"))
+        last = first + 1
+        if text[tokens[1, first] : tokens[2, first]].strip("\n"):
+            return tokens
+        while first and not text[tokens[1, first - 1] : tokens[2, first - 1]].strip("\n"):
+            first -= 1
+        halves = []
+        for start, end in ((int(tokens[1, first]), at), (at, int(tokens[2, last - 1]))):
+            half = self._window("a" + text[start:end], 0)  # Some tokenizers add a space to the start of a text.
+            halves.append(half[:, half[1] > 0] + np.array([[0], [start - 1], [start - 1]], np.int32))
+        if np.array_equal(np.concatenate(halves, axis=1), tokens[:, first:last]):
+            return tokens
+        return np.concatenate([tokens[:, :first], *halves, tokens[:, last:]], axis=1)
 
     def _window(self, text: str, start: int) -> NDArray[np.int32]:
         """(3, tokens): each one's id, and where in `text` it starts and ends."""

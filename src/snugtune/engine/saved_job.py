@@ -13,6 +13,7 @@ _FREE = {
     *("out", "overwrite", "epochs", "max_steps", "memory", "host_memory", "plain", "gpu", "gpus", "labels"),
     *("eval_every", "save_every", "keep_checkpoints", "keep_best", "report_to"),
     *("data", "eval_data", "run_format"),  # compared by the rows that they give, so the files may move
+    "chat_template",  # compared by its text
 }
 
 

@@ -1,7 +1,7 @@
 """The fields of a Job that may be set anew when its saved model is used."""
 
 HOLDING = ("memory", "host_memory", "dtype", "quantize", "plain")
-_COLUMNS = ("text_column", "prompt_column", "answer_column", "prompt_template", "ignore_columns")
+_COLUMNS = ("text_column", "prompt_column", "answer_column", "pair_columns", "prompt_template", "ignore_columns")
 # These describe the files of one job, so other data does not inherit them from the run.
 OF_THE_FILES = {"encoding": None, "streaming": False}
 _READING = (*_COLUMNS, *OF_THE_FILES, "max_length", "max_prompt_length", "max_new_tokens")
