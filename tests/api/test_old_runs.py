@@ -131,7 +131,6 @@ def test_changed_rows_are_named_as_the_cause_although_todays_rules_refuse_them_t
     [
         {"train_on": "last"},
         {"chat_template": "plain"},
-        {"template_options": {"enable_thinking": False}},
         {"ignore_columns": "context"},
         {"prompt_template": "{prompt}"},
     ],

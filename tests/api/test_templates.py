@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 import snugtune
 from snugtune.api import training
 from snugtune.api.setup import open_inputs
-from snugtune.data import template as template_module
+from snugtune.data.templates import template as template_module
 from snugtune.spec.errors import InputError, SnugtuneError
 from snugtune.spec.job import Job
 

@@ -1,6 +1,7 @@
 """A classifier of two texts, from training to an export that transformers uses."""
 
 import pytest
+import tiny
 import torch
 import transformers
 from tokenizers import processors
@@ -12,8 +13,8 @@ ROWS = [{"left": left, "right": right, "label": n % 2} for n, (left, right) in e
 
 
 @pytest.mark.parametrize("family", ["bert", "llama"])
-def test_an_export_gives_a_pair_the_runs_probability(family, tiny_model, tmp_path):
-    model = tiny_model(family, initializer_range=0.3)
+def test_an_export_gives_a_pair_the_runs_probability(family, tmp_path):
+    model = tiny.save(family, tmp_path / "base", initializer_range=0.3)
     if family == "bert":
         tokenizer = transformers.AutoTokenizer.from_pretrained(model)
         ends = [("<s>", 1), ("</s>", 2)]

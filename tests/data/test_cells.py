@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 from data.samples import assistant, contents, opened, sequences, user
 
-from snugtune.data.number_formats import shown_moment, shown_number
+from snugtune.data.files.number_formats import shown_moment, shown_number
+from snugtune.data.files.sources import open_records
 from snugtune.data.records import MAX_ROW_BYTES, Reading
-from snugtune.data.sources import open_records
 from snugtune.spec.errors import InputError
 
 

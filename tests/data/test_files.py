@@ -12,9 +12,9 @@ from data.samples import assistant, contents, opened, sequences, user
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from snugtune.data import lines
+from snugtune.data.files import lines
+from snugtune.data.files.tables import read_csv
 from snugtune.data.records import MAX_ROW_BYTES, Reading
-from snugtune.data.tables import read_csv
 from snugtune.spec.errors import InputError
 
 CELLS = [("N/A", "yes"), ("007", "no"), ('a, "b";\tc\nd', "yes"), ("café", "no")]

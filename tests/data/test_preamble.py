@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from snugtune.data.dataset import open_data
 from snugtune.data.format import PromptFormat, dialogue_format, end_tokens, standalone, template_of
-from snugtune.data.messages import ChatReader
+from snugtune.data.reading.messages import ChatReader
 from snugtune.data.records import BadRow
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job

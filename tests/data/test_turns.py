@@ -18,7 +18,7 @@ from snugtune.data.encode import RowEncoder
 from snugtune.data.format import PromptFormat, dialogue_format, standalone, template_of
 from snugtune.data.records import BadRow
 from snugtune.data.rows import Row
-from snugtune.data.turns import texts_of, turn_by_turn
+from snugtune.data.templates.turns import texts_of, turn_by_turn
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 

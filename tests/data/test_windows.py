@@ -9,8 +9,9 @@ from data.samples import contents, merging_tokenizer, opened, tokenizer
 from hypothesis import given
 from hypothesis import strategies as st
 
-from snugtune.data import documents, windows
+from snugtune.data import windows
 from snugtune.data.dataset import open_data
+from snugtune.data.files import documents
 from snugtune.data.held_out import open_saved_rows, saved_rows
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job

@@ -8,10 +8,10 @@ from typing import Any, get_args
 
 from jinja2 import TemplateError
 
-from snugtune.data.options import ChatTemplate, text_of, unread, variables, with_defaults
-from snugtune.data.preamble import without_preamble
-from snugtune.data.probes import ANSWER, RESULT, TOOLS, USER, Probed, call
 from snugtune.data.records import listed
+from snugtune.data.templates.options import ChatTemplate, text_of, unread, variables, with_defaults
+from snugtune.data.templates.preamble import without_preamble
+from snugtune.data.templates.probes import ANSWER, RESULT, TOOLS, USER, Probed, call
 from snugtune.model.hub import Repo
 from snugtune.model.runs import own_files, saved_model
 from snugtune.model.source import Source, read_record

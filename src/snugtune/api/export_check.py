@@ -22,18 +22,18 @@ from torch.nn.functional import cross_entropy, logsigmoid
 
 from snugtune.api.trained import Trained
 from snugtune.data.chats import Chat, Message, is_trained
-from snugtune.data.columns import Columns
 from snugtune.data.cuts import joined, span, untrained
 from snugtune.data.encode import flat, whole_chats
 from snugtune.data.example import Span
+from snugtune.data.files.sources import open_sources
 from snugtune.data.labels import Classes
-from snugtune.data.options import Options
-from snugtune.data.reader import reader_for
+from snugtune.data.reading.columns import Columns
+from snugtune.data.reading.reader import reader_for
 from snugtune.data.records import BadRow
 from snugtune.data.rows import Row
 from snugtune.data.scan import reading_for
-from snugtune.data.sources import open_sources
-from snugtune.data.template import Template, Tools
+from snugtune.data.templates.options import Options
+from snugtune.data.templates.template import Template, Tools
 from snugtune.data.text_pairs import BETWEEN, PairEncoder
 from snugtune.data.tokens import tokens_of
 from snugtune.model.blueprint import Blueprint

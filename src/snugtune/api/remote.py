@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, ClassVar
 
-from snugtune.data.objects import open_object
+from snugtune.data.files.objects import open_object
 from snugtune.data.records import Source
 from snugtune.data.scan import reading_for
 from snugtune.rollout.functions import Fault, Form, Lent, Result, RewardFunction

@@ -10,7 +10,7 @@ from snugtune.api import format_1
 from snugtune.api.chat_template import borrowed_template, install
 from snugtune.api.lineage import resumed_source
 from snugtune.data.dataset import Data, open_data
-from snugtune.data.options import ChatTemplate
+from snugtune.data.templates.options import ChatTemplate
 from snugtune.engine.saved_job import SavedJob
 from snugtune.model import families, fingerprint
 from snugtune.model.source import Source, open_source

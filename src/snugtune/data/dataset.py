@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from snugtune.data.columns import Layout
 from snugtune.data.encode import RowEncoder
 from snugtune.data.example import Example, Sizes
 from snugtune.data.findings import SourceCount, findings, source_counts, source_notes
@@ -17,12 +16,13 @@ from snugtune.data.labels import Classes, LabelCensus, doubts
 from snugtune.data.lengths import Lengths, Shape, largest
 from snugtune.data.limits import limits_of, stream_shape
 from snugtune.data.queries import Unanswerable, open_queries
+from snugtune.data.reading.columns import Layout
 from snugtune.data.records import Source
 from snugtune.data.rows import Row
 from snugtune.data.scan import STREAM_HEAD, Scan, merged, reading_for, sources_of
 from snugtune.data.split import Encode, Split, StoredSplit, StreamSplit, hold_out
 from snugtune.data.store import Checker, Store
-from snugtune.data.template import Template
+from snugtune.data.templates.template import Template
 from snugtune.data.windows import Windows
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import SAMPLING_TASKS, Job, Task

@@ -11,16 +11,16 @@ import numpy as np
 from snugtune.data import cuts
 from snugtune.data.chats import Chat, as_chat, as_json, is_trained, last_question
 from snugtune.data.cuts import Limits, joined, span, untrained
-from snugtune.data.everything import all_trained, flagged_ranges, whole_texts
 from snugtune.data.example import Example, Span
 from snugtune.data.format import PromptFormat, dialogue_format, template_of
 from snugtune.data.records import MAX_ROW_BYTES, BadRow, TooLarge
 from snugtune.data.rows import Part, Row
-from snugtune.data.template import Template, Tools
-from snugtune.data.templated import Templated, any_header
+from snugtune.data.templates.everything import all_trained, flagged_ranges, whole_texts
+from snugtune.data.templates.template import Template, Tools
+from snugtune.data.templates.templated import Templated, any_header
+from snugtune.data.templates.traits import Tally, check_options, traits_of
 from snugtune.data.text_pairs import BETWEEN, PairEncoder
 from snugtune.data.tokens import Marked, tokens_of
-from snugtune.data.traits import Tally, check_options, traits_of
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import SAMPLING_TASKS, Task
 

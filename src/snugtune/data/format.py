@@ -4,8 +4,8 @@ import copy
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from snugtune.data.template import Template
-from snugtune.data.template_format_1 import Format1Template
+from snugtune.data.templates.template import Template
+from snugtune.data.templates.template_format_1 import Format1Template
 from snugtune.data.tokens import tokens_of
 from snugtune.spec.job import FORMAT_VERSION
 

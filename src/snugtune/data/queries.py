@@ -5,16 +5,16 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
-from snugtune.data.columns import Columns, known_names
 from snugtune.data.cuts import Limits
 from snugtune.data.encode import RowEncoder
 from snugtune.data.example import Example
+from snugtune.data.files.sources import open_sources
 from snugtune.data.format import PromptFormat
 from snugtune.data.limits import limits_of
-from snugtune.data.reader import query_reader
+from snugtune.data.reading.columns import Columns, known_names
+from snugtune.data.reading.reader import query_reader
 from snugtune.data.records import BadRow, EmptyCell, Record, Source
 from snugtune.data.scan import bad_row, head_of, reading_for
-from snugtune.data.sources import open_sources
 from snugtune.data.store import Checker
 from snugtune.spec.entries import Entry, entries_of, is_source
 from snugtune.spec.job import SAMPLING_TASKS, Job

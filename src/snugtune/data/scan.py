@@ -6,10 +6,10 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, NamedTuple, cast
 
-from snugtune.data.columns import Columns, Layout, known_names
-from snugtune.data.reader import reader_for
+from snugtune.data.files.sources import files_of, open_sources
+from snugtune.data.reading.columns import Columns, Layout, known_names
+from snugtune.data.reading.reader import reader_for
 from snugtune.data.records import BadRow, Reading, Record, Records, Source, TooLarge, counted
-from snugtune.data.sources import files_of, open_sources
 from snugtune.data.store import Checker, Store
 from snugtune.spec.entries import Entry, entries, is_source
 from snugtune.spec.errors import InputError

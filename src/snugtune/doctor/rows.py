@@ -176,8 +176,8 @@ class DataFile:
 
 def read_data(path: Path, data: Any, model: str | None) -> DataFile | None:
     """Lengths count the columns that the script uses, or all of them where it names none."""
+    from snugtune.data.files.sources import open_records
     from snugtune.data.records import Reading, column_key
-    from snugtune.data.sources import open_records
 
     if not os.path.isfile(path):  # noqa: PTH113 (Path's own test raises on a name that is too long)
         return None

@@ -218,7 +218,7 @@ class Job(BaseModel):
             raise ValueError("Give eval_data or eval_fraction, not both.")
         if self.prompt_template and (self.text_column or self.prompt_column or self.pair_columns):
             raise ValueError("prompt_template is the input, so leave out text_column, prompt_column and pair_columns.")
-        if self.pair_columns and (len(self.pair_columns) != 2 or self.task not in (None, "classify")):
+        if self.pair_columns and len(self.pair_columns) != 2:
             raise ValueError("pair_columns names the two texts of a row to classify, as in premise,hypothesis.")
         if self.task == "dpo" and self.beta == 0:
             raise ValueError("With beta 0, DPO's loss does not depend on the model. Use a beta such as 0.1.")

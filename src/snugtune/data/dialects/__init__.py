@@ -8,8 +8,8 @@ To add a dialect, write a function for each level at which it differs, and list 
 
 from collections.abc import Callable
 
-from snugtune.data.cells import Cells, Fields
 from snugtune.data.dialects import alpaca, anthropic, bedrock, gemini, openai, sharegpt, swift
+from snugtune.data.reading.cells import Cells, Fields
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "contents")
 # Each is tried, in this order, on a row that has one of its columns.

@@ -1,6 +1,6 @@
 """Rows of a question and an answer: Alpaca's earlier turns, and SQuAD's answers."""
 
-from snugtune.data.cells import Cells, decoded, is_empty, structured
+from snugtune.data.reading.cells import Cells, decoded, is_empty, structured
 from snugtune.data.records import BadRow, plain_value
 
 

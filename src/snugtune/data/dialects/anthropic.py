@@ -1,6 +1,6 @@
 """Anthropic's tools. Its content blocks need no rewriting."""
 
-from snugtune.data.cells import Fields, renamed
+from snugtune.data.reading.cells import Fields, renamed
 
 
 def tool(given: Fields) -> list[Fields] | None:

@@ -1,7 +1,7 @@
 """Amazon Bedrock's Converse format."""
 
-from snugtune.data.cells import Cells, Fields, fields, is_empty, objects, renamed, structured
 from snugtune.data.chats import as_json
+from snugtune.data.reading.cells import Cells, Fields, fields, is_empty, objects, renamed, structured
 from snugtune.data.records import BadRow
 
 

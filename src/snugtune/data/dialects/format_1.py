@@ -5,9 +5,9 @@ It knew fewer keys and passed over the others, and wrote any content that it did
 
 from typing import Any
 
-from snugtune.data.cells import objects
 from snugtune.data.chats import Chat, Message, Tool, as_json
-from snugtune.data.messages import ROLES, check_length
+from snugtune.data.reading.cells import objects
+from snugtune.data.reading.messages import ROLES, check_length
 from snugtune.data.records import BadRow, EmptyCell, column_key, is_missing, plain_value
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from snugtune.data.cells import Cells, Fields, fields, is_empty, objects, renamed, structured
+from snugtune.data.reading.cells import Cells, Fields, fields, is_empty, objects, renamed, structured
 from snugtune.data.records import BadRow
 
 

@@ -1,6 +1,6 @@
 """OpenAI's preference pairs, its older functions, and the items of its Responses API."""
 
-from snugtune.data.cells import Cells, Fields, fields, renamed, structured
+from snugtune.data.reading.cells import Cells, Fields, fields, renamed, structured
 
 
 def preference(cells: Cells) -> Cells:

@@ -1,6 +1,6 @@
 """ShareGPT's conversations, as LLaMA-Factory and Axolotl have them, and other spellings of a message."""
 
-from snugtune.data.cells import Cells, Fields, fields, renamed, structured
+from snugtune.data.reading.cells import Cells, Fields, fields, renamed, structured
 
 SPEAKER_KEYS = ("from", "author", "speaker", "sender")
 TEXT_KEYS = ("value", "parts", "text", "message")

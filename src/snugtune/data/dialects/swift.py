@@ -1,6 +1,6 @@
 """ms-swift's pairs, and its conversations of whole exchanges."""
 
-from snugtune.data.cells import Cells, Fields, is_empty, renamed, structured
+from snugtune.data.reading.cells import Cells, Fields, is_empty, renamed, structured
 from snugtune.data.records import BadRow
 
 

@@ -4,8 +4,8 @@ import re
 from string import Formatter
 from typing import Any
 
-from snugtune.data.cells import Cells, structured
 from snugtune.data.chats import as_json
+from snugtune.data.reading.cells import Cells, structured
 from snugtune.data.records import BadRow, column_key, is_missing, plain_value, quoted
 from snugtune.spec.errors import InputError
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from snugtune.data.chats import Chat, is_trained
-from snugtune.data.options import has_default, unread
 from snugtune.data.records import BadRow, counted
-from snugtune.data.template import Template
-from snugtune.data.thoughts import THOUGHT, is_unclosed, split_reasoning
+from snugtune.data.templates.options import has_default, unread
+from snugtune.data.templates.template import Template
+from snugtune.data.templates.thoughts import THOUGHT, is_unclosed, split_reasoning
 from snugtune.spec.job import Task
 
 

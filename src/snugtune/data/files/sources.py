@@ -7,17 +7,17 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from snugtune.data import sources_format_1
-from snugtune.data.arrow import read_parquet
-from snugtune.data.documents import read_document
-from snugtune.data.folders import files_in, is_about_the_data, is_saved_dataset
-from snugtune.data.hub import HUB_NAME, open_hub
-from snugtune.data.lines import read_json, read_text, readable
-from snugtune.data.objects import open_object
+from snugtune.data.files import sources_format_1
+from snugtune.data.files.arrow import read_parquet
+from snugtune.data.files.documents import read_document
+from snugtune.data.files.folders import files_in, is_about_the_data, is_saved_dataset
+from snugtune.data.files.hub import HUB_NAME, open_hub
+from snugtune.data.files.lines import read_json, read_text, readable
+from snugtune.data.files.objects import open_object
+from snugtune.data.files.sheets import open_sheets
+from snugtune.data.files.split_names import EVALUATION, splits_of
+from snugtune.data.files.tables import read_csv
 from snugtune.data.records import Reading, Records, Source, listed
-from snugtune.data.sheets import open_sheets
-from snugtune.data.split_names import EVALUATION, splits_of
-from snugtune.data.tables import read_csv
 from snugtune.spec.entries import DOCUMENT_SUFFIXES, PYTHON_OBJECT, SUFFIXES, Entry, is_glob, path_as_text, suffix_of
 from snugtune.spec.errors import InputError, nearest
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from snugtune.data.cells import Cells, decoded, is_empty
 from snugtune.data.chats import as_json
-from snugtune.data.columns import NAMES, Columns
 from snugtune.data.dialects import format_1
 from snugtune.data.example import Span
-from snugtune.data.messages import ChatReader, is_message
+from snugtune.data.reading.cells import Cells, decoded, is_empty
+from snugtune.data.reading.columns import NAMES, Columns
+from snugtune.data.reading.messages import ChatReader, is_message
 from snugtune.data.records import BadRow, EmptyCell, is_missing, kind_of, plain_value, quoted
 from snugtune.data.rows import Part
 from snugtune.spec.job import Task

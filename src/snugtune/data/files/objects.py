@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from snugtune.data import arrow
+from snugtune.data.files import arrow
+from snugtune.data.files.split_names import EVALUATION, TRAINING
 from snugtune.data.records import Reading, Source, listed, numbered, quoted
-from snugtune.data.split_names import EVALUATION, TRAINING
 from snugtune.spec.entries import is_a
 from snugtune.spec.errors import InputError
 

@@ -10,8 +10,8 @@ from glob import iglob
 from itertools import chain, takewhile
 from pathlib import Path
 
+from snugtune.data.files.split_names import reasons_to_pass_over, splits_of, words_of
 from snugtune.data.records import Reading, counted, listed
-from snugtune.data.split_names import reasons_to_pass_over, splits_of, words_of
 from snugtune.spec.entries import SUFFIXES, suffix_of
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import LISTING, RUN_HEADING

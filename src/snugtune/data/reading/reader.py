@@ -3,17 +3,17 @@
 from itertools import takewhile
 from typing import Any
 
-from snugtune.data.cells import Cells, is_empty, structured
 from snugtune.data.chats import Chat, Tool, as_chat, is_trained, last_answer_only
-from snugtune.data.columns import NAMES, SYSTEMS, Columns, Layout
 from snugtune.data.dialects import format_1
 from snugtune.data.example import Span
-from snugtune.data.meaning import BOOKKEEPING
-from snugtune.data.messages import ChatReader
-from snugtune.data.parts import MASKS, PartReader
+from snugtune.data.reading.cells import Cells, is_empty, structured
+from snugtune.data.reading.columns import NAMES, SYSTEMS, Columns, Layout
+from snugtune.data.reading.meaning import BOOKKEEPING
+from snugtune.data.reading.messages import ChatReader
+from snugtune.data.reading.parts import MASKS, PartReader
+from snugtune.data.reading.unused import Unused
 from snugtune.data.records import BadRow, column_key, is_missing, listed, plain_value
 from snugtune.data.rows import Part, Row
-from snugtune.data.unused import Unused
 from snugtune.spec.job import SAMPLING_TASKS, Task
 
 _OPTIONS, _REASONING = "chat_template_kwargs", "reasoning_content"

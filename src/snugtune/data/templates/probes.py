@@ -7,9 +7,9 @@ from typing import Any
 from jinja2 import TemplateError
 
 from snugtune.data.chats import Chat, Message, as_json
-from snugtune.data.options import ChatTemplate, Options, text_of, variables
 from snugtune.data.records import BadRow
-from snugtune.data.thoughts import THINK, block_of
+from snugtune.data.templates.options import ChatTemplate, Options, text_of, variables
+from snugtune.data.templates.thoughts import THINK, block_of
 from snugtune.spec.errors import InputError
 
 Tools = list[dict[str, Any]] | None

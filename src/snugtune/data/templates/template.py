@@ -7,14 +7,14 @@ from functools import cached_property, partial
 from typing import Any
 
 from snugtune.data.chats import Chat, Message, as_json
-from snugtune.data.options import ChatTemplate, Options, with_defaults
-from snugtune.data.preamble import TOOLS_HEADING, with_preamble, without_preamble
-from snugtune.data.probes import ANSWER, MARK, MARKED, RESULT, TOOLS, USER, Probed, call
-from snugtune.data.probes import Tools as Tools
 from snugtune.data.records import BadRow, quoted
-from snugtune.data.thoughts import THINK, THOUGHT, split_reasoning
+from snugtune.data.templates.options import ChatTemplate, Options, with_defaults
+from snugtune.data.templates.preamble import TOOLS_HEADING, with_preamble, without_preamble
+from snugtune.data.templates.probes import ANSWER, MARK, MARKED, RESULT, TOOLS, USER, Probed, call
+from snugtune.data.templates.probes import Tools as Tools
+from snugtune.data.templates.thoughts import THINK, THOUGHT, split_reasoning
+from snugtune.data.templates.turns import texts_of
 from snugtune.data.tokens import Marked, any_of, tokens_of
-from snugtune.data.turns import texts_of
 from snugtune.spec.errors import InputError
 
 

@@ -4,9 +4,9 @@ import re
 from functools import cached_property
 from typing import Any
 
-from snugtune.data.probes import MARK, MARKED, RESULT, USER, call
 from snugtune.data.records import BadRow
-from snugtune.data.template import Template
+from snugtune.data.templates.probes import MARK, MARKED, RESULT, USER, call
+from snugtune.data.templates.template import Template
 from snugtune.data.tokens import Marked, any_of, tokens_of
 
 _TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?\w{1,20}\]")

@@ -3,10 +3,10 @@
 from functools import cached_property
 
 from snugtune.data.chats import Chat, Message
-from snugtune.data.options import Options
-from snugtune.data.probes import ANSWER, MARK, MARKED, USER, Tools
-from snugtune.data.template import Template, alike
-from snugtune.data.thoughts import THOUGHT
+from snugtune.data.templates.options import Options
+from snugtune.data.templates.probes import ANSWER, MARK, MARKED, USER, Tools
+from snugtune.data.templates.template import Template, alike
+from snugtune.data.templates.thoughts import THOUGHT
 
 
 class Format1Template(Template):

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from snugtune.data import dialects
-from snugtune.data.cells import Fields, field_key, fields, is_empty, objects, renamed, structured
 from snugtune.data.chats import Chat, Message, Tool, as_json
 from snugtune.data.dialects.sharegpt import SPEAKER_KEYS, TEXT_KEYS
-from snugtune.data.meaning import is_metadata_key
+from snugtune.data.reading.cells import Fields, field_key, fields, is_empty, objects, renamed, structured
+from snugtune.data.reading.meaning import is_metadata_key
 from snugtune.data.records import MAX_MESSAGES, BadRow, EmptyCell, column_key, kind_of, plain_value, quoted
 
 ROLES = {

@@ -3,9 +3,9 @@
 from snugtune.data import cuts
 from snugtune.data.chats import Chat, is_trained
 from snugtune.data.example import Span
-from snugtune.data.options import Options
-from snugtune.data.template import Template, Tools, alike
-from snugtune.data.thoughts import split_reasoning
+from snugtune.data.templates.options import Options
+from snugtune.data.templates.template import Template, Tools, alike
+from snugtune.data.templates.thoughts import split_reasoning
 from snugtune.data.tokens import Marked
 
 

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import Any, Literal
 
-from snugtune.data.cells import field_key, is_empty, structured, texts_in
+from snugtune.data.reading.cells import field_key, is_empty, structured, texts_in
 
 Kind = Literal["media", "flag", "content", "metadata", "ignored", "unknown"]
 

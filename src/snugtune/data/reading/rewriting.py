@@ -5,8 +5,8 @@ from functools import lru_cache
 from typing import Any
 
 from snugtune.data import dialects
-from snugtune.data.cells import Cells
-from snugtune.data.prompt_template import PromptTemplate
+from snugtune.data.reading.cells import Cells
+from snugtune.data.reading.prompt_template import PromptTemplate
 from snugtune.data.records import column_key, listed, quoted
 from snugtune.spec.errors import InputError, nearest
 from snugtune.spec.job import Job

@@ -8,7 +8,7 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
-from snugtune.data.lines import FENCE, lines, undecoded
+from snugtune.data.files.lines import FENCE, lines, undecoded
 from snugtune.data.records import MAX_ROW_BYTES, BadRow, Reading, Records, TooLarge, column_key, counted, quoted
 from snugtune.spec.errors import InputError
 

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from snugtune.data import two_texts
-from snugtune.data.cells import Cells, is_empty, structured
-from snugtune.data.meaning import BOOKKEEPING, is_number, kind_named
-from snugtune.data.messages import is_message, role_of
-from snugtune.data.prompt_template import PromptTemplate
+from snugtune.data.reading import two_texts
+from snugtune.data.reading.cells import Cells, is_empty, structured
+from snugtune.data.reading.meaning import BOOKKEEPING, is_number, kind_named
+from snugtune.data.reading.messages import is_message, role_of
+from snugtune.data.reading.prompt_template import PromptTemplate
+from snugtune.data.reading.rewriting import COMPOSED, Rewriter
 from snugtune.data.records import BadRow, Record, column_key, listed, quoted
-from snugtune.data.rewriting import COMPOSED, Rewriter
 from snugtune.spec.errors import InputError, nearest
 from snugtune.spec.job import PAIR_TASKS, SAMPLING_TASKS, Job, Task
 
@@ -160,6 +160,8 @@ class Columns:
 
     def layout(self, task: Task) -> Layout:
         parts = self.parts
+        if self.job.pair_columns and task != "classify":
+            raise InputError(f"pair_columns names two texts to classify, and the task is {task}.\nLeave it out.")
         if task in PAIR_TASKS:
             if "chosen" not in parts or "rejected" not in parts:
                 raise self._error(f"{task} needs pairs of answers.", 'Name their columns "chosen" and "rejected"')

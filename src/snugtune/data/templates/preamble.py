@@ -3,8 +3,8 @@
 It keeps to the plain Jinja that publishers' templates use, since servers have interpreters of their own.
 """
 
-from snugtune.data.options import ChatTemplate, each_changed
-from snugtune.data.preamble_arguments import ARGUMENTS
+from snugtune.data.templates.options import ChatTemplate, each_changed
+from snugtune.data.templates.preamble_arguments import ARGUMENTS
 
 TOOLS_HEADING = "You can call these tools:"
 _END = "{#- The base model's own template follows. #}\n"

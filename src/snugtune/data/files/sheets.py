@@ -10,11 +10,11 @@ from pathlib import Path, PurePath
 from typing import Any
 from zipfile import BadZipFile
 
-from snugtune.data import sources_format_1
-from snugtune.data.number_formats import shown_moment, shown_number, shown_text
+from snugtune.data.files import sources_format_1
+from snugtune.data.files.number_formats import shown_moment, shown_number, shown_text
+from snugtune.data.files.split_names import reasons_to_pass_over, splits_of
+from snugtune.data.files.tables import HEADER_WITHIN, Line, header_of, table_records
 from snugtune.data.records import EmptyCell, Reading, Records, Source, WithFaults, column_key, listed, quoted
-from snugtune.data.split_names import reasons_to_pass_over, splits_of
-from snugtune.data.tables import HEADER_WITHIN, Line, header_of, table_records
 from snugtune.spec.errors import InputError, nearest
 
 _NO_VALUE = "a formula with no stored value"

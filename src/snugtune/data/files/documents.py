@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from snugtune.data.lines import open_text, readable, undecoded
+from snugtune.data.files.lines import open_text, readable, undecoded
 from snugtune.data.records import MAX_ROW_BYTES, BadRow, LongText, Reading, Records
 from snugtune.spec.errors import InputError
 from snugtune.spec.sizes import GiB

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 
-from snugtune.data.objects import open_object
+from snugtune.data.files.objects import open_object
 from snugtune.data.records import Reading, Records, Source
 from snugtune.spec.errors import InputError, SnugtuneError
 

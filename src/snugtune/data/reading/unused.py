@@ -2,10 +2,10 @@
 
 import shlex
 
-from snugtune.data.cells import Cells, structured, texts_in
 from snugtune.data.chats import as_json
-from snugtune.data.columns import NAMES, Columns, Layout
-from snugtune.data.meaning import BOOKKEEPING, kind_named, looks_like_content, repeats
+from snugtune.data.reading.cells import Cells, structured, texts_in
+from snugtune.data.reading.columns import NAMES, Columns, Layout
+from snugtune.data.reading.meaning import BOOKKEEPING, kind_named, looks_like_content, repeats
 from snugtune.data.records import listed, quoted
 from snugtune.data.rows import Row
 from snugtune.spec.errors import InputError

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from snugtune.data.cells import Cells
-from snugtune.data.meaning import is_number, is_prose, kind_named, repeats
+from snugtune.data.reading.cells import Cells
+from snugtune.data.reading.meaning import is_number, is_prose, kind_named, repeats
 
 # Of two known names, the earlier is the first text. Others keep the order of the file.
 _ORDER = """

@@ -1,0 +1,1 @@
+"""From files, folders, the hub and Python objects to numbered records."""
