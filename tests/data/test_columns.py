@@ -175,3 +175,48 @@ def test_a_pair_is_cut_as_transformers_cuts_it(first, second, length):
 def test_other_texts_beside_a_label_are_not_guessed_at(columns, message):
     with pytest.raises(InputError, match=message):
         opened(labelled(**columns))
+
+
+@pytest.mark.parametrize("second", ["agent_reply", "clean_text", "response", "xyz"])
+def test_a_text_that_could_give_the_label_away_does_not_become_input(second):
+    with pytest.raises(InputError, match=f"--pair-columns text,{second}"):
+        opened(labelled(text="My parcel is late.", **{second: PROSE}))
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([{"instruction": "Translate.", "source": "Bonjour", "target": "Hello"}], 'column "source" would not'),
+        ([QA | {"A": 9, "B": 10}], 'columns "A", "B" would not'),
+        ([QA | {"option1": "goats", "option2": "ewes"}], 'columns "option1", "option2" would not'),
+        ([QA | {"table": {"rows": [["east"]]}}], 'column "table" would not'),
+        ([QA | {"split": split} for split in ("train", "test")], 'row 2: the column "split" marks'),
+        ([{"text": "Late again", "airline_sentiment": "negative"}], "--label-column"),
+        ([{"prompt": [user("q"), assistant("a")], "completion": "b"}], "already ends with an answer"),
+    ],
+)
+def test_short_cells_can_carry_meaning_too(rows, message):
+    with pytest.raises(InputError, match=message):
+        opened(rows)
+
+
+def test_a_finished_chat_is_not_the_prompt_of_another_answer():
+    row = {"problem": "q", "solution": "a", "messages": [user("q"), assistant("a")]}
+    assert text(only(row, answer_column="solution").trunk) == text(only({"prompt": "q", "answer": "a"}).trunk)
+
+
+def test_translations():
+    expected = text(only({"prompt": "Hello", "answer": "Bonjour"}).trunk)
+    nested = {"prompt_column": "translation.en", "answer_column": "translation.fr"}
+    assert text(only({"translation": {"en": "Hello", "fr": "Bonjour"}}, **nested).trunk) == expected
+    assert text(only({"source": "Hello", "target": "Bonjour"}).trunk) == expected
+
+
+def test_a_misspelt_column_to_ignore_is_refused():
+    with pytest.raises(InputError, match=r'no column "inptu" to ignore\. Did you mean "input"'):
+        opened([QA | {"input": "A pen."}], ignore_columns="inptu")
+
+
+def test_blank_rows_of_a_corpus_are_passed_over():
+    data = opened([{"text": line} for line in ("", " = Goats = \n", "\n", "They eat.", "", "", "")])
+    assert ([each.row for each in data.train], data.rows_dropped) == ([2, 4], 0)

@@ -397,3 +397,11 @@ def test_a_key_added_anywhere_is_never_dropped():
             assert "old grey goat" in "".join(whole for whole, _ in sequences(found)), row
             outcomes.add("trained")
     assert outcomes == {"refused", "trained"}
+
+
+def test_hermes_has_its_tools_and_tags_once():
+    listing = f"Use these. <tools>{json.dumps(TOOLS)}</tools>"
+    results = "".join(f"<tool_response>\n{n}\n</tool_response>\n" for n in (9, 10))
+    turns = sharegpt(("system", listing), ("human", ASKED), ("gpt", "<tool_call>"), ("tool", results), ("gpt", SAID))
+    found = text(only({"conversations": turns, "tools": json.dumps(TOOLS)}).trunk)
+    assert (found.count("Counts goats."), found.count("<tool_response>"), "\n10\n" in found) == (1, 2, True)

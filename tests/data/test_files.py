@@ -232,3 +232,22 @@ def test_a_hub_data_set_brings_its_class_names(monkeypatch):
     assert (contents(data), data.label_values) == (CELLS, (0, 1))
     with pytest.raises(InputError, match="did not load as a hub data set: no such data set"):
         opened("owner/other")
+
+
+def test_a_cell_that_is_merged_over_rows_is_in_each(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["question", "answer", "context"], ["q1", "a", "pen"], ["q2", "a"], ["q3", "a"]):
+        book.active.append(row)
+    book.active.merge_cells("C2:C3")
+    book.save(tmp_path / "a.xlsx")
+    assert [each.query for each in opened(tmp_path / "a.xlsx").train] == ["q1\n\npen", "q2\n\npen", "q3"]
+
+
+def test_a_first_row_that_is_a_sentence_is_not_a_header(tmp_path):
+    assert opened(written(tmp_path, "a.csv", "The goats are fed.\nThe ewes are not.\n")).train.rows == 2
+
+
+def test_a_manuals_pages_are_not_splits(tmp_path):
+    for name in ("intro.md", "training.md", "testing.md", "dev/setup.md", "test.md"):
+        written(tmp_path, name, f"On {name}")
+    assert len(opened(tmp_path).sources) == 4

@@ -82,5 +82,7 @@ def doubts(classes: Classes, rows: dict[Any, int]) -> Iterator[str]:
     words = [value for value in classes.values if isinstance(value, str)]
     if 0 < 2 * len(words) <= len(classes.values):
         yield f"Among labels that are numbers, these are words, and each is a class: {listed(words)}."
+    if len(classes.values) > 3 and classes.values == tuple(range(-1, len(classes.values) - 1)):
+        yield "The label -1 is a class of its own. If it marks rows that have no label, remove those rows."
     if lone := [label for label, count in rows.items() if count == 1]:
         yield f"These labels have only one row: {listed(lone)}."

@@ -33,6 +33,13 @@ class EmptyCell(BadRow):
     """The row has the column, with nothing in it."""
 
 
+class BlankRow(EmptyCell):
+    """A corpus that has a row for each line has these between its paragraphs. Training passes over them."""
+
+    def __init__(self) -> None:
+        super().__init__("it is empty", "Fill it in")
+
+
 # (file or source, row number, cells by column name)
 Record = tuple[str, int, dict[Any, Any] | BadRow]
 Records = Iterator[Record]
@@ -99,13 +106,15 @@ def column_key(name: Any) -> str:
 
 
 def as_cells(value: Any) -> dict[Any, Any] | BadRow:
-    """A row may also be a bare string, or a bare list of messages."""
+    """A row may also be a bare string, a tuple of two, or a bare list of messages."""
     if isinstance(value, dict | BadRow):
         return value
     if isinstance(value, str):
         return {"text": value}
     if isinstance(value, list | tuple) and value and hasattr(value[0], "keys"):
         return {"messages": value}
+    if isinstance(value, tuple) and len(value) == 2 and all(isinstance(text, str) for text in value):
+        return {"text": value[0], "text_pair": value[1]}
     if hasattr(value, "keys"):
         return dict(value)
     if value is None:

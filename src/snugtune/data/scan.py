@@ -162,7 +162,8 @@ class Scan:
                 note = f"{source.name} is a stream, so only its first {STREAM_HEAD:,} rows are evaluated."
                 self._reading.notes.append(note)
         if not len(store):
-            raise InputError(f"{self.name} has no rows to use. The first fault: {checker.first_fault}")
+            why = f"The first fault: {checker.first_fault}" if checker.first_fault else "All of them are empty."
+            raise InputError(f"{self.name} has no rows to use. {why}")
         return store
 
 

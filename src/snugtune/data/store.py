@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 from snugtune.data.encode import RowEncoder
 from snugtune.data.example import Span, place_in_words
-from snugtune.data.records import BadRow, LongText, Record, Records, Source, TooLarge, WithFaults, counted
+from snugtune.data.records import BadRow, BlankRow, LongText, Record, Records, Source, TooLarge, WithFaults, counted
 from snugtune.data.rows import Row
 from snugtune.data.windows import Windows
 from snugtune.spec.errors import InputError
@@ -85,6 +85,8 @@ class Checker:
                 else:
                     yield result
                 continue
+            if isinstance(result, BlankRow):
+                continue
             fault = f"{record[0]}, row {record[1]}: {result.cause}."
             if self.skip is None:
                 raise InputError(f"{fault}\n{result.fix}.")
@@ -100,7 +102,7 @@ class Checker:
             for read, record in enumerate(rest):
                 if read == _COUNT_FAULTS_WITHIN:
                     return f" (at least {faults:,} in this file)"
-                faults += isinstance(self.checked(record), BadRow)
+                faults += isinstance(result := self.checked(record), BadRow) and not isinstance(result, BlankRow)
         except InputError:  # the first fault is still the one to tell
             return ""
         return f" ({faults:,} in this file)"

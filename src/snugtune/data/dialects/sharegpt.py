@@ -1,9 +1,12 @@
 """ShareGPT's conversations, as LLaMA-Factory and Axolotl have them, and other spellings of a message."""
 
+import re
+
 from snugtune.data.reading.cells import Cells, Fields, fields, renamed, structured
 
 SPEAKER_KEYS = ("from", "author", "speaker", "sender")
 TEXT_KEYS = ("value", "parts", "text", "message")
+_RESULT = re.compile(r"<tool_response>\n?((?:(?!</?tool_response>).)*?)\n?</tool_response>", re.DOTALL)
 
 
 def conversations(cells: Cells) -> Cells:
@@ -13,7 +16,14 @@ def conversations(cells: Cells) -> Cells:
 def message(given: Fields) -> list[Fields]:
     """{"from": "gpt", "value": ...}. Some exports hold the text twice, under two names."""
     given = renamed(given, **dict.fromkeys(SPEAKER_KEYS, "role"), **dict.fromkeys(TEXT_KEYS, "content"))
-    return [{key: value for key, value in given.items() if key not in TEXT_KEYS or value != given.get("content")}]
+    given = {key: value for key, value in given.items() if key not in TEXT_KEYS or value != given.get("content")}
+    content = given.get("content")
+    if given.get("role") == "tool" and isinstance(content, str) and _RESULT.search(content):
+        # Hermes's data has the tags that a template would add again.
+        return (
+            [given] if _RESULT.sub("", content).strip() else [given | {"content": r} for r in _RESULT.findall(content)]
+        )
+    return [given]
 
 
 def block(given: Fields) -> Fields | None:

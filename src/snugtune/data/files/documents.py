@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from snugtune.data.files.lines import open_text, readable, undecoded
+from snugtune.data.files.lines import open_text, readable, refuse_utf_16, undecoded
 from snugtune.data.records import MAX_ROW_BYTES, BadRow, LongText, Reading, Records
 from snugtune.spec.errors import InputError
 from snugtune.spec.sizes import GiB
@@ -17,6 +17,7 @@ def read_document(path: Path, reading: Reading) -> Records:
         raise _too_long(path)
     with open_text(path, reading) as file:
         text = file.read(PIECE)
+    refuse_utf_16(path, text)
     if fault := _fault_in(text, 1, reading):
         yield str(path), *fault
     elif len(text) == PIECE:

@@ -73,7 +73,8 @@ def files_in(name: str, reading: Reading, evaluated: Collection[Path] = ()) -> l
     if not files:
         fix = "To read one of those, name it outright" if why else f"A file's name should end in {', '.join(SUFFIXES)}"
         raise InputError(f"{name} {'matches' if pattern else 'holds'} no data file to read.{why}\n{fix}.")
-    reading.notes.append(f"{name}: read {counted(len(read), 'file')}, {listed(read, 6)}.{why}")
+    fix = " A file that is named outright is read." * bool(why)
+    reading.notes.append(f"{name}: read {counted(len(read), 'file')}, {listed(read, 6)}.{why}{fix}")
     return files
 
 

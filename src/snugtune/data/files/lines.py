@@ -55,6 +55,11 @@ def _not_text(reading: Reading) -> BadRow:
     return BadRow(f"it is not {(reading.encoding or 'utf-8').upper()} text", fix)
 
 
+def refuse_utf_16(path: Path, start: str) -> None:
+    if start.startswith(("\udcff\udcfe", "\udcfe\udcff")):
+        raise InputError(f"{path}, row 1: it is UTF-16, not UTF-8 text.\nPass --encoding utf-16.")
+
+
 def undecoded(text: str, reading: Reading) -> BadRow | None:
     if not text.isascii() and _UNDECODED.search(text):
         return _not_text(reading)
@@ -77,9 +82,9 @@ def lines(path: Path, reading: Reading) -> Iterator[tuple[int, str | BadRow]]:
                 while line and not line.endswith("\n"):
                     line = file.readline(MAX_ROW_BYTES)
                     fault.quotes += line.count('"')
-            elif number == 1 and line.startswith(("\udcff\udcfe", "\udcfe\udcff")):
-                raise InputError(f"{path}, row 1: it is UTF-16, not UTF-8 text.\nPass --encoding utf-16.")
             else:
+                if number == 1:
+                    refuse_utf_16(path, line)
                 yield number, line
 
 

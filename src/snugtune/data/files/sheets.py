@@ -1,7 +1,9 @@
 """Excel workbooks: which sheets hold rows, and each cell as it is shown."""
 
 import datetime
+import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -18,6 +20,7 @@ from snugtune.data.records import EmptyCell, Reading, Records, Source, WithFault
 from snugtune.spec.errors import InputError, nearest
 
 _NO_VALUE = "a formula with no stored value"
+_MERGE = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]{1,3}\d+:[A-Z]{1,3}\d+)"')
 
 
 class _Fault(str):
@@ -107,7 +110,7 @@ def _lines(path: Path, sheet: Any, reading: Reading, every_row: bool = False) ->
     rows = (
         (list(map(sources_format_1.cell_text, row)) for row in _rows(sheet))
         if reading.format_1
-        else _shown(path, sheet)
+        else _merged_down(sheet, _shown(path, sheet))
     )
     for number, cells in enumerate(rows, 1):
         if "".join(cells).strip():
@@ -136,6 +139,34 @@ def _shown(path: Path, sheet: Any) -> Iterator[list[str]]:
                 for at in blank:
                     cells[at] = _Fault(_NO_VALUE) if written[at].data_type == "f" else ""
             yield cells
+
+
+def _merged_down(sheet: Any, rows: Iterator[list[str]]) -> Iterator[list[str]]:
+    """A cell that is merged over several rows is shown in each, but stored only in the first."""
+    tops = _merges(sheet)
+    held: dict[int, tuple[int, str]] = {}  # by column: the last row of the merge, and its text
+    for number, cells in enumerate(rows, 1):
+        if any(cells):
+            for column, (last, text) in held.items():
+                if number <= last:
+                    cells += [""] * (column + 1 - len(cells))
+                    cells[column] = text
+        held |= {column: (last, cells[column]) for column, last in tops.get(number, ()) if column < len(cells)}
+        yield cells
+
+
+def _merges(sheet: Any) -> dict[int, list[tuple[int, int]]]:
+    """By its first row, each merge's first column and last row. openpyxl skips these when it streams a sheet."""
+    from openpyxl.utils import range_boundaries
+
+    tops, rest = defaultdict(list), b""
+    with sheet._get_source() as file:
+        while block := file.read(2**20):
+            text, _, rest = (rest[-100:] + block).rpartition(b">")
+            for found in _MERGE.findall(text):
+                column, first, _, last = range_boundaries(found.decode())
+                tops[first].append((column - 1, last))
+    return tops
 
 
 def _as_shown(cell: Any) -> str:

@@ -12,6 +12,7 @@ TRAINING = ("train", "training")
 # In order of preference.
 _VALIDATION = ("validation", "valid", "val", "dev", "eval")
 EVALUATION = (*_VALIDATION, "test", "testing", "tests", "evaluation", "evals", "holdout", "heldout")
+_PAGES, _TOPICS = (".md", ".markdown"), {"training", "testing", "tests", "dev", "evaluation", "evals", "validation"}
 _FILLERS = {"data", "dataset", "set", "split", "part", "shard", "of", "rows", "text", "corpus", "raw", "sft"}
 _JOINED = re.compile(rf"({'|'.join((*TRAINING, *EVALUATION))})(?:set|data)")
 
@@ -32,6 +33,10 @@ def splits_of(names: Sequence[PurePath], asked: Collection[str] = ()) -> list[st
     """
     marks = {*TRAINING, *EVALUATION}.difference(asked)
     parts = [[words_of(part) for part in (*name.parent.parts, _stem(name))] for name in names]
+    if not any("train" in part for each in parts for part in each):
+        parts = [
+            _as_topics(each) if suffix_of(name) in _PAGES else each for name, each in zip(names, parts, strict=True)
+        ]
     found = [[word for part in each for word in part if word in marks] for each in parts]
     rests = [tuple(word for part in each for word in part if word not in marks) for each in parts]
     siblings = defaultdict(set)
@@ -47,6 +52,11 @@ def splits_of(names: Sequence[PurePath], asked: Collection[str] = ()) -> list[st
         loose = ["train" if table and "train" in words else None for words, table in zip(found, tables, strict=True)]
         splits = [split or otherwise for split, otherwise in zip(splits, loose, strict=True)]
     return splits
+
+
+def _as_topics(parts: list[list[str]]) -> list[list[str]]:
+    """A manual has pages on training and on testing. In capitals, these words mark no split."""
+    return [[word.upper() if word in _TOPICS else word for word in part] for part in parts]
 
 
 def _stem(name: PurePath) -> str:

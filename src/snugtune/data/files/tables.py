@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from snugtune.data.files.lines import FENCE, lines, undecoded
+from snugtune.data.reading.meaning import is_prose
 from snugtune.data.records import MAX_ROW_BYTES, BadRow, Reading, Records, TooLarge, column_key, counted, quoted
 from snugtune.spec.errors import InputError
 
@@ -70,6 +71,9 @@ def _split(path: Path, separator: str, reading: Reading, spaced: bool = False, w
                         reading.notes.append(f"{path}: the quotes that start in row {taken[0][0]} are read as text.")
                     raise csv.Error("two stray quotes have paired up")
                 number, text = taken[0][0], "".join(cells)
+                if len(taken) > 1 and width == 1 and ".tsv" in path.name.lower() and not noted:
+                    noted = True  # With no tabs to go by, they could as well be stray ones.
+                    reading.notes.append(f"{path}: quotes join the lines from {number} to {taken[-1][0]} into one row.")
                 taken.clear()
                 if FENCE.fullmatch(text) and (fenced or not begun or not every_row):
                     fenced = True
@@ -165,14 +169,17 @@ def table_records(name: str, rows: Iterator[Line], reading: Reading, pad: bool =
     if index:
         reading.notes.append(f"{name}: the header is row {number}; passed over {counted(index, 'row')} above it.")
     names, first = [cell.strip() for cell in header], index + 1
-    if reading.every_row and not known and names[0] and not any(names[1:]):
+    headless = reading.every_row or (not reading.format_1 and is_prose(names[0]))
+    if headless and not known and names[0] and not any(names[1:]):
         if _COULD_BE_A_NAME.fullmatch(names[0]):
             raise InputError(
                 f"{name}, row {number}: {quoted(names[0])} could be the column's name or the first row to answer.\n"
                 'If it is the name, give it as --text-column. If not, put a row "text" above it.'
             )
-        names, first = ["text"], index
-        reading.notes.append(f"{name} has no header, so row {number} is answered too.")
+        names, header, first = ["text"], ["text"], index
+        reading.notes.append(
+            f"{name} has no header, so row {number} is {'answered' if reading.every_row else 'read'} too."
+        )
     for key, times in Counter(map(column_key, names)).items():
         if times > 1 and key in reading.known:
             raise InputError(f"{name}, row {number}: {times} columns are named {quoted(key)}.\nRename all but one.")

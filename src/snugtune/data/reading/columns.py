@@ -1,5 +1,6 @@
 """Which column plays which part, and the task that follows from that."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +35,7 @@ OTHER_NAMES = {
 }
 CONTEXTS = ("input", "context", "passage", "article", "document", "paragraph")
 SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
+_LIKE_A_LABEL = re.compile("(^|_)(labels?|sentiment|target)$")
 _CHOSEN_BY_JOB = ("text", "prompt", "answer", "label")
 
 
@@ -78,6 +80,8 @@ class Columns:
             elif not lenient:
                 hint = nearest(name, self._written)
                 raise self._error(f"there is no column {quoted(name)}.{hint}", f"Give one of them as --{part}-column")
+        if not lenient and "messages" not in self.keys:  # There it may name a key of later messages.
+            self._check_ignored()
         free = set(self.keys) - set(self.given.values())
         self.parts = {part: key for part, keys in NAMES.items() for key in reversed(keys) if key in free} | self.given
         if "ids" in self.parts and self.parts.get("label") == "labels" and job.task != "classify":
@@ -104,6 +108,12 @@ class Columns:
         if faults and not head:
             raise InputError(faults[0])
         return head
+
+    def _check_ignored(self) -> None:
+        """A misspelt name would leave a column in use that the user meant to leave out."""
+        for name in self.job.ignore_columns:
+            if column_key(name) not in self.names and (hint := nearest(name, map(self.names.__getitem__, self.keys))):
+                raise self._error(f"there is no column {quoted(name)} to ignore.{hint}", "Correct ignore_columns")
 
     def _error(self, cause: str, fix: str) -> InputError:
         return InputError(f"{self.source}: {cause} Its columns are {listed(self._written)}.\n{fix}.")
@@ -134,6 +144,8 @@ class Columns:
 
     def _question_and_answer(self) -> tuple[str | None, str | None]:
         prompt = self.parts.get("prompt") or self._others.get("prompt")
+        if not prompt and "source" in self.keys and self._others.get("answer") == "target" and "text" not in self.parts:
+            prompt = "source"
         return prompt, self.parts.get("answer") or (prompt and self._others.get("answer"))
 
     def task(self, encoder: bool) -> Task:
@@ -156,7 +168,13 @@ class Columns:
         if outputs and all(isinstance(v, list) and list(map(type, v)) == [str, str] for v in outputs):
             fix = 'For pairs, put them in the columns "chosen" and "rejected". To train on the lists, give --task sft'
             raise self._error('each "output" is two texts, which could be a better answer and a worse one.', fix)
-        return "classify" if "label" in parts or encoder else "sft"
+        if "label" in parts or encoder:
+            return "classify"
+        classes = [self.names[key] for key in self.keys if _LIKE_A_LABEL.search(key) and self.job.run_format > 1]
+        if classes and "text" in parts and not answered and "text" not in self.given:
+            fix = "To learn the classes, give --label-column with its name. To train on the text alone, give --task sft"
+            raise self._error(f"{listed(classes)} may hold labels.", fix)
+        return "sft"
 
     def layout(self, task: Task) -> Layout:
         parts = self.parts
@@ -179,12 +197,14 @@ class Columns:
         if "text" in self.given and "answer" not in self.given:
             return Layout(body=parts["text"])
         prompt, answer = self._question_and_answer()
-        if not self.given and (whole := self._first("ids", "messages")):
-            finished = today and any(chat[-1] in ("assistant", "call") for chat in self.speakers())
-            if "ids" in parts or finished or not ("answer" in parts or (today and "chosen" in parts)):
-                return Layout(body=whole)
+        finished = today and any(chat[-1] in ("assistant", "call") for chat in self.speakers())
+        answered_apart = "answer" in parts or (today and "chosen" in parts)
+        whole = None if self.given else self._first("ids", "messages")
+        if whole and ("ids" in parts or finished or not answered_apart):
+            return Layout(body=whole)
         if "answer" in parts:
-            if prompt := self._first("prompt", "messages", "text") or prompt or self._only(answer):
+            asked = self._first("prompt", *["messages"] * (not finished or not prompt), "text")
+            if prompt := asked or prompt or self._only(answer):
                 return Layout(prompt=prompt, answers=(parts["answer"],))
         elif "chosen" in parts:
             return Layout(prompt=self._pairs_prompt() if today else prompt, answers=(parts["chosen"],))
@@ -222,7 +242,9 @@ class Columns:
         one_is_given = self.given.keys() & {"text", "prompt"} or self.parts.keys() & {"messages", "ids"}
         if self.job.run_format == 1 or (not named and (self.lenient or one_is_given)):
             return None
-        found = two_texts.among({k: self.values(k) for k in self.keys if k not in (label, f"{label}_text")}, self.head)
+        found = two_texts.among(
+            {k: self.values(k) for k in self.keys if k not in (label, f"{label}_text")}, self.head, label
+        )
         if named and (not found or any(key in self.keys for key in named)):
             fix = "Give both, or name the two that it has with --pair-columns"
             raise self._error(f"the model classifies the two texts {listed(self.job.pair_columns)} together.", fix)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from snugtune.data.reading.cells import field_key, is_empty, structured, texts_in
 
-Kind = Literal["media", "flag", "content", "metadata", "ignored", "unknown"]
+Kind = Literal["media", "flag", "pointer", "content", "metadata", "ignored", "unknown"]
 
 _CONTENT = """
     text sentence prompt question query instruction input problem completion answer response output reply solution
@@ -14,6 +14,7 @@ _CONTENT = """
     tool function reasoning thought thinking rationale cot explanation reflection critique revision correction
     corrected title subject headline body content summary abstract description passage paragraph article document
     choice option premise hypothesis claim evidence hint example prefix suffix translation assistant human persona
+    table candidate snippet code schema
 """
 _METADATA = """
     id uid uuid guid idx index key hash number num no date time timestamp datetime created updated modified year score
@@ -29,6 +30,9 @@ _FLAGS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("loss_mask", "completion_mask", "assistant_masks"), ()),
     "margin": ("0", "0.0"),
 }
+# The options of a multiple choice, and the words that a row is about. They are short, may be numbers, and may well
+# occur in the text, yet the row means little without them.
+_POINTER = re.compile(r"(op|opt|option|choice|ending|sol)_?[a-j\d]|[a-e]|word|aspect|entity|term")
 BOOKKEEPING = re.compile(r"|unnamed:_\d+|index|idx|id|#|no\.?|row|level_0|index_level_\d+|attention_mask")
 _PROSE_WORDS, _LONG_WORDS = 5, 25  # under a name that tells nothing; and under a name for metadata
 # Scripts without spaces have about a word in every two characters.
@@ -41,6 +45,8 @@ def kind_named(name: str) -> Kind:
     key = field_key(name)
     if key in _FLAGS:
         return "flag"
+    if _POINTER.fullmatch(key):
+        return "pointer"
     if BOOKKEEPING.fullmatch(key) or key in ("meta", "metadata", "extra_info"):
         return "ignored"
     words = re.findall(r"[^\W\d_]+", f"{key} {name.casefold()}")
@@ -78,6 +84,8 @@ def looks_like_content(name: str, cell: Any) -> bool:
     kind = kind_named(name)
     if kind == "ignored" or is_empty(cell):
         return False
+    if kind == "pointer":
+        return True
     if kind == "flag":
         return str(cell).strip().lower() not in _FLAGS[field_key(name)]
     if kind == "media":

@@ -52,11 +52,11 @@ def check_length(messages: list[Any]) -> None:
 
 
 class ChatReader:
-    """`ignored` are keys that the user has said to leave out. `passed` is told of those that are plain metadata."""
+    """`ignored` are keys that the user has said to leave out. `note` is told of those that pass as metadata."""
 
-    def __init__(self, ignored: Iterable[str], trains_prompts: bool, passed: Callable[[str], None]) -> None:
+    def __init__(self, ignored: Iterable[str], trains_prompts: bool, note: Callable[[str], None]) -> None:
         self._ignored = {spelt(name) for name in ignored for spelt in (field_key, column_key)}
-        self._trains_prompts, self._passed = trains_prompts, passed
+        self._trains_prompts, self._note = trains_prompts, note
 
     def read(self, messages: list[Any]) -> Chat:
         """A system message that opens the chat keeps any `tools` that it has, for the row to take."""
@@ -114,7 +114,7 @@ class ChatReader:
             if not is_metadata_key(key, value):
                 fix = f"Remove it, give --ignore-columns {key} to train without it"
                 raise BadRow(f"{what} has the key {quoted(key)}, which snugtune does not know", fix)
-            self._passed(key)
+            self._note(f"the key {quoted(key)} in messages is not used.")
 
     def _add(self, given: Fields, what: str, chat: Chat) -> None:
         given = renamed(given, **_THOUGHTS, function_call="tool_calls")
@@ -136,6 +136,8 @@ class ChatReader:
             if "reasoning_content" not in message and not is_empty(given.get("reasoning_content")):
                 message["reasoning_content"] = self._text(given.pop("reasoning_content"), what)
         message |= {key: str(given.pop(key)) for key in ("name", "tool_call_id") if key in given}
+        if "name" in message and role in ("user", "assistant"):
+            self._note('its messages have a "name", which few chat templates write. See what `snugtune data` shows.')
         if role == "system" and not chat:
             given = renamed(given, functions="tools")
             message |= {"tools": tools} if (tools := self.tools(given.pop("tools", None))) else {}

@@ -12,12 +12,13 @@ from snugtune.data.reading.meaning import BOOKKEEPING
 from snugtune.data.reading.messages import ChatReader
 from snugtune.data.reading.parts import MASKS, PartReader
 from snugtune.data.reading.unused import Unused
-from snugtune.data.records import BadRow, column_key, is_missing, listed, plain_value
+from snugtune.data.records import BadRow, BlankRow, column_key, is_missing, listed, plain_value, quoted
 from snugtune.data.rows import Part, Row
 from snugtune.spec.job import SAMPLING_TASKS, Task
 
 _OPTIONS, _REASONING = "chat_template_kwargs", "reasoning_content"
 _BESIDE_A_PROMPT = (*SYSTEMS, "history", "tools", _OPTIONS, _REASONING)
+_BLANKS = 5  # among the first rows
 _MOST_FORMS = 100  # sets of filled columns in one file
 
 
@@ -43,13 +44,16 @@ class RowReader:
         self.layout, self.task, self._columns, self._notes = layout, task, columns, notes
         self._today, self._last_only = job.run_format > 1, job.train_on == "last" and task == "sft"
         self._unused = Unused(columns, task, [] if notes is None else notes)
-        today = ChatReader(job.ignore_columns, job.train_on == "everything", self._unused.passed_key)
+        today = ChatReader(job.ignore_columns, job.train_on == "everything", self._unused.note)
         self._chats = today if self._today else format_1.ChatReader()
         self._parts = PartReader(columns, task, self._chats, allow_empty)
         self._keys, self._contexts = layout.columns(), columns.contexts(layout)
         self._other_readers: dict[tuple[str, ...], RowReader | None] = {}
         # ms-swift writes a document to pre-train on as a chat of one assistant message.
         chats = columns.speakers() if task == "sft" and layout.body and self._today else []
+        # One blank text is a slip. Many are the empty lines of a corpus.
+        blanks = len(columns.head) - len(columns.values("text")) if columns.keys == ["text"] else 0
+        self._passes_blanks = self._today and task == "sft" and notes is not None and blanks >= _BLANKS
         self._documents = bool(chats) and all(chat == ["assistant"] for chat in chats)
 
     def introduction(self) -> list[str]:
@@ -64,6 +68,8 @@ class RowReader:
             notes.append(f"{listed(joined)} follows the prompt, after an empty line.")
         if self._today and layout.prompt and columns.values("history"):
             notes.append('"history" comes before the prompt, as earlier turns.')
+        for key in SYSTEMS[1:] if self._today and (layout.prompt or layout.body in NAMES["messages"]) else ():
+            notes += [f"{quoted(name(key))} is the system message."] * bool(columns.values(key))
         unusual = layout.body not in (None, "text", "input_ids", *NAMES["messages"], *columns.given.values())
         if self.task == "sft" and (unusual or self._documents):
             notes.append(f"training on the column {listed(map(name, layout.columns()))} as plain text.")
@@ -91,6 +97,13 @@ class RowReader:
     def read(self, number: int, record: dict[Any, Any]) -> Row:
         cells = self._columns.rewriter.cells(record)
         reader = (is_empty(cells.get(self._keys[0])) and self._other_reader(cells)) or self
+        if (
+            self._passes_blanks
+            and cells
+            and all(cell == "" or (isinstance(cell, str) and cell.isspace()) for cell in cells.values())
+        ):
+            self._unused.note("passed over its rows that have no text.")
+            raise BlankRow
         return reader._row(number, cells, record)
 
     def _other_reader(self, cells: Cells) -> "RowReader | None":
@@ -115,6 +128,7 @@ class RowReader:
                 tools = self._tools(cells, (prompt, *answers), used)
                 options = self._options(cells, used) if _OPTIONS in cells and self._today else None
                 prompt, answers = self._arranged(prompt, answers, cells, used)
+                tools = None if tools and self._today and _lists_tools((prompt, *answers), tools) else tools
             elif type(answers[0]) is not type(answers[-1]):
                 raise BadRow("one answer is a chat and the other is not")
         if layout.label:
@@ -235,11 +249,23 @@ class RowReader:
             prompt, chats = prompt + chats[0][:same], [chat[same:] for chat in chats]
             if not prompt or any(chat[0]["role"] != "assistant" for chat in chats):
                 raise BadRow("its two chats do not answer the same prompt", "Make them differ only in the answer")
-        if self.task != "classify":
-            for chat in chats:
-                if not any(map(is_trained, chat[0 if prompt else 1 :])):
-                    raise BadRow("its chat has no assistant message that answers another", "Add the answer")
+        elif self._today and prompt and prompt[-1]["role"] == chats[0][0]["role"] == "assistant":
+            raise BadRow("its prompt already ends with an answer", "Name the question's column with --prompt-column")
+        for chat in chats if self.task != "classify" else ():
+            if not any(map(is_trained, chat[0 if prompt else 1 :])):
+                fix = "Add the answer, give --task grpo and a --reward to learn without answers"
+                raise BadRow("its chat has no assistant message that answers another", fix)
+            if chat[-1]["role"] != "assistant" and self._columns.job.train_on != "everything":
+                self._unused.note("some chats have messages after their last answer, which teach nothing.")
         return prompt, tuple(map(last_answer_only, chats) if self._last_only else chats)
+
+
+def _lists_tools(parts: tuple[Part | None, ...], tools: list[Tool]) -> bool:
+    """Whether the row's own system message already describes these tools, as in Hermes's data."""
+    opening = next((part[0] for part in parts if isinstance(part, list) and part), None)
+    if opening is None or opening["role"] != "system" or "<tools>" not in opening["content"]:
+        return False
+    return all(tool["function"]["name"] in opening["content"] for tool in tools)
 
 
 def _opens_chat(part: Part | None) -> bool:

@@ -25,6 +25,9 @@ class Rewriter:
             [PromptTemplate.path(name, names)[0] for name in self.template.names] if self.template else []
         )
         self._text_as: str | None = None
+        # A name such as translation.fr is a value within a cell.
+        within = (key for key in named if key not in names and PromptTemplate.path(key, names)[0] in names)
+        self._within = {key: PromptTemplate(f"{{{key}}}") for key in within if not {"{", "}", ":", "!"} & set(key)}
         missing = [key for key in self._composed_of if key not in names]
         if not missing:
             return
@@ -42,6 +45,8 @@ class Rewriter:
     def cells(self, record: dict[Any, Any]) -> Cells:
         keys, rewrites = _plan(tuple(record))
         cells = dict(zip(keys, record.values(), strict=True))
+        if self._within:
+            cells |= {key: path.filled(cells) for key, path in self._within.items()}
         if self.template:
             composed = self.template.filled({self._text_as: cells.pop("text", "")} if self._text_as else cells)
             cells = {key: cell for key, cell in cells.items() if key not in self._composed_of or key in self._named}

@@ -14,11 +14,14 @@ _ORDER = """
 """
 _RANKS = {name: rank for rank, name in enumerate(_ORDER.split())}
 # These were written knowing the label, or are no text of the row's own. A model must not come to depend on them.
-_NEVER = re.compile("explanation|reason|rationale|justif|note|remark|annotat|feedback|label|system|tool|history")
+_NEVER = re.compile(
+    "explanation|reason|rationale|justif|note|remark|annotat|feedback|label|system|tool|history|clean|process|token"
+)
+_REPLY = re.compile("response|answer|completion|output|reply|resolution|solution")
 
 
-def among(columns: dict[str, list[Any]], head: list[Cells]) -> tuple[str, str] | None:
-    """`columns` has the cells that are not empty of each column but the label. None unless two are texts."""
+def among(columns: dict[str, list[Any]], head: list[Cells], label: str | None) -> tuple[str, str] | None:
+    """`columns` has the cells that are not empty of each column but the label. None unless two belong together."""
     worded = {
         key: cells
         for key, cells in columns.items()
@@ -31,11 +34,13 @@ def among(columns: dict[str, list[Any]], head: list[Cells]) -> tuple[str, str] |
         if kind_named(key) == "content" or 2 * sum(map(is_prose, cells)) > len(cells)
     ]
     texts = texts or list(worded)
-    if all(key in _RANKS for key in texts):
-        texts.sort(key=_RANKS.__getitem__)
-    if len(texts) != 2 or any(map(_NEVER.search, texts)):
+    known = sum(key in _RANKS for key in texts)
+    if len(texts) != 2 or known == 1 or any(map(_NEVER.search, texts)):
         return None
-    first, second = texts
+    first, second = sorted(texts, key=lambda key: _RANKS.get(key, 0))
+    # A label beside a question and its answer judges the answer. A reply to any other text would give its class away.
+    if any(map(_REPLY.search, texts)) and not (first in ("prompt", "question") and label in ("label", "labels")):
+        return None
     for one, other in ((first, second), (second, first)):
         if all(repeats(cells.get(one), [str(cells.get(other))]) for cells in head):
             return None

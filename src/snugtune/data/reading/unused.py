@@ -1,9 +1,11 @@
 """The cells that a row did not use: plain metadata passes with a note, and anything else stops the job."""
 
 import shlex
+from typing import Any
 
 from snugtune.data.chats import as_json
-from snugtune.data.reading.cells import Cells, structured, texts_in
+from snugtune.data.files.split_names import EVALUATION, TRAINING
+from snugtune.data.reading.cells import Cells, is_empty, structured, texts_in
 from snugtune.data.reading.columns import NAMES, Columns, Layout
 from snugtune.data.reading.meaning import BOOKKEEPING, kind_named, looks_like_content, repeats
 from snugtune.data.records import listed, quoted
@@ -20,34 +22,49 @@ class Unused:
     def __init__(self, columns: Columns, task: Task, notes: list[str]) -> None:
         self._columns, self._task, self._notes = columns, task, notes
         self._known, self._told = set(columns.keys), set[str]()
+        self._splits: dict[bool, str] = {}  # those that rows were marked with, by whether they are for training
 
     def note(self, text: str) -> None:
         if text not in self._told and len(self._told) < _MOST_NOTES:
             self._told.add(text)
             self._notes.append(f"{self._columns.source}: {text}")
 
-    def passed_key(self, key: str) -> None:
-        self.note(f"the key {quoted(key)} in messages is not used.")
-
     def check(self, row: Row, cells: Cells, layout: Layout) -> None:
         """A column is no fault of one row, so --skip-bad-rows does not settle it."""
         names = self._columns.names
         if self._task in SAMPLING_TASKS:  # The other cells go to the reward, but the model cannot be shown a picture.
-            cells = {key: cell for key, cell in cells.items() if kind_named(key) == "media"}
+            cells = {key: cell for key, cell in cells.items() if kind_named(key) == "media" or key == "split"}
         elif self._task == "sft" and "chosen" in self._columns.parts:  # The user has asked for the better answers.
             cells.pop(self._columns.parts.get("rejected", ""), None)
         suspect = [key for key, cell in cells.items() if looks_like_content(names.get(key, key), cell)]
+        if "source" in cells and layout.answers == ("target",) and not is_empty(cells["source"]):
+            suspect.append("source")
         if suspect:
             in_use = [*texts_in([row.prompt, *row.answers]), *([as_json(row.tools)] if row.tools else [])]
-            suspect = [key for key in suspect if kind_named(key) == "flag" or not repeats(cells[key], in_use)]
+            suspect = [
+                key for key in suspect if kind_named(key) in ("flag", "pointer") or not repeats(cells[key], in_use)
+            ]
         if "label" in cells and self._task == "sft" and row.prompt is not None:
             # In TRL and ms-swift, a label of false marks an answer that is to be unlearned.
             suspect += ["label"] * (str(cells["label"]).lower() == "false")
         if suspect:
             raise self._error(row.number, {key: cells[key] for key in suspect}, layout)
+        if "split" in cells and not self._columns.lenient:
+            self._check_split(row.number, cells["split"])
         for key in cells:
             if key not in self._known and not BOOKKEEPING.fullmatch(key):
                 self.note(f"the column {quoted(key)}, which the first rows lack, is not used.")
+
+    def _check_split(self, number: int, cell: Any) -> None:
+        split = str(cell).strip().lower()
+        if split in (*TRAINING, *EVALUATION):
+            self._splits[split in TRAINING] = split
+        if len(self._splits) == 2:
+            raise InputError(
+                f'{self._columns.source}, row {number}: the column "split" marks rows as '
+                f"{listed(self._splits.values())}, and all would be trained on.\n"
+                "Put the evaluation rows in a file of their own for --eval-data, or give --ignore-columns split."
+            )
 
     def _error(self, number: int, cells: Cells, layout: Layout) -> InputError:
         names = [self._columns.names.get(key, key) for key in cells]
