@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -171,3 +172,51 @@ def test_special_token_text_in_a_cell_stays_text(make):
 def test_a_bad_chat_is_named_before_training(chat, cause):
     with pytest.raises(InputError, match=f"row 201: .*{cause}"):
         opened([{"messages": CHAT}] * 200 + [{"messages": chat}], "gemma")
+
+
+def with_template(body):
+    """A template of headed turns, in which `body` writes an answer."""
+    made = copy.deepcopy(tokenizer("base"))
+    made.chat_template = (
+        "{% for each in tools %}{{ each | tojson }}{% endfor %}{% for m in messages %}<|head|>{{ m.role }}<|body|>"
+        "{% if m.role == 'assistant' %}" + body + "{% else %}{{ m.content }}{% endif %}<|eot|>{% endfor %}"
+        "{% if add_generation_prompt %}<|head|>assistant<|body|>{% endif %}"
+    )
+    return made
+
+
+CALLED = {"tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
+
+
+@pytest.mark.parametrize(
+    ("body", "more", "trained"),
+    [
+        (
+            "{{ m.reasoning_content + '<|eot|>' if m.reasoning_content }}{{ m.content }}",
+            {"reasoning_content": "r"},
+            "r<|eot|>a</s>",
+        ),
+        (
+            "{{ m.content }}{% for c in m.tool_calls or [] %}<|eot|>{{ c.function.name }}{% endfor %}",
+            CALLED,
+            'a\n<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call><|eot|>',
+        ),
+        (
+            "{{ m.content }}{% for c in m.tool_calls or [] %}{{ c.function.name }}<|eot|><|head|>{% endfor %}",
+            CALLED,
+            "af<|eot|>",
+        ),
+    ],
+)
+def test_the_model_is_stopped_at_the_end_of_its_turn_and_no_sooner(body, more, trained):
+    made = with_template(body)
+    data = open_data(Job(model="m", data=[[user("q"), assistant("a", **more)]]), made, context=999)
+    ((example,), stops) = data.train, end_tokens(made, data.format)
+    written = example.trunk.tokens[example.trunk.trained].tolist()
+    assert made.decode(written) == trained
+    assert [token in stops for token in written] == [False] * (len(written) - 1) + [True]
+
+
+@pytest.mark.parametrize("answer", ["Wrap it in <think> and </think>.", 'Use text.split("</think>").'])
+def test_an_answer_may_speak_of_thinking_tags(answer):
+    assert sequences(only([user("q"), assistant(answer)], "qwen"))[0][1] == f"<think></think>{answer}<|im_end|>"

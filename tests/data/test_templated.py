@@ -113,3 +113,12 @@ def test_format_1_still_spells_the_template_out():
     (example,) = data.train
     assert sequences(example) == [(whole + "</s>", whole[1:] + "</s>")]
     assert (len(example), data.format.kind) == (len(whole) + 1, "text")
+
+
+def test_an_answer_that_speaks_of_its_end_token_is_not_cut_short():
+    with pytest.raises(InputError, match="text after the token that ends an answer"):
+        opened([written([user("q"), assistant("The <|im_end|> token ends a turn.")])])
+
+
+def test_a_question_about_another_models_markers_is_a_question():
+    assert only({"prompt": "[INST] and [/INST] mean what?", "completion": "Turns."}).query.startswith("[INST]")

@@ -260,6 +260,8 @@ FOR_STRINGS = [
     lambda responses, **others: [len(p) for p in others["prompts"]],
     forgiving(json.loads),
     forgiving(float),
+    forgiving(partial(re.match, "y")),
+    forgiving(lambda text: len("[" + text)),
     forgiving(lambda text: text.strip()),
 ]
 
@@ -272,8 +274,8 @@ def test_a_function_for_strings_is_stopped_on_chats_unless_the_run_is_of_format_
 
 
 def test_a_function_that_hides_every_sign_is_reported():
-    (note,) = scored(rewards_for(forgiving(partial(re.match, "y"))), CHATS).notes
-    assert "has not looked inside them" in note and "`responses`" in note
+    (note,) = scored(rewards_for(lambda completions: [len(json.dumps(c)) for c in completions]), CHATS).notes
+    assert "has read no message's field" in note and "`responses`" in note
 
 
 def each(score):

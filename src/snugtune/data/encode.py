@@ -154,8 +154,11 @@ class RowEncoder:
         text = self._tagged_text(row) or ""
         if not self.templated(row):
             as_it_stands = self.task == "classify" or (self.format.train_on == "everything" and row.prompt is None)
-            if not as_it_stands and (header := any_header(text)):
-                fix = "Give it as messages, or name its template with --chat-template"
+            if not as_it_stands and (header := any_header(text, len(flat(row.prompt)))):
+                fix = (
+                    "Give it as messages; or, if this model has its start and end tokens, name it with --chat-template"
+                )
+                fix += ". To take it as plain text, give --train-on everything" * (row.prompt is None)
                 raise BadRow(f"it is written in a chat template that is not this model's ({header})", fix)
             return False
         if row.options or any(tool["function"].get("name", "") not in text for tool in row.tools or ()):

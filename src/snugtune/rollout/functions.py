@@ -181,7 +181,8 @@ class RewardFunction:
             watch = Watch(true_lists)
             watched = {name: watch.over(keywords[name]) for name in CHATS if name in keywords}
             try:
-                result = self._start((), keywords | watched)()
+                with watch.for_swallowed_errors():
+                    result = self._start((), keywords | watched)()
             except Fault as fault:
                 if watch.read or not isinstance(fault.__cause__, TypeError | AttributeError | ValueError):
                     raise
@@ -193,7 +194,7 @@ class RewardFunction:
             skips = not isinstance(result.value, list | tuple) or any(value is None for value in result.value)
             suspect |= watch.used_as_text
             if watch.read or skips or not suspect:
-                result.unread = not (watch.read or skips)
+                result.unread = not (watch.looked_up or skips)
                 return result
         raise Fault("used a chat as if it were a string, and looked inside no message", FOR_STRINGS)
 

@@ -112,7 +112,7 @@ class Rewards:
             [{name: values[index] for name, values in extras if index < len(values)} for index in range(len(answers))],
             [metric for each in graded.values() for metric in each.logs.metrics],
             [
-                f"The reward {self.names[place]} takes `completions`, but has not looked inside them. {FOR_STRINGS}."
+                f"The reward {self.names[place]} takes `completions`, but has read no message's field. {FOR_STRINGS}."
                 for place, grader in self.graders.items()
                 if graded[place].logs.unread and "completions" in grader.form.wanted
             ],

@@ -4,8 +4,15 @@
 strings would give wrong numbers and no error. What gives it away is that it never looks inside a message.
 """
 
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
+from types import FrameType
 from typing import Any
+
+_WANTED_TEXT = re.compile(r"\bstr(ing)?\b.*\blist\b")
 
 
 class Watch:
@@ -26,6 +33,25 @@ class Watch:
     def compared_with(self, other: object) -> None:
         if isinstance(other, str):
             self.searched = self.used_as_text = True
+
+    @contextmanager
+    def for_swallowed_errors(self) -> Iterator[None]:
+        """`re` and `json` refuse a list without touching it, and many rewards catch that error and give a low score."""
+
+        def trace(frame: FrameType, event: str, argument: Any) -> Any:
+            frame.f_trace_lines = False
+            if event == "exception" and argument[0] is TypeError and _WANTED_TEXT.search(str(argument[1])):
+                self.used_as_text = True
+            return None if self.read else trace
+
+        if sys.gettrace():  # A debugger is at work.
+            yield
+            return
+        sys.settrace(trace)
+        try:
+            yield
+        finally:
+            sys.settrace(None)
 
     def over(self, parts: list[Any]) -> list[Any]:
         """A watched copy of each chat. Strings stay as they are."""

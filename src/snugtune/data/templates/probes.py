@@ -2,6 +2,7 @@
 
 import copy
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 from jinja2 import TemplateError
@@ -20,6 +21,7 @@ MARKED: Message = {"role": "assistant", "content": MARK}
 RESULT: Message = {"role": "tool", "content": MARK, "tool_call_id": "call00001", "name": "f"}
 _TOOL = {"name": MARK, "description": "a", "parameters": {"type": "object", "properties": {}}}
 TOOLS = [{"type": "function", "function": _TOOL}]
+_WITH_TOOLS = "{%- set tools = tools or [] -%}"
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
@@ -36,13 +38,20 @@ class Probed:
         self._tokenizer = copy.copy(tokenizer)
         self._tokenizer.chat_template = source
         self.block = block_of(text_of(source))
-        self.wants_parts = False
-        self.wants_parts = not self._shows([USER, MARKED])
-        if not self._shows([USER, MARKED]):
-            raise InputError(
-                "This chat template does not write out a question with its answer as text.\n"
-                "Use a model for text, or give another template with --chat-template."
-            )
+        # Some templates loop over the tools without asking whether there are any.
+        sources = [source, _WITH_TOOLS + source] if isinstance(source, str) else [source]
+        for self._tokenizer.chat_template, self.wants_parts in product(sources, (False, True)):
+            if self._shows([USER, MARKED]):
+                return
+        self._tokenizer.chat_template, self.wants_parts, cause = source, False, ""
+        try:
+            self.render([USER, MARKED])
+        except BadRow as refusal:
+            cause = f": {refusal.cause}"
+        raise InputError(
+            f"This chat template does not write out a plain question with its answer as text{cause}.\n"
+            "Set any variable that it needs with --template-options, or give another with --chat-template."
+        )
 
     @property
     def source(self) -> ChatTemplate:

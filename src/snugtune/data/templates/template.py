@@ -35,6 +35,9 @@ class Template(Probed):
         self._added = any_of(filter(str.strip, self._tokens.added))
         self.eos: str | None = tokenizer.eos_token
         self.end: str = self._end() or tokenizer.eos_token
+        # A token that also stands between reasoning and the answer cannot stop the model, so eos takes its place.
+        self._separator = self.end if self.eos and self.end != self.eos and self._ends_reasoning(self.end) else ""
+        self.end = self.eos if self.eos and self._separator else self.end
         if not self.end:
             raise InputError("This model's tokenizer has no end token, so it cannot learn answers.\nUse another model.")
 
@@ -48,6 +51,25 @@ class Template(Probed):
         if not found or not following.startswith(closing.rstrip()):  # The rest of it only ends a whole chat.
             return next(iter(found), None)
         return self.eos if self.eos in found else found[-1]
+
+    def _ends_reasoning(self, token: str) -> bool:
+        reasoned = MARKED | {"reasoning_content": f"{MARK}why"}
+        return (
+            token in self.tried([USER, reasoned]).partition(f"{MARK}why")[2].partition(MARK)[0] and self.has_reasoning
+        )
+
+    @cached_property
+    def has_calls(self) -> bool:
+        """A call that the template writes after the end of a turn is one that the model would never reach."""
+        written = self.tried([USER, call(MARK)]).removeprefix(self.tried([USER]))
+        return super().has_calls and not written.lstrip().startswith(self.end)
+
+    @cached_property
+    def _trailer(self) -> str:
+        """The header for a further answer, which some templates write whether or not it is asked for."""
+        after = self.block.split_prompt(self.tried([USER | {"content": MARK}]))[0].rpartition(MARK)[2]
+        closing = self._added.match(after)
+        return after[closing.end() :] if closing and self.tried([USER, MARKED]).endswith(after) else ""
 
     def _opener(self, text: str) -> str | None:
         found = self._added.match(text.lstrip())
@@ -177,15 +199,27 @@ class Template(Probed):
         if not as_given or (reasoning and answer.count(reasoning) <= plain.count(reasoning)):
             answer = block.answer(tail, reasoning, plain)
             answer = answer if hidden == bare else answer.replace(MARK, THINK.close)
+        answer = self._stopped(self._ended(answer, "tool_calls" in message))
         for name, count in Counter(each["function"]["name"] for each in message.get("tool_calls", ())).items():
             if answer.count(name) < count:
                 fix = "Give each call a turn of its own"
                 raise BadRow(f"the model's chat template leaves out a call of {quoted(name)}", fix)
-        return stem + tail, self._ended(answer, "tool_calls" in message)
+        return stem + tail, answer
+
+    def _stopped(self, answer: str) -> str:
+        """Up to the first token that stops the model. Only markup may follow that."""
+        first = any_of(filter(None, (self.end, self.eos))).search(answer)
+        if first is None:
+            return answer
+        if self._added.sub("", answer[first.end() :]).strip():
+            fix = "Give another --chat-template"
+            raise BadRow(f"the chat template writes {first[0]} within its answer, where the model would stop", fix)
+        return answer[: first.end()]
 
     def _written(self, history: Chat, stem: str, tools: Tools, options: Options, message: Message) -> str:
         """The template's text for an answer, from where the prompt's `stem` ends."""
         whole = self.render([*history, message], tools, options=options)
+        whole = whole.removesuffix(self._trailer) if self._trailer.strip() else whole
         if whole.startswith(stem):
             return whole[len(stem) :]
         # The history reads differently once it is answered, as when the system text moves or reasoning is dropped.
@@ -193,7 +227,8 @@ class Template(Probed):
         if whole.startswith(before):
             return whole[len(before) :]
         if history == [USER]:
-            raise BadRow("the model's chat template does not write its answer after its prompt", "Use --chat-template")
+            fix = "If the template has an option for such turns, set it with --template-options; give another template"
+            raise BadRow("the chat template does not write this answer after its own generation prompt", fix)
         # Some write the header of only the first turn of tool calls, so the turn is taken as if it were the first.
         stem = self.block.split_prompt(self.render([USER], tools, True, options))[0]
         return self._written([USER], stem, tools, options, message)
@@ -210,7 +245,7 @@ class Template(Probed):
         for end in filter(None, (self.end, self.eos)):
             if end in answer:
                 return answer[: answer.rindex(end) + len(end)]
-        answer = answer.rstrip()
+        answer = answer.rstrip().removesuffix(self._separator)
         if calls and self._result_opener:
             return answer + self._result_opener
         return answer if calls and re.search(f"(?:{self._tokens.special.pattern})$", answer) else answer + self.end

@@ -20,6 +20,13 @@ class Format1Template(Template):
     def has_reasoning(self) -> bool:
         return self._shows([USER, ANSWER | {"reasoning_content": MARK}])
 
+    @cached_property
+    def has_calls(self) -> bool:
+        return super(Template, self).has_calls
+
+    def _ends_reasoning(self, token: str) -> bool:
+        return False
+
     def _end(self) -> str | None:
         return next(iter(self._added.findall(self.render([USER, MARKED]).partition(MARK)[2])), None)
 

@@ -11,6 +11,7 @@ from snugtune.data.tokens import Marked, any_of, tokens_of
 
 _TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?\w{1,20}\]")
 _FIRST_WORD = re.compile(rf"\s*({_TAG.pattern}|[^\s<]+|\S+)")
+_LOOKED_AT = 200  # characters after an answer
 _ASKED = USER | {"content": MARK}
 # How the common families' templates open a chat, and how they head a question and an answer.
 _ANY_OPENING = re.compile(r"\s*(?:<[|｜]|<s>|<bos>|<BOS_TOKEN>|<start_of_turn>|\[(?:INST|SYSTEM_PROMPT|gMASK)\])")
@@ -21,10 +22,13 @@ _ANY_HEADER = re.compile(
 )
 
 
-def any_header(text: str) -> str | None:
-    """The header of an answer, if the text is a chat in some well-known template."""
-    found = _ANY_OPENING.match(text) and _ANY_QUESTION.search(text) and _ANY_HEADER.search(text)
-    return found[0] if found else None
+def any_header(text: str, asked: int = 0) -> str | None:
+    """The header of an answer, if the text is a chat in some well-known template. `asked` is its prompt's length."""
+    if not (_ANY_OPENING.match(text) and _ANY_QUESTION.search(text)):
+        return None
+    # A templated prompt ends with the header. One that goes on after it is a question about such markers.
+    headers = (found for found in _ANY_HEADER.finditer(text) if not _TAG.sub("", text[found.end() : asked]).strip())
+    return next((found[0] for found in headers), None)
 
 
 class Templated:
@@ -45,6 +49,7 @@ class Templated:
         old_end = first[0] if first and template.render([USER, MARKED]).partition(MARK)[2].strip() else ""
         self._question = between.partition(old_end)[2].strip() if old_end else between.strip()
         self._first_question = self._question.removeprefix(bos) if self._question in prompt else ""
+        self._has_closing = bool(old_end)  # If not, the token that ends an answer also opens the next turn.
         kept_end = template.end in between  # If not, another token ends an answer that is history.
         self._ends = any_of(filter(None, (template.end, template.call_end, template.eos, "" if kept_end else old_end)))
         with_system = template.tried([{"role": "system", "content": MARK}, _ASKED])
@@ -98,6 +103,13 @@ class Templated:
             start = max(start, len(prompt))
             if end < start or (end == start and (closed or not prompt)):
                 continue
+            if (
+                closed
+                and text.endswith(self._template.end, 0, end)
+                and self._is_stray(text[end : end + _LOOKED_AT].lstrip())
+            ):
+                fix = "Give it as messages, where a special token's text stays text"
+                raise BadRow("it is already templated, and has text after the token that ends an answer", fix)
             answer = text[start:end] if closed else text[start:end].rstrip() + self._template.end
             block = self._template.block
             tail = block.tail_at(text, start)
@@ -111,6 +123,12 @@ class Templated:
         if keep_end and self.questions(text[done:]):
             pieces.append(text[done:].rstrip())
         return "".join(pieces), ranges[-1:] if last else ranges
+
+    def _is_stray(self, following: str) -> bool:
+        """Whether what follows an answer is no other turn, as when the answer only spoke of its end token."""
+        if not following or not self._has_closing:
+            return False
+        return not following.startswith(("<", "[", self._question[: _LOOKED_AT // 2]))
 
     def _answers(self, text: str) -> list[tuple[int, int, bool]]:
         """Where each starts and ends, and whether it has its end token."""

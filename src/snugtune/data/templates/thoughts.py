@@ -67,11 +67,17 @@ def split_reasoning(message: Message, unopened: bool = False) -> tuple[str, Mess
     content, reasoning = message["content"], message.get("reasoning_content", "")
     if thought := THOUGHT.match(content):
         reasoning, content = thought[1], thought[2]
-    elif unopened and not reasoning and THINK.close in content:
+    elif unopened and not reasoning and _closes_reasoning(content):
         reasoning, _, content = content.partition(THINK.close)
         content = content.lstrip("\n")
     bare = {key: value for key, value in message.items() if key != "reasoning_content"}
     return reasoning.strip(), bare | {"content": content}
+
+
+def _closes_reasoning(content: str) -> bool:
+    """An answer may also just speak of the tags, or have one as a string in code."""
+    before, tag, _ = content.partition(THINK.close)
+    return bool(tag) and THINK.open not in before and not before.endswith(("`", '("', "('", ' "', " '"))
 
 
 def is_unclosed(answer: str) -> bool:
