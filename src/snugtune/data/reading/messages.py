@@ -22,7 +22,7 @@ ROLES = {
     }.items()
     for name in names.split()
 }
-_PLAIN_ROLES = ("user", "assistant", "system", "human", "gpt")
+_PLAIN_ROLES = ("user", "assistant", "system", "human", "gpt", "model")
 _FLAGS = ("weight", "loss", "loss_scale", "loss_weight", "train", "training", "masked")
 _TRUTH = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 _THOUGHTS = dict.fromkeys(("reasoning", "thinking", "thought"), "reasoning_content")
@@ -65,10 +65,8 @@ class ChatReader:
         for number, given in enumerate(messages, 1):
             if not isinstance(given, dict):
                 raise BadRow(f"message {number} is {kind_of(given)}", 'Write it as {"role": ..., "content": ...}')
-            speaker, content = given.get("role", given.get("from")), given.get("content", given.get("value"))
-            # Nearly every message is this simple, and a million chats hold several million.
-            if len(given) == 2 and type(content) is str and speaker in _PLAIN_ROLES and content.strip():
-                chat.append({"role": ROLES[speaker], "content": content})
+            if simple := _simple(given):
+                chat.append(simple)
                 continue
             known = self._fields(plain_value(given), f"message {number}")
             for each in next(filter(None, (dialect(known) for dialect in dialects.MESSAGES))):
@@ -247,6 +245,17 @@ class ChatReader:
             self._finish(call | {"type": None}, f"the tool call of {what}")
             read = {"type": "function", "function": {"name": name, "arguments": arguments}}
             message.setdefault("tool_calls", []).append(({"id": str(identity)} if identity else {}) | read)
+
+
+def _simple(given: dict[Any, Any]) -> Message | None:
+    """A role and one text, in any dialect. Nearly every message is that, and a million chats hold several million."""
+    speaker = given.get("role") or given.get("from")
+    if len(given) != 2 or type(speaker) is not str or speaker not in _PLAIN_ROLES:
+        return None
+    content = given["content"] if "content" in given else given.get("value", given.get("parts"))
+    if type(content) is list and len(content) == 1 and type(block := content[0]) is dict:
+        content = block.get("text") if len(block) == 1 + (block.get("type") == "text") else None
+    return {"role": ROLES[speaker], "content": content} if type(content) is str and content.strip() else None
 
 
 def _join_calls(answer: Message, calls: Message, trained: bool | None, what: str) -> None:
