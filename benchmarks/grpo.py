@@ -116,7 +116,7 @@ def snugtune_update(work):
 def _dtype(work):
     from snugtune import Job
     from snugtune.engine import hardware
-    from snugtune.model.source import open_source
+    from snugtune.storage.source import open_source
 
     return hardware.dtype_for(Job(model=work.model), hardware.this_card(), open_source(work.model))
 

@@ -28,11 +28,10 @@ import yaml
 from triton.backends.compiler import GPUTarget
 from workbench import SHAPES
 
+from snugtune import families
 from snugtune.engine import optimizer
 from snugtune.engine.gradients import Gradients
-from snugtune.model import families
 from snugtune.model.blueprint import Blueprint
-from snugtune.model.source import Source
 from snugtune.ops import fast, kernels, tiles
 from snugtune.ops.candidates import first_choices
 from snugtune.planner.profile import Profiler
@@ -40,6 +39,7 @@ from snugtune.spec.abilities import Abilities, amd, nvidia
 from snugtune.spec.job import Job
 from snugtune.spec.kernels import OPERATIONS, PLAIN
 from snugtune.spec.plan import Plan
+from snugtune.storage.source import Source
 
 ROWS = ((2047,),) * 4 + ((9,),)  # ragged, and enough to fill a card
 

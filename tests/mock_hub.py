@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from huggingface_hub import HfApi, constants, file_download
 from huggingface_hub.utils import _http
 
-from snugtune.model import hub
+from snugtune.storage import hub
 
 LISTING = "the listing"
 

@@ -16,12 +16,12 @@ from snugtune.model.blueprint import Blueprint
 from snugtune.model.check import checked
 from snugtune.model.loading import load
 from snugtune.model.network import Network
-from snugtune.model.source import open_source
 from snugtune.objectives import objective_for
 from snugtune.ops.candidates import first_choices
 from snugtune.ops.device import Device
 from snugtune.spec.job import Job
 from snugtune.spec.plan import Plan
+from snugtune.storage.source import open_source
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 SPECIALS = ["<pad>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]

@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import snugtune
-from snugtune.model import fingerprint
-from snugtune.model.source import open_source
 from snugtune.spec.errors import InputError
+from snugtune.storage import fingerprint
+from snugtune.storage.source import open_source
 
 
 def nudge(folder):

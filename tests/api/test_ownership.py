@@ -13,7 +13,7 @@ from runs import put, stopped
 
 import snugtune
 from snugtune import InputError, Run
-from snugtune.model import listing
+from snugtune.storage import listing
 
 FIELDS = {"learning_rate": 2e-2, "lora_rank": 2, "eval_fraction": 0.1, "eval_every": 1, "dtype": "float32"}
 # Names that a user's files may have, among them every one that a run or an export also uses.

@@ -17,7 +17,7 @@ from snugtune import cli
 from snugtune.data.example import Example
 from snugtune.engine import loop
 from snugtune.ops.device import Device
-from snugtune.rollout.judge import Judge, RewardRun
+from snugtune.rollout.reward_model import RewardModel, RewardRun
 from snugtune.spec.errors import InputError, TrainingStopped
 from snugtune.spec.plan import Plan
 
@@ -82,7 +82,9 @@ def test_a_run_scores_as_the_stock_model_does(judges, plan):
         folder = judges[task].path / "model"
         model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        judge = Judge(RewardRun.open(f"{judges[task].path}{suffix}", torch.float32).checked(), Device("cpu"), plan)
+        judge = RewardModel(
+            RewardRun.open(f"{judges[task].path}{suffix}", torch.float32).checked(), Device("cpu"), plan
+        )
         for response, score in zip(responses, judge.scores([row] * 3, responses), strict=True):
             chat = [{"role": "user", "content": row.query}, {"role": "assistant", "content": response}]
             text = response if suffix else tokenizer.apply_chat_template(chat, tokenize=False).removesuffix("\n")

@@ -16,15 +16,15 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import snugtune
 from snugtune.data.example import Example
-from snugtune.model import files
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.loading import Origin, load
 from snugtune.model.network import Network
-from snugtune.model.source import open_source
 from snugtune.ops.device import Device
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 from snugtune.spec.plan import Plan
+from snugtune.storage import tensor_files as files
+from snugtune.storage.source import open_source
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ROW = Example(tiny.span(np.random.default_rng(0), 20, np.arange(20) > 0))

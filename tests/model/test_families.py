@@ -6,14 +6,14 @@ import torch
 from transformers import AutoConfig
 
 import snugtune
-from snugtune.model import families
+from snugtune import families
+from snugtune.fused.layer import FusedLayer
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.check import checked
-from snugtune.model.layer import FusedLayer
 from snugtune.model.network import Network
-from snugtune.model.source import Source, open_source
 from snugtune.spec.job import Job
 from snugtune.spec.plan import Plan
+from snugtune.storage.source import Source, open_source
 
 DECODERS = [family for family in tiny.FAMILIES if family not in tiny.ENCODERS]
 ON_THE_FAST_PATH = [

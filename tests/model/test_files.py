@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from snugtune.model.files import TensorFiles, write_tensors
 from snugtune.spec.errors import InputError
+from snugtune.storage.tensor_files import TensorFiles, write_tensors
 
 
 def tensors():

@@ -12,8 +12,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 import snugtune
-from snugtune.model.source import open_source
 from snugtune.spec.errors import InputError
+from snugtune.storage.source import open_source
 
 NAME, TEMPLATE, INDEX = "some/model", "chat_template.jinja", "model.safetensors.index.json"
 SHARD = "model-00001-of-00002.safetensors"

@@ -6,7 +6,7 @@ import pytest
 import tiny
 import torch
 
-from snugtune.model import families
+from snugtune import families
 from snugtune.ops.joined import joined
 from snugtune.spec.plan import Plan
 

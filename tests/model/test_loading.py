@@ -8,8 +8,9 @@ from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from snugtune.model import files, saving
+from snugtune.model import saving
 from snugtune.spec.errors import InputError
+from snugtune.storage import tensor_files as files
 
 ROWS = tiny.rows("sft")
 

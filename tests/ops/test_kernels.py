@@ -4,7 +4,7 @@ from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from hypothesis import given
 from hypothesis import strategies as st
 
-from snugtune.model.projection import Projection
+from snugtune.adapters.projection import Projection
 from snugtune.ops import fp8, quantized
 from snugtune.ops.logprobs import Head, token_logprobs
 from snugtune.ops.plain import Frozen, LogitShape, Plain

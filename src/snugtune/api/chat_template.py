@@ -12,12 +12,12 @@ from snugtune.data.records import listed
 from snugtune.data.templates.options import ChatTemplate, text_of, unread, variables, with_defaults
 from snugtune.data.templates.preamble import without_preamble
 from snugtune.data.templates.probes import ANSWER, RESULT, TOOLS, USER, Probed, call
-from snugtune.model.hub import Repo
-from snugtune.model.runs import own_files, saved_model
-from snugtune.model.source import Source, read_record
 from snugtune.spec.errors import InputError, first_line
 from snugtune.spec.job import PLAIN_TEMPLATE, Job, Task
 from snugtune.spec.sizes import MiB
+from snugtune.storage.hub import Repo
+from snugtune.storage.runs import own_files, saved_model
+from snugtune.storage.source import Source, read_record
 
 MAX_TEMPLATE_FILE = MiB
 RECORDED_AS = "borrowed_template"  # in a run's record

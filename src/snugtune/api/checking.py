@@ -28,7 +28,6 @@ from snugtune.model.blueprint import Blueprint
 from snugtune.model.loading import load
 from snugtune.model.network import Network
 from snugtune.model.saving import write_model
-from snugtune.model.source import Source, open_source
 from snugtune.objectives import objective_for
 from snugtune.ops.agreement import CODED, drift, mismatch, precision
 from snugtune.ops.device import Cpu, Device
@@ -43,6 +42,7 @@ from snugtune.spec.cards import Card
 from snugtune.spec.job import Job
 from snugtune.spec.kernels import ALL_PLAIN, Kernels
 from snugtune.spec.plan import Plan
+from snugtune.storage.source import Source, open_source
 from snugtune.tuning.cache import MEASURED, CardCache, is_interpreted, versions
 from snugtune.tuning.verdict import Verdict
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import islice
 
+from snugtune import families
 from snugtune.api import answers
 from snugtune.data import cuts
 from snugtune.data.dataset import Data
 from snugtune.data.example import Example, Span
 from snugtune.engine.runner import Runner
-from snugtune.model import families
 from snugtune.model.network import Network
 from snugtune.planner.generation import Generation
 from snugtune.planner.workload import Workload

@@ -14,11 +14,7 @@ from snugtune.data.dataset import Data, Split
 from snugtune.data.example import Example
 from snugtune.engine.folder import HELD_OUT
 from snugtune.engine.loop import in_batches
-from snugtune.model import runs
-from snugtune.model.adapter import Adapter
-from snugtune.model.listing import STATE, read_object
 from snugtune.model.loading import restore
-from snugtune.model.source import Source
 from snugtune.objectives import check_job, objective_for
 from snugtune.ops.device import Device
 from snugtune.planner.workload import Workload
@@ -29,6 +25,10 @@ from snugtune.spec.entries import PYTHON_OBJECT, entries, entries_of
 from snugtune.spec.errors import InputError, Overflowed
 from snugtune.spec.job import Job
 from snugtune.spec.schedule import Position, Schedule
+from snugtune.storage import runs
+from snugtune.storage.adapter import Adapter
+from snugtune.storage.listing import STATE, read_object
+from snugtune.storage.source import Source
 
 _ENDLESS = 10**9  # updates: a stream must state a number, and no row is to be left out of the plan
 

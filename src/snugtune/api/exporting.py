@@ -13,10 +13,10 @@ from snugtune.data.format import end_tokens, standalone, template_of
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.export import Merged
 from snugtune.model.saving import write_json
-from snugtune.model.source import RECORD
 from snugtune.report.card import model_card, public_name
 from snugtune.spec.errors import InputError
 from snugtune.spec.sizes import show_size
+from snugtune.storage.source import RECORD
 
 DTYPES = ("bfloat16", "float16", "float32")
 # The fields of a run's record that are known to name no path.

@@ -5,9 +5,14 @@ from typing import Any
 
 import torch
 
-from snugtune.model import fingerprint
-from snugtune.model.runs import ORIGIN, job_as_moved, own_files
-from snugtune.model.source import (
+from snugtune.rollout.reward_model import RewardRun
+from snugtune.rollout.rewards import names_a_run, rewards_of
+from snugtune.spec.entries import entries_of
+from snugtune.spec.errors import InputError
+from snugtune.spec.job import Job
+from snugtune.storage import fingerprint
+from snugtune.storage.runs import ORIGIN, job_as_moved, own_files
+from snugtune.storage.source import (
     ADAPTER_CONFIG,
     Identity,
     Source,
@@ -18,11 +23,6 @@ from snugtune.model.source import (
     run_of,
     saved_model,
 )
-from snugtune.rollout.judge import RewardRun
-from snugtune.rollout.rewards import names_a_run, rewards_of
-from snugtune.spec.entries import entries_of
-from snugtune.spec.errors import InputError
-from snugtune.spec.job import Job
 
 _TOKENIZER = "tokenizer files"
 

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 
+from snugtune import families
 from snugtune.api.card import this_card, tuned
 from snugtune.api.launch import processes_for
 from snugtune.api.setup import Inputs, open_to_inspect
 from snugtune.engine import hardware
-from snugtune.model import families
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.check import checked
-from snugtune.model.source import Source, open_source
 from snugtune.ops.group import ALONE, Group
 from snugtune.planner.planning import Planning
 from snugtune.planner.search import Budget
@@ -26,6 +25,7 @@ from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 from snugtune.spec.kernels import Fallback
 from snugtune.spec.plan import Plan
+from snugtune.storage.source import Source, open_source
 
 CARDS_A_MACHINE = 8  # assumed when planning for more
 

@@ -10,13 +10,13 @@ from snugtune.api.comparison import Comparison
 from snugtune.data.dataset import Data
 from snugtune.engine.folder import RunFolder
 from snugtune.engine.loop import Loop
-from snugtune.model.listing import read_object
 from snugtune.model.loading import restore
 from snugtune.model.network import Network
 from snugtune.report.data import describe
 from snugtune.report.page import Page
 from snugtune.report.plan import PlanReport
 from snugtune.spec.schedule import Schedule
+from snugtune.storage.listing import read_object
 
 COMPARISON, PAGE = "comparison.json", "report.html"
 REFRESH_SECONDS = 20  # at the least; and never more than a hundredth of the time

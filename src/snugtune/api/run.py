@@ -9,11 +9,11 @@ from snugtune.api import evaluation, exporting
 from snugtune.api.predicting import Predictor
 from snugtune.api.trained import Trained
 from snugtune.engine.folder import RunFolder
-from snugtune.model.source import RECORD, read_json
 from snugtune.rollout.rewards import rewards_of
 from snugtune.spec.errors import InputError, nearest
 from snugtune.spec.job import Job
 from snugtune.spec.using import EVALUATING, HOLDING, OF_THE_FILES, PREDICTING
+from snugtune.storage.source import RECORD, read_json
 
 Result = dict[str, Any]
 

@@ -6,16 +6,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from snugtune import families
 from snugtune.api import format_1
 from snugtune.api.chat_template import borrowed_template, install
 from snugtune.api.lineage import resumed_source
 from snugtune.data.dataset import Data, open_data
 from snugtune.data.templates.options import ChatTemplate
 from snugtune.engine.saved_job import SavedJob
-from snugtune.model import families, fingerprint
-from snugtune.model.source import Source, open_source
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import FORMAT_VERSION, Job
+from snugtune.storage import fingerprint
+from snugtune.storage.source import Source, open_source
 
 
 @dataclass(frozen=True)

@@ -6,19 +6,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from snugtune import families
 from snugtune.api.planning import plan_workload
 from snugtune.data.dataset import Data, Unanswerable, open_data, open_queries
 from snugtune.data.example import Example
 from snugtune.data.format import PromptFormat
 from snugtune.data.held_out import open_saved_rows
 from snugtune.data.labels import Classes
-from snugtune.model import families
-from snugtune.model.runs import record_as_moved
-from snugtune.model.source import RECORD, Source, open_folder, saved_model
 from snugtune.planner.workload import Workload
 from snugtune.report.plan import PlanReport
 from snugtune.spec.errors import DoesNotFit, InputError
 from snugtune.spec.job import Job
+from snugtune.storage.runs import record_as_moved
+from snugtune.storage.source import RECORD, Source, open_folder, saved_model
 
 
 @dataclass(frozen=True)

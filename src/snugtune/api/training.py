@@ -34,7 +34,6 @@ from snugtune.model.blueprint import Blueprint
 from snugtune.model.loading import untrained_tokens
 from snugtune.model.network import Network
 from snugtune.model.published import Published
-from snugtune.model.runs import ORIGIN, ORIGIN_BASE
 from snugtune.model.saving import save_model
 from snugtune.objectives import check_job, objective_for
 from snugtune.objectives.objective import Objective
@@ -50,6 +49,7 @@ from snugtune.spec.job import Job, how_to_resume
 from snugtune.spec.plan import Plan
 from snugtune.spec.schedule import Schedule
 from snugtune.spec.sizes import show_size
+from snugtune.storage.runs import ORIGIN, ORIGIN_BASE
 
 PROBED_ROWS = 16  # the shortest two of these show whether a model overflows float16
 

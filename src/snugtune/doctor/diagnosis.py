@@ -138,7 +138,7 @@ def _machine(failure: Failure, gpu: str | None, memory: str | int | None, gpus: 
 
 
 def _config(script: Script, model: str | None) -> Any:
-    from snugtune.model.source import read_config
+    from snugtune.storage.source import read_config
 
     assert script.model
     if model:

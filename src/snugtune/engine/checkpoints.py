@@ -13,11 +13,11 @@ from uuid import uuid4
 
 from snugtune.engine.folder import RunFolder
 from snugtune.engine.learner import Learner
-from snugtune.model import listing, runs
-from snugtune.model.files import TensorFiles, fill, write_tensors
 from snugtune.model.loading import restore
 from snugtune.model.saving import write_json
 from snugtune.spec.job import FORMAT_VERSION
+from snugtune.storage import listing, runs
+from snugtune.storage.tensor_files import TensorFiles, fill, write_tensors
 
 MOMENTS = "optimizer"  # a folder, with a file for each shard
 OFFSETS = "DCP_SHARDING_INFO"  # where torch's distributed checkpoint looks for each part's place in the whole
@@ -117,7 +117,7 @@ class Checkpoints:
                 start = place["saved_offsets"][0] - offsets[name]
                 if -files.shapes[name][0] < start < len(moments[name]):
                     fill(moments[name], files.slices(name), start)
-                    learner.network.device.breathe()
+                    learner.network.device.trim_heap()
         learner.optimizer.steps = state["optimizer_steps"]
         if learner.scaled and state["loss_scale"]:  # with dtype auto, another card may bring another dtype
             learner.loss_scale = state["loss_scale"]

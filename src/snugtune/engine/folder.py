@@ -16,14 +16,14 @@ import yaml
 from filelock import FileLock, Timeout
 
 from snugtune.engine.saved_job import SavedJob
-from snugtune.model import listing, runs
-from snugtune.model.listing import STATE
-from snugtune.model.source import Source
 from snugtune.spec.entries import entries
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import FORMAT_VERSION, LISTING, RUN_HEADING, SAMPLING_TASKS, Job
 from snugtune.spec.plan import Plan
 from snugtune.spec.sizes import GiB, show_size
+from snugtune.storage import listing, runs
+from snugtune.storage.listing import STATE
+from snugtune.storage.source import Source
 
 RESTART, _LOCK = ".snugtune-restart.json", ".snugtune.lock"
 HELD_OUT = "held_out.rows.jsonl"

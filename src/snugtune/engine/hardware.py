@@ -12,8 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from snugtune.model import families
-from snugtune.model.source import Source
+from snugtune import families
 from snugtune.ops.device import Cpu, Cuda, Device, cpu_has_bfloat16
 from snugtune.spec.abilities import CPU, amd, nvidia
 from snugtune.spec.cards import CARDS, Card
@@ -21,6 +20,7 @@ from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 from snugtune.spec.kernels import ALL_PLAIN, Kernels
 from snugtune.spec.sizes import MiB
+from snugtune.storage.source import Source
 
 _CGROUPS = (
     ("/sys/fs/cgroup", "memory.max", "anon"),

@@ -176,7 +176,7 @@ class Optimizer:
         ]
         for home, value in zip(homes, rounded, strict=True):
             home.copy_(value, non_blocking=True)
-        self.device.breathe()
+        self.device.trim_heap()
 
     @blaming("adamw")
     def _in_one_pass(self, homes: list[Tensor], grad: Tensor, step: Step, index: int, start: int) -> None:

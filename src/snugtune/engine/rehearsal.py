@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from snugtune.adapters.projection import Projection
 from snugtune.data.pack import Pack
 from snugtune.engine.gradients import Gradients
 from snugtune.engine.runner import Runner
-from snugtune.model.projection import Projection
 from snugtune.objectives.objective import Objective, Term
 from snugtune.ops.agreement import CODED, drift, precision
 from snugtune.ops.attention import EVEN_LENGTH

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snugtune.model import runs
-from snugtune.model.listing import RECORD, STATE, read_object
 from snugtune.spec.job import FORMAT_VERSION, Job
+from snugtune.storage import runs
+from snugtune.storage.listing import RECORD, STATE, read_object
 
 # These may differ when a run is resumed: they leave the updates already made as they would have been.
 _FREE = {

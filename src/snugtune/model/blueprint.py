@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from snugtune.model import families
-from snugtune.model.adapter import Adapter
-from snugtune.model.projection import Projection, Quantized, quantize_experts
-from snugtune.model.source import Source
+from snugtune import families
+from snugtune.adapters.projection import Projection, Quantized, quantize_experts
 from snugtune.ops import fp8
 from snugtune.spec.errors import InputError, Overflowed, TrainingStopped, nearest
 from snugtune.spec.job import Job
+from snugtune.storage.adapter import Adapter
+from snugtune.storage.source import Source
 
 _HEADS = ("lm_head", "embed_out", "score", "classifier", "pre_classifier", "head")
 

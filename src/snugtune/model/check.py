@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snugtune import families
 from snugtune.data.example import Example, Span
-from snugtune.model import families
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.network import Network
-from snugtune.model.source import Source
 from snugtune.ops.device import Device
 from snugtune.spec.errors import InputError, first_line
 from snugtune.spec.plan import Plan
+from snugtune.storage.source import Source
 
 VOCABULARY = 96
 TOLERANCE = 2e-3

@@ -9,9 +9,9 @@ from zlib import crc32
 import torch
 from torch import Tensor
 
+from snugtune.adapters.projection import Quantized
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.loading import Origin
-from snugtune.model.projection import Quantized
 from snugtune.model.published import Published
 from snugtune.model.saving import write_weights
 from snugtune.ops.device import Device

@@ -11,20 +11,20 @@ from zlib import crc32
 import torch
 from torch import Tensor, nn
 
-from snugtune.model import families
-from snugtune.model.adapter import Adapter
+from snugtune import families
+from snugtune.adapters.projection import Quantized
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.end_rows import fresh_rows, untrained_among, with_rows
-from snugtune.model.files import TensorFiles, fill
 from snugtune.model.network import VALUE_HEAD, Network
-from snugtune.model.projection import Quantized
-from snugtune.model.source import ADAPTER_CONFIG, Source
-from snugtune.model.weights import Weights
 from snugtune.ops.device import Device
 from snugtune.ops.quantized import BLOCK, dequantize, quantize
 from snugtune.ops.rounding import round_stochastically
 from snugtune.spec.errors import InputError
 from snugtune.spec.plan import Plan
+from snugtune.storage.adapter import Adapter
+from snugtune.storage.source import ADAPTER_CONFIG, Source
+from snugtune.storage.tensor_files import TensorFiles, fill
+from snugtune.storage.weights import Weights
 
 READERS = 6
 
@@ -207,7 +207,7 @@ def load(network: Network, plan: Plan) -> None:
             fill(tensor, origin.merged(name, tensor.dtype, as_adapted.get(name)))
         else:
             fill(tensor, origin.slices(name))
-        device.breathe()
+        device.trim_heap()
 
     # One thread cannot fill a card's link. Experts are put together whole, which the host has room for one at a time.
     threaded = device.is_card and plan.shards == 1 and not families.expert_stacks(origin.stock)

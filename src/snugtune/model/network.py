@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import embedding
 
+from snugtune import families
 from snugtune.data.example import Example
 from snugtune.data.pack import Pack, pack
-from snugtune.model import families
+from snugtune.fused.layer import normed
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.captured import Captured
-from snugtune.model.layer import normed
 from snugtune.model.sharding import Sharding
 from snugtune.model.stages import Attentions, Stack, tile
 from snugtune.ops import choice
@@ -336,7 +336,7 @@ class Network:
             self.head(temperature),
             self.plan.chunk,
             entropy=entropy,
-            between=self.device.breathe,
+            between=self.device.trim_heap,
         )
 
     def scores(self, packed: Pack) -> Tensor:

@@ -16,9 +16,9 @@ import torch
 import transformers
 
 from snugtune.model.blueprint import Blueprint
-from snugtune.model.layout import Layout
-from snugtune.model.source import CONFIG, Source
 from snugtune.spec.errors import InputError
+from snugtune.storage.layout import Layout
+from snugtune.storage.source import CONFIG, Source
 
 GENERATION = "generation_config.json"
 _TOKENIZER_CONFIG, _TEMPLATE, _TEMPLATES = "tokenizer_config.json", "chat_template.jinja", "additional_chat_templates"

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugtune.model.adapter import PREFIX, ROWS, A, B
+from snugtune.adapters.projection import Projection
 from snugtune.model.blueprint import Skeleton
-from snugtune.model.files import write_tensors
-from snugtune.model.layout import Block, Layout, Slices
 from snugtune.model.network import VALUE_HEAD, Network
-from snugtune.model.projection import Projection
 from snugtune.model.published import Published
-from snugtune.model.runs import ORIGIN_BASE
 from snugtune.model.sharding import gathering
-from snugtune.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, RECORD, WEIGHTS, WEIGHTS_INDEX
 from snugtune.spec.job import FORMAT_VERSION
 from snugtune.spec.sizes import GiB
+from snugtune.storage.adapter import PREFIX, ROWS, A, B
+from snugtune.storage.layout import Block, Layout, Slices
+from snugtune.storage.runs import ORIGIN_BASE
+from snugtune.storage.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, RECORD, WEIGHTS, WEIGHTS_INDEX
+from snugtune.storage.tensor_files import write_tensors
 
 SHARD = 4 * GiB
 

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from snugtune.model.layer import Adapters, Call, FusedLayer
+from snugtune.fused.layer import Adapters, Call, FusedLayer
 from snugtune.ops.attention import Attention
 from snugtune.ops.device import Device, Transfer
 from snugtune.ops.joined import joined, lay
 from snugtune.spec.plan import Plan
 
 # Gives a layer its attention. None leaves the model's own masks and attention in place.
-Attentions = Callable[["Stage"], Attention] | None
+Attentions = Callable[["LayerWrapper"], Attention] | None
 MOST_GRAPHS = 64  # a layer compiles anew for each window, for evaluation, and with its adapter off
 
 
@@ -34,9 +34,9 @@ class Stack:
         self.keys: Tensor | None = None  # on a card, that follows from these of the pack's tokens instead
         self.adapters: Adapters | None = None
         self.attentions: Attentions = None
-        self.stages = [Stage(self, layer, index, windows[index]) for index, layer in enumerate(layers)]
+        self.stages = [LayerWrapper(self, layer, index, windows[index]) for index, layer in enumerate(layers)]
         self.running = len(layers)
-        self.watch: Callable[[Stage, Tensor, bool], None] = lambda stage, hidden, leaving: None
+        self.watch: Callable[[LayerWrapper, Tensor, bool], None] = lambda stage, hidden, leaving: None
         self._coming: dict[int, Transfer] = {}
         self._parked: _Parked | None = None
 
@@ -78,7 +78,7 @@ class Stack:
         return self._parked
 
     @contextmanager
-    def resident(self, stage: "Stage", direction: int) -> Iterator[None]:
+    def resident(self, stage: "LayerWrapper", direction: int) -> Iterator[None]:
         """Have a layer's weights on the device, and meanwhile fetch those of the layer that runs next."""
         if not stage.streamed:
             yield
@@ -99,7 +99,7 @@ class Stack:
                 lay(block, home)
 
 
-class Stage:
+class LayerWrapper:
     def __init__(self, stack: Stack, layer: nn.Module, index: int, window: int | None) -> None:
         self.stack, self.layer, self.index, self.window = stack, layer, index, window
         self.streamed = False
@@ -120,13 +120,13 @@ class Stage:
         stack = self.stack
         if self.fused and self.index >= stack.running:
             return hidden.clone()  # FSDP2 warns of an output that is a view of the input
-        stack.device.breathe()
+        stack.device.trim_heap()
         run = self._bound(kwargs | dict(zip(self._names, args, strict=False)))
         learning = torch.is_grad_enabled()
         if learning and not hidden.requires_grad:
             hidden = hidden.detach().requires_grad_()
         if learning and not self.index:  # the embedding's gradient comes next, and may be the largest tensor of all
-            hidden.register_hook(lambda _: stack.device.breathe())
+            hidden.register_hook(lambda _: stack.device.trim_heap())
         stack.watch(self, hidden, False)
         if learning and self.index < stack.plan.recomputed:
             rest: list[Any] = []
@@ -137,7 +137,7 @@ class Stage:
             with stack.resident(self, +1):
                 output = run(hidden)
         if learning:
-            _hidden(output).register_hook(lambda _: stack.device.breathe())
+            _hidden(output).register_hook(lambda _: stack.device.trim_heap())
         stack.watch(self, _hidden(output), True)
         return output
 
@@ -221,7 +221,7 @@ class _Recomputed(torch.autograd.Function):
     """torch's checkpoint, with the chance to bring weights and the input back before the layer runs again."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, stage: Stage, run: Callable[[Tensor], Any], rest: list[Any]) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, stage: LayerWrapper, run: Callable[[Tensor], Any], rest: list[Any]) -> Tensor:
         stack = stage.stack
         ctx.stage, ctx.run, ctx.random = stage, run, stack.device.random_state()
         ctx.parked = stack.park(hidden if stage.index < stack.plan.offloaded else None)
@@ -242,6 +242,6 @@ class _Recomputed(torch.autograd.Function):
         with stack.resident(ctx.stage, -1):
             with torch.enable_grad(), stack.device.randomness(ctx.random):
                 output = _hidden(ctx.run(hidden))
-            stack.device.breathe()
+            stack.device.trim_heap()
             torch.autograd.backward(output, grad)
         return hidden.grad, None, None, None

@@ -10,16 +10,16 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from snugtune.model import families
-from snugtune.model.adapter import Adapter
+from snugtune import families
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.export import quantized_weights
-from snugtune.model.files import fill
 from snugtune.model.loading import Origin
 from snugtune.model.network import Network
-from snugtune.model.weights import Weights
 from snugtune.ops.device import Device
 from snugtune.spec.errors import InputError
+from snugtune.storage.adapter import Adapter
+from snugtune.storage.tensor_files import fill
+from snugtune.storage.weights import Weights
 
 _LARGE_TABLE = 2**16  # rows; some families have a second table of tokens beside their input embeddings
 

@@ -11,7 +11,7 @@ from snugtune.objectives.ppo import Ppo
 from snugtune.objectives.reward import Reward
 from snugtune.objectives.sft import Sft
 from snugtune.rollout.grader import Grader
-from snugtune.rollout.judge import RewardRun
+from snugtune.rollout.reward_model import RewardRun
 from snugtune.rollout.rewards import KINDS, function_of, rewards_of, weights_of
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import SAMPLING_TASKS, Job

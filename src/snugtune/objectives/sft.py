@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from snugtune.data.example import Example
-from snugtune.data.openings import behind_their_opening
 from snugtune.data.pack import Pack
+from snugtune.data.prefixes import behind_their_prefix
 from snugtune.objectives.objective import Objective, Term
 
 
 class Sft(Objective):
     def pieces(self, examples: Sequence[Example]) -> Sequence[Example]:
-        return behind_their_opening(examples, self.network.plan.tokens) if self.network.shares_prompts else examples
+        return behind_their_prefix(examples, self.network.plan.tokens) if self.network.shares_prompts else examples
 
     def terms(self, pack: Pack) -> dict[str, Term]:
         logprobs, _ = self.network.logprobs(pack)

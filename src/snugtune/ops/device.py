@@ -110,7 +110,7 @@ class Device:
         """Hold the process to `budget` bytes. Between layers it should hold no more than `settled`."""
         yield
 
-    def breathe(self) -> None:
+    def trim_heap(self) -> None:
         """Called between layers and chunks, where little is in flight."""
 
     def release(self) -> None:
@@ -151,7 +151,7 @@ class Cpu(Device):
         finally:
             self.release()
 
-    def breathe(self) -> None:
+    def trim_heap(self) -> None:
         resident = self._process.memory_info().rss
         self._seen = max(self._seen, resident)
         if resident > self._ceiling > 0:

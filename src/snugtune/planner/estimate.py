@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from snugtune.model.captured import filled_size
-from snugtune.model.files import SLICE
 from snugtune.model.loading import READERS
 from snugtune.ops.group import ALONE, Group
 from snugtune.planner.generation import Generation
@@ -17,11 +16,12 @@ from snugtune.planner.holdings import holdings, pinned_size, shard_counts
 from snugtune.planner.profile import ELEMENTWISE, Part, Profile, Profiler
 from snugtune.planner.workload import Workload
 from snugtune.rollout.decoder import can_capture
-from snugtune.rollout.judge import judge_plan
+from snugtune.rollout.reward_model import judge_plan
 from snugtune.spec.cards import Card
 from snugtune.spec.kernels import PLAIN
 from snugtune.spec.plan import Plan
 from snugtune.spec.sizes import GiB, MiB
+from snugtune.storage.tensor_files import SLICE
 
 # What a trace cannot see. docs/memory.md says where each figure comes from.
 COMPILED_KEEPS = 0.72  # of the activations that an uncompiled layer keeps

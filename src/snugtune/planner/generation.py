@@ -9,7 +9,7 @@ from snugtune.data.example import Example, Span
 from snugtune.planner.profile import Part, Profile, Profiler
 from snugtune.planner.workload import Workload
 from snugtune.rollout.decoder import Decoder
-from snugtune.rollout.drawing import Draft, Drawer, Sampling
+from snugtune.rollout.drawing import Draft, Sampling, TokenSampler
 from snugtune.spec.plan import Plan
 
 MOST_SEQUENCES, MOST_CPU_SEQUENCES = 256, 64  # past these, products are bound by arithmetic and gain nothing
@@ -62,7 +62,7 @@ class Generation:
 
     def _trace_step(self, sequences: int, position: int) -> Profile:
         job, network = self.network.blueprint.job, self.network
-        drawer = Drawer(network, Sampling(1, (), job.temperature, job.top_p, job.top_k))
+        drawer = TokenSampler(network, Sampling(1, (), job.temperature, job.top_p, job.top_k))
         draft = Draft(0, np.zeros(1, np.int32), (0,))
 
         def step() -> None:

@@ -12,7 +12,7 @@ from snugtune.planner.estimate import Estimate, Estimator
 from snugtune.planner.profile import Profiler
 from snugtune.planner.search import WORTH, Budget, Search
 from snugtune.planner.workload import Workload
-from snugtune.rollout.judge import RewardRun
+from snugtune.rollout.reward_model import RewardRun
 from snugtune.rollout.rewards import names_a_run, rewards_of
 from snugtune.spec.cards import Card
 from snugtune.spec.errors import InputError

@@ -18,7 +18,7 @@ from snugtune.engine.optimizer import Optimizer
 from snugtune.engine.runner import Runner
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.network import Network
-from snugtune.model.stages import Stage
+from snugtune.model.stages import LayerWrapper
 from snugtune.objectives import objective_for
 from snugtune.ops.attention import Attention, Forest
 from snugtune.ops.device import Device
@@ -72,7 +72,7 @@ class _StepTracer(Tracer):
         self.part = self.owner = part
         self._earlier = self.layers[: self.layers.index(part)] if part in self.layers else self.layers * (part == HEAD)
 
-    def watch(self, stage: Stage, hidden: Tensor, leaving: bool) -> None:
+    def watch(self, stage: LayerWrapper, hidden: Tensor, leaving: bool) -> None:
         name = str(stage.index)
         if leaving:
             self.charge([hidden], HEAD)
@@ -192,7 +192,7 @@ class Profiler:
         self.exact = all(weight.dtype == torch.float32 for weight in self.trained.values())  # stepped with no rounding
         self.parameters = set(network.model.parameters())
         self.stages = list(network.stack.stages)
-        firsts: dict[Any, Stage] = {}
+        firsts: dict[Any, LayerWrapper] = {}
         self.alike = [firsts.setdefault(_signature(stage), stage) for stage in self.stages]
         self._outputs: dict[Any, Any] = {}
         self.joined_adapters = (
@@ -256,5 +256,5 @@ class Profiler:
         return tracer.peak // (1 + kernel)  # the kernel needs only copies of what waits in host memory
 
 
-def _signature(stage: Stage) -> Any:
+def _signature(stage: LayerWrapper) -> Any:
     return stage.window, tuple((weight.shape, weight.requires_grad) for weight in stage.layer.parameters())

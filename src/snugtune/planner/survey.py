@@ -12,10 +12,10 @@ from typing import Any
 
 from torch import Tensor
 
+from snugtune import families
 from snugtune.engine.gradients import PIECE
 from snugtune.engine.optimizer import SMALLEST_8BIT, is_exact
 from snugtune.engine.runner import Runner
-from snugtune.model import families
 from snugtune.ops import choice
 from snugtune.ops.attention import EVEN_LENGTH
 from snugtune.ops.kernels import padded

@@ -6,8 +6,8 @@ from itertools import chain, islice
 
 from snugtune.data.dataset import Data
 from snugtune.data.example import Example
-from snugtune.data.openings import shared_opening
 from snugtune.data.pack import split
+from snugtune.data.prefixes import shared_prefix
 from snugtune.ops.group import Group
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import PAIR_TASKS, SAMPLING_TASKS, Job
@@ -60,7 +60,7 @@ class Workload:
         if rows is None or job.task in SAMPLING_TASKS or batch * updates + held_out > FEW_ROWS:
             return workload._answering(job, held_out)
         seen = list(islice(data.train.batches(batch, job.seed), updates))
-        opening = min((shared_opening(rows) for rows in seen if len(rows) > 1 and job.task == "sft"), default=0)
+        opening = min((shared_prefix(rows) for rows in seen if len(rows) > 1 and job.task == "sft"), default=0)
         batches = [[*map(_shape, rows)] for rows in seen]
         batches += [[max(map(_shape, data.held_out), key=sum)]] if data.held_out else []
         largest = sorted(chain(*batches), key=sum, reverse=True)[:batch]

@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from snugtune.model.families import is_encoder
-from snugtune.model.source import Source
+from snugtune.families import is_encoder
 from snugtune.report.text import plain
+from snugtune.storage.source import Source
 
 _METHODS = {
     "sft": "supervised fine-tuning",

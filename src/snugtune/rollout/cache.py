@@ -12,7 +12,7 @@ from torch import Tensor
 
 from snugtune.data.pack import Pack
 from snugtune.model.network import Network
-from snugtune.model.stages import Attentions, Stage
+from snugtune.model.stages import Attentions, LayerWrapper
 from snugtune.ops.attention import Attention, additive, over_cache
 from snugtune.spec.kernels import PLAIN
 
@@ -23,10 +23,10 @@ class Cache:
         # Keys and values, each (slots, heads, places, size), by layer and by call: a layer may attend twice.
         self.stores: dict[tuple[int, int], list[Tensor]] = {}
 
-    def places(self, stage: Stage) -> int:
+    def places(self, stage: LayerWrapper) -> int:
         return min(self.length, stage.window or self.length)
 
-    def store(self, stage: Stage, call: int, k: Tensor, v: Tensor) -> list[Tensor]:
+    def store(self, stage: LayerWrapper, call: int, k: Tensor, v: Tensor) -> list[Tensor]:
         """Made on first use, since only then are a family's shapes known."""
         if (stage.index, call) not in self.stores:
             shapes = ((self.slots, x.shape[1], self.places(stage), x.shape[3]) for x in (k, v))
@@ -50,7 +50,7 @@ class Cache:
             kept = np.flatnonzero(positions >= np.repeat(lengths, lengths) - places)
             return [self.device.put(x) for x in (kept, np.repeat(slots, lengths)[kept], positions[kept] % places)]
 
-        def keep(stage: Stage, call: int, k: Tensor, v: Tensor) -> None:
+        def keep(stage: LayerWrapper, call: int, k: Tensor, v: Tensor) -> None:
             kept, slot, place = routes(self.places(stage))
             for store, new in zip(self.store(stage, call, k, v), (k, v), strict=True):
                 store[slot, :, place] = new[0].transpose(0, 1)[kept]
@@ -68,7 +68,9 @@ class Cache:
             written = torch.arange(min(places, reach), device=positions.device) <= positions[:, None]
             return positions % places, additive(written, dtype)
 
-        def attend(stage: Stage, call: int, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
+        def attend(
+            stage: LayerWrapper, call: int, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None
+        ) -> Tensor:
             place, mask = routes(self.places(stage))
             stores = self.store(stage, call, k, v)
             for store, new in zip(stores, (k, v), strict=True):

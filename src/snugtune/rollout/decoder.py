@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from snugtune.data.example import Example, Span
-from snugtune.model.layer import Adapters
+from snugtune.fused.layer import Adapters
 from snugtune.model.network import Network
 from snugtune.ops.agreement import mismatch, precision
 from snugtune.ops.graphs import CaptureFailed, Recorder, refuse_waiting

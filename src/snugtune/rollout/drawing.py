@@ -68,7 +68,7 @@ class Draft:
 
 
 @dataclass(frozen=True)
-class Drawer:
+class TokenSampler:
     network: Network
     sampling: Sampling
     on_token: Callable[[int, int], None] | None = None

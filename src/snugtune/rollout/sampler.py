@@ -12,7 +12,7 @@ from torch import Tensor
 from snugtune.data.pack import split
 from snugtune.model.network import Network
 from snugtune.rollout.decoder import Decoder
-from snugtune.rollout.drawing import Answer, Draft, Drawer, Sampling
+from snugtune.rollout.drawing import Answer, Draft, Sampling, TokenSampler
 
 __all__ = ["Answer", "Sampling", "sample"]
 
@@ -51,7 +51,7 @@ def sample(
         for row, prompt in enumerate(prompts)
         for copy in range(copies)
     ]
-    drawer = Drawer(network, sampling, on_token, on_answer)
+    drawer = TokenSampler(network, sampling, on_token, on_answer)
 
     def finish() -> None:
         alike: dict[tuple[bytes, int], list[Draft]] = {}
@@ -72,7 +72,7 @@ def sample(
 class _Flight:
     """The drafts in flight fill the first slots of the cache, with no gaps."""
 
-    def __init__(self, drawer: Drawer, groups: list[list[Draft]]) -> None:
+    def __init__(self, drawer: TokenSampler, groups: list[list[Draft]]) -> None:
         """The drafts of a group have the same tokens so far."""
         self.drawer, self.network, self.waiting = drawer, drawer.network, deque(groups)
         count = sum(map(len, groups))
@@ -140,7 +140,7 @@ class _Flight:
                     self.flying[slot] = last
 
 
-def _generate(drawer: Drawer, drafts: list[Draft]) -> None:
+def _generate(drawer: TokenSampler, drafts: list[Draft]) -> None:
     """The plain path: the model's own loop and cache, on drafts with the same tokens, so that none is padded."""
     network, device = drawer.network, drawer.network.device
 

@@ -15,7 +15,7 @@ from snugtune.ops.device import Device
 from snugtune.rollout.completions import Completion
 from snugtune.rollout.functions import FOR_STRINGS, Result
 from snugtune.rollout.grader import Context, Graded, Grader
-from snugtune.rollout.judge import Judge, RewardRun
+from snugtune.rollout.reward_model import RewardModel, RewardRun
 from snugtune.rollout.rewards import distinct, function_of, rewards_of, weights_of
 from snugtune.spec.job import Job
 from snugtune.spec.plan import Plan
@@ -46,14 +46,14 @@ class Rewards:
     def __init__(self, job: Job, dtype: torch.dtype, device: Device, plan: Plan) -> None:
         self.weights, self._job, self._group = weights_of(job), job, device.group
         self.graders: dict[int, Grader] = {}
-        self.judges: dict[int, Judge] = {}
+        self.judges: dict[int, RewardModel] = {}
         names = []
         for place, reward in enumerate(rewards_of(job)):
             if (function := function_of(reward)) is not None:
                 self.graders[place] = Grader(function, job.run_format)
                 names.append(self.graders[place].form.name)
             else:
-                self.judges[place] = Judge(RewardRun.open(reward, dtype).checked(), device, plan)
+                self.judges[place] = RewardModel(RewardRun.open(reward, dtype).checked(), device, plan)
                 names.append(Path(reward).absolute().name)
         self.names = distinct(names)
         self._columns: dict[str, None] = {}

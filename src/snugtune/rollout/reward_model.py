@@ -7,22 +7,22 @@ from pathlib import Path
 
 import torch
 
+from snugtune import families
 from snugtune.data.cuts import Limits
 from snugtune.data.encode import RowEncoder
 from snugtune.data.example import Example
 from snugtune.data.format import PromptFormat
 from snugtune.data.pack import split
 from snugtune.data.rows import Row
-from snugtune.model import families
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.check import checked
 from snugtune.model.loading import load
 from snugtune.model.network import Network
-from snugtune.model.source import RECORD, open_folder, saved_model
 from snugtune.ops.device import Device
 from snugtune.spec.errors import InputError, nearest
 from snugtune.spec.job import Job
 from snugtune.spec.plan import Plan
+from snugtune.storage.source import RECORD, open_folder, saved_model
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def judge_plan(plan: Plan, judge: Network) -> Plan:
     return Plan(plan.tokens, recomputed=layers, streamed=layers, host_embeddings=hosted, kernels=plan.kernels)
 
 
-class Judge:
+class RewardModel:
     """A reward model reads the query and the response; a classifier, the response alone."""
 
     def __init__(self, run: RewardRun, device: Device, plan: Plan) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from snugtune.model.files import TensorFiles, stamp
-from snugtune.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 from snugtune.spec.errors import InputError
+from snugtune.storage.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
+from snugtune.storage.tensor_files import TensorFiles, stamp
 
 PREFIX = "base_model.model."
 A, B = ".lora_A.weight", ".lora_B.weight"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snugtune.model.projection import Projection
+from snugtune.adapters.projection import Projection
 from snugtune.ops.joined import joined, parts_of
 from snugtune.ops.plain import Coded, Dropout, Frozen, Plain
 from snugtune.ops.quantized import BLOCK
@@ -20,7 +20,7 @@ def add_gradient(gradients: WeightGradients, weight: Tensor, gradient: Tensor | 
         gradients[weight] = gradients[weight].add_(gradient) if weight in gradients else gradient
 
 
-class Siblings:
+class FusedLinear:
     """Their adapters become one: the A's stacked, and the B's on a block diagonal."""
 
     def __init__(self, modules: Sequence[Any]) -> None:
@@ -57,7 +57,7 @@ class Siblings:
 class JoinedAdapter:
     """The siblings' adapters as they stand, in the dtype of the products. Each sibling has `rank` ranks."""
 
-    def __init__(self, siblings: Siblings, like: Tensor) -> None:
+    def __init__(self, siblings: FusedLinear, like: Tensor) -> None:
         self.siblings = siblings
         self.active = [(place, module) for place, module in siblings.adapted if module.enabled]
         first = self.active[0][1] if self.active else None
@@ -101,7 +101,7 @@ class Product:
 
     def __init__(
         self,
-        siblings: Siblings,
+        siblings: FusedLinear,
         adapter: JoinedAdapter | None,
         ops: Plain,
         dtype: torch.dtype,

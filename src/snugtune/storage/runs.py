@@ -10,10 +10,10 @@ from typing import Any
 
 import yaml
 
-from snugtune.model.listing import RECORD, STATE, changed, damage, is_within, listed, read_object
 from snugtune.spec.entries import entries_of, moved_along
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import LISTING, RUN_HEADING, SAMPLING_TASKS, Job
+from snugtune.storage.listing import RECORD, STATE, changed, damage, is_within, listed, read_object
 
 ORIGIN, ORIGIN_BASE = "origin", "origin-base"  # copies of the run that a run started from, and of the one beneath that
 FOLDERS = ("model", "checkpoints", ORIGIN, ORIGIN_BASE)  # what lies in each is listed there

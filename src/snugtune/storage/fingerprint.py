@@ -7,8 +7,8 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from snugtune.model.files import TensorFiles, stamp
 from snugtune.spec.sizes import MiB
+from snugtune.storage.tensor_files import TensorFiles, stamp
 
 # Saved runs hold fingerprints that were made with these numbers, so they can never change.
 BYTES, READS, PAGE = 64 * MiB, 4096, 4096

@@ -8,7 +8,7 @@ from snugtune.data.pack import split
 LEAST_SAVING = 0.04  # of an update's tokens; attending to a shared opening costs a little
 
 
-def shared_opening(rows: Sequence[Example]) -> int:
+def shared_prefix(rows: Sequence[Example]) -> int:
     """How many tokens all rows open with, or 0 where sharing them would not pay."""
     if len(rows) < 2 or any(row.branches for row in rows):
         return 0
@@ -19,9 +19,9 @@ def shared_opening(rows: Sequence[Example]) -> int:
     return length if length * (len(rows) - 1) >= LEAST_SAVING * sum(map(len, rows)) else 0
 
 
-def behind_their_opening(rows: Sequence[Example], limit: int) -> Sequence[Example]:
+def behind_their_prefix(rows: Sequence[Example], limit: int) -> Sequence[Example]:
     """The same sequences as trees of at most `limit` tokens, each with the opening as its trunk."""
-    length = shared_opening(rows)
+    length = shared_prefix(rows)
     if not length:
         return rows
     opening = Span(rows[0].trunk.tokens[:length], rows[0].trunk.trained[:length])

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugtune.model.siblings import Product, WeightGradients, add_gradient
+from snugtune.fused.linear import Product, WeightGradients, add_gradient
 from snugtune.ops.fast import MOST_GATE_RANK
 from snugtune.ops.plain import Activation, GateAdapters, Norm, Plain, Rotation
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key, revert_weight_conversion
 
-from snugtune.model.weights import Weights
+from snugtune.storage.weights import Weights
 
 Slices = Callable[[str], Iterable[Tensor]]  # a weight's values, by its name in the model
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snugtune.model import families
-from snugtune.model.siblings import JoinedAdapter, Product, Siblings
-from snugtune.model.steps import AfterAttention, BeforeAttention, Mlp, Normed
+from snugtune import families
+from snugtune.fused.linear import FusedLinear, JoinedAdapter, Product
+from snugtune.fused.steps import AfterAttention, BeforeAttention, Mlp, Normed
 from snugtune.ops.attention import Attention
 from snugtune.ops.plain import Norm, Plain, Rotation
 
-Adapters = dict[Siblings, JoinedAdapter]
+Adapters = dict[FusedLinear, JoinedAdapter]
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Call:
 class FusedLayer:
     def __init__(self, layer: Any) -> None:
         self.attention, self.kind = layer.self_attn, families.activation_of(layer.mlp)
-        self.siblings = [Siblings(modules) for modules in families.siblings_of(layer)]
+        self.siblings = [FusedLinear(modules) for modules in families.siblings_of(layer)]
         self.norms = families.norms_of(layer)
         self.head_norms = [
             getattr(self.attention, name) for name in ("q_norm", "k_norm") if hasattr(self.attention, name)
