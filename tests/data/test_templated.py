@@ -12,6 +12,7 @@ from snugtune.data.format import PromptFormat, end_tokens, standalone
 from snugtune.data.rows import Row
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
+from snugtune.spec.tasks import SFT
 
 CHAT = [user("q1"), assistant("a1"), user("q2"), assistant("a2")]
 STYLES = pytest.mark.parametrize("style", ["chatml", "llama", "gemma", "mistral"])
@@ -88,7 +89,7 @@ def test_a_block_that_the_prompt_opens_is_closed():
     "stray", ["<|im_start|> is a token", "<|im_start|>assistant\nx<|im_end|>", "see <|im_start|>assistant\nx<|im_end|>"]
 )
 def test_a_stray_token_stays_text(stray):
-    coder = RowEncoder(tokenizer(), "sft", PromptFormat("chat"), Limits(99, 99), encoder=False)
+    coder = RowEncoder(tokenizer(), SFT, PromptFormat("chat"), Limits(99, 99), encoder=False)
     assert coder.is_plain_text(Row(1, None, (stray,)))
     assert not coder.is_plain_text(Row(1, None, (written(CHAT),)))
     assert len(only({"text": stray}).trunk) == len(stray) + 1

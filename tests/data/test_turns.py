@@ -21,6 +21,7 @@ from snugtune.data.rows import Row
 from snugtune.data.templates.turns import texts_of, turn_by_turn
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
+from snugtune.spec.tasks import SFT
 
 CHAT = [system("S"), user("q1"), assistant("a1"), user("q2"), assistant("a2")]
 needs_trl = pytest.mark.skipif(not PATHS, reason="needs TRL")
@@ -143,7 +144,7 @@ def test_arguments_are_a_string_for_a_template_that_takes_no_dict():
 
 def test_a_rows_own_options_reach_the_template():
     made = with_template("{{ mood | default('calm') }}" + SOURCES["chatml"])
-    coder = RowEncoder(made, "sft", PromptFormat("chat"), Limits(999, 999), encoder=False)
+    coder = RowEncoder(made, SFT, PromptFormat("chat"), Limits(999, 999), encoder=False)
     for options in (None, {"mood": "x"}, {"mood": "glad " * 99}):
         row = Row(1, "q", ("a",), options=options)
         expected = made.apply_chat_template([user("q"), assistant("a")], tokenize=False, **options or {})

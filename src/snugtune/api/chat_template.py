@@ -4,7 +4,7 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from jinja2 import TemplateError
 
@@ -13,8 +13,9 @@ from snugtune.data.templates.options import ChatTemplate, text_of, unread, varia
 from snugtune.data.templates.preamble import without_preamble
 from snugtune.data.templates.probes import ANSWER, RESULT, TOOLS, USER, Probed, call
 from snugtune.spec.errors import InputError, first_line
-from snugtune.spec.job import PLAIN_TEMPLATE, Job, Task
+from snugtune.spec.job import PLAIN_TEMPLATE, Job
 from snugtune.spec.sizes import MiB
+from snugtune.spec.tasks import TASKS
 from snugtune.storage.hub import Repo
 from snugtune.storage.runs import own_files, saved_model
 from snugtune.storage.source import Source, read_record
@@ -74,7 +75,7 @@ def _record_in(job: Job) -> dict[str, Any]:
 def _kept_by_run(job: Job) -> ChatTemplate | None:
     """The default folder depends on the task, which only the data can tell."""
     name = job.chat_template or ""
-    for out in [job.out] if job.out else [job.default_out(task) for task in get_args(Task)]:
+    for out in [job.out] if job.out else [job.default_out(task) for task in TASKS]:
         record = _record_in(job.but(out=out))
         before = record.get("job", {}).get("chat_template") or ""
         # A path was recorded as absolute, from the working folder or the job file's.

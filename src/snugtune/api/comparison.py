@@ -81,7 +81,7 @@ class Comparison:
         """A prompt, and the answer that the data has for it."""
         if not example.trained_tokens:
             return example.trunk, None
-        branches = example.branches[:1] if self.data.task == "dpo" else example.branches[-1:]
+        branches = example.branches[:1] if self.data.job.task_spec.rows == "pairs" else example.branches[-1:]
         whole = cuts.joined(example.trunk, *branches)
         prompt, answer = cuts.last_answer(whole)
         start = max(1, min(OPENING, len(whole) // 2))

@@ -25,6 +25,7 @@ from snugtune.spec.entries import PYTHON_OBJECT, entries, entries_of
 from snugtune.spec.errors import InputError, Overflowed
 from snugtune.spec.job import Job
 from snugtune.spec.schedule import Position, Schedule
+from snugtune.spec.tasks import GRPO
 from snugtune.storage import runs
 from snugtune.storage.adapter import Adapter
 from snugtune.storage.listing import STATE, read_object
@@ -35,7 +36,7 @@ _ENDLESS = 10**9  # updates: a stream must state a number, and no row is to be l
 
 def evaluate(trained: Trained, rows: Any, job: Job) -> dict[str, Any]:
     """With no `rows`, on those that the run held out."""
-    start = _start_of(trained, job) if job.task == "dpo" else None
+    start = _start_of(trained, job) if job.task_spec.reference else None
     for reward in rewards_of(job):
         _needs(reward, "reward function", "--reward file.py:function, or reward=")
     check_job(job)
@@ -47,11 +48,10 @@ def evaluate(trained: Trained, rows: Any, job: Job) -> dict[str, Any]:
     display = Display()
     for note in data.notes if rows is not None else ():
         display.say(note)
+    # PPO is evaluated as GRPO is, by the reward of one answer a prompt, and so needs no value head.
+    task = GRPO.name if job.task_spec.value_head else job.task
     while True:
-        # PPO is evaluated as GRPO is, by the reward of one answer a prompt, and so needs no value head.
-        report = trained.plan(
-            job.but(tune="lora", task="grpo" if job.task == "ppo" else job.task), workload, display.say
-        )
+        report = trained.plan(job.but(tune="lora", task=task), workload, display.say)
         for note in report.notes:
             display.say(note)
         device = device_for(report.planning)

@@ -41,7 +41,7 @@ from snugtune.model.published import GENERATION, is_path_note, stop_tokens
 from snugtune.model.streamed import Streamed, streamed_folder, streamed_run
 from snugtune.spec.entries import Entry, entries
 from snugtune.spec.errors import InputError, SnugtuneError, first_line
-from snugtune.spec.job import SAMPLING_TASKS, Task
+from snugtune.spec.tasks import SFT
 
 ROWS, LENGTH, POSITIONS = 4, 128, 192  # of the check: its rows, their tokens, and the tokens whose logits it makes
 _READ, _LONGEST = 100, 100_000  # rows that are looked through for those, and the characters that one may have
@@ -110,7 +110,7 @@ class ExportCheck:
         self, trained: Trained, blueprint: Blueprint, template: Template | None, end_tokens: tuple[int, ...]
     ) -> None:
         self._trained, self._blueprint, self._template, self._ends = trained, blueprint, template, end_tokens
-        self._task: Task = trained.source.record["task"] if blueprint.classifier else "sft"
+        self._task = trained.job.task_spec if blueprint.classifier else SFT
         self._tokens = tokens_of(trained.tokenizer)
         self._samples = self._own_samples() or [s for row in self._spare_rows() for s in self._samples_of(row)]
         # These are compared as tokens only. Later rows may have new tokens and tool calls that the first ones lack.
@@ -147,7 +147,7 @@ class ExportCheck:
         del tokenizer
         run = streamed_run(self._blueprint)
         _compare_settings(run.model.config.to_dict(), export.model.config.to_dict())
-        if self._task == "sft":
+        if self._task.rows == "answers":
             self._compare_stops(folder, export)
         return _compare_losses(self._losses(run, ours), self._losses(export, theirs), dtype)
 
@@ -163,10 +163,10 @@ class ExportCheck:
         """Of each row, pair or trained token, from the last LENGTH tokens of each sequence."""
         length = min(LENGTH, self._trained.context)
         sequences = [torch.tensor(each[-length:]) for each in tokens[: len(self._samples)]]
-        if self._task == "classify":
+        if self._task.rows == "labels":
             labels = torch.tensor([sample.label for sample in self._samples])
             return cross_entropy(model.logits(sequences), labels, reduction="none")
-        if self._task == "reward":
+        if self._task.head == "score":
             chosen, rejected = model.logits(sequences).view(-1, 2).unbind(1)
             return -logsigmoid(chosen - rejected)
         found = [
@@ -191,7 +191,7 @@ class ExportCheck:
 
     def _own_rows(self) -> Iterator[Row]:
         job = self._trained.job
-        own = [] if job.task in SAMPLING_TASKS else entries(job, "eval_data") or entries(job, "data")
+        own = [] if job.task_spec.samples else entries(job, "eval_data") or entries(job, "data")
         if not own or not os.path.lexists(own[0].source):
             return
         source = open_sources([Entry(own[0].source)], reading_for(job, for_eval=job.eval_data is not None))[0]
@@ -206,10 +206,10 @@ class ExportCheck:
 
     def _spare_rows(self) -> Iterator[Row]:
         for number, (prompt, answer) in enumerate(_SPARE):
-            if self._task == "classify":
+            if self._task.rows == "labels":
                 yield Row(number, None, (prompt,))
             else:
-                yield Row(number, prompt, (answer, "I cannot say.")[: 1 + (self._task == "reward")])
+                yield Row(number, prompt, (answer, "I cannot say.")[: 1 + (self._task.head == "score")])
 
     def _samples_of(self, row: Row) -> list[_Sample]:
         """Nothing for token ids, or for a special token's text, which transformers would take for that token."""
@@ -218,18 +218,18 @@ class ExportCheck:
             return []
         if self._tokens.literal([parts, row.tools]) != [parts, row.tools]:
             return []
-        if self._task == "classify" and isinstance(row.prompt, str):
+        if self._task.rows == "labels" and isinstance(row.prompt, str):
             samples = [self._pair(row.prompt, flat(row.answers[0]))]
         elif not template or not (row.prompt or row.chats()):
             samples = [self._text(flat(row.prompt), flat(answer)) for answer in row.answers]
-        elif self._task == "classify":
+        elif self._task.rows == "labels":
             samples = [self._whole(template, chat, row.tools, row.options) for chat in whole_chats(row)]
         else:
             samples = [self._turn(template, chat, row.tools, row.options) for chat in whole_chats(row)]
-        if self._task == "classify":
+        if self._task.rows == "labels":
             label = row.number % 2 if row.label is None else Classes(trained.labels, trained.label_values).index(row)
             return [replace(sample, label=label) for sample in samples]
-        return samples if self._task == "reward" or samples[0].ours.trained.any() else []
+        return samples if self._task.head == "score" or samples[0].ours.trained.any() else []
 
     def _text(self, prompt: str, answer: str) -> _Sample:
         tokens, text = self._tokens, prompt + answer

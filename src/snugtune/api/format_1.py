@@ -3,17 +3,18 @@
 from collections.abc import Iterator
 from itertools import tee
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from snugtune.engine.saved_job import SavedJob
-from snugtune.spec.job import Job, Task
+from snugtune.spec.job import Job
+from snugtune.spec.tasks import TASKS
 
 
 def runs_with_options_of(job: Job) -> Iterator[tuple[str, SavedJob]]:
     """In the job's `out`, or else in the default folder of any task that its data could tell."""
     if job.overwrite:
         return
-    for task in [job.task] if job.task else get_args(Task):
+    for task in [job.task] if job.task else TASKS:
         filled = job.filled(task).but(revision=None)  # A branch is compared later, once it has become a commit.
         assert filled.out, "a filled job has its folder"
         saved = SavedJob.of_run(Path(filled.out))

@@ -25,6 +25,7 @@ from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 from snugtune.spec.kernels import Fallback
 from snugtune.spec.plan import Plan
+from snugtune.spec.tasks import CLASSIFY, SFT
 from snugtune.storage.source import Source, open_source
 
 CARDS_A_MACHINE = 8  # assumed when planning for more
@@ -46,8 +47,8 @@ def plan(job: Job) -> PlanReport:
             notes.append("The model has no tokenizer here, so the stated lengths stand in for the data.")
         else:
             return plan_inputs(open_to_inspect(job, source, tokenizer), card, group=group)
-    job = job.filled(job.task or ("classify" if job.labels or families.is_encoder(source.config) else "sft"))
-    if job.task == "classify" and not job.labels:
+    job = job.filled(job.task or (CLASSIFY if job.labels or families.is_encoder(source.config) else SFT))
+    if job.task_spec.rows == "labels" and not job.labels:
         if job.data is None:
             raise InputError("To plan a classifier without data, give the number of classes with --labels.")
         notes.append("The classes were not counted; two are assumed.")
@@ -55,7 +56,7 @@ def plan(job: Job) -> PlanReport:
     if workload.longest > context:
         notes.append(f"This model's context is {context:,} tokens, so rows would be cut to that.")
         workload = workload.cut_to(context)
-    labels = tuple(map(str, range(job.labels or 2))) if job.task == "classify" else ()
+    labels = tuple(map(str, range(job.labels or 2))) if job.task_spec.rows == "labels" else ()
     vocabulary = source.config.get_text_config().vocab_size + len(job.add_tokens)
     return plan_workload(job, source, workload, card, labels=labels, vocabulary=vocabulary, notes=notes, group=group)
 

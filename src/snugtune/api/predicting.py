@@ -23,6 +23,7 @@ from snugtune.rollout.sampler import Sampling
 from snugtune.spec.entries import is_glob
 from snugtune.spec.errors import Overflowed
 from snugtune.spec.job import Job
+from snugtune.spec.tasks import CLASSIFY, SFT
 
 NEW_TOKENS = 256
 _STEP = 128  # prompts are planned for in steps of this many tokens, so that a slightly longer one needs no new Plan
@@ -48,9 +49,9 @@ class Predictor:
 
     def __init__(self, trained: Trained, job: Job) -> None:
         self.trained, self.display = trained, Display()
-        self.generates = job.task not in ("classify", "reward")
+        self.generates = job.task_spec.generates
         # Whatever its objective was, a model is used in one of two ways: a reward model is a classifier of one score.
-        self.job = job.but(task="sft" if self.generates else "classify", tune="lora", reward=None)
+        self.job = job.but(task=(SFT if self.generates else CLASSIFY).name, tune="lora", reward=None)
         self._need = _Need()
         self._ready: tuple[PlanReport, Ladder, Runner] | None = None
 

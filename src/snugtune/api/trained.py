@@ -76,7 +76,7 @@ class Trained:
 
     def held_out(self, file: Path, job: Job, fingerprint: str) -> Data | None:
         """The rows that the run kept in `file`, unless that is missing, damaged or of other data."""
-        classes = Classes(self.labels, self.label_values) if job.task == "classify" else None
+        classes = Classes(self.labels, self.label_values) if job.task_spec.rows == "labels" else None
         return open_saved_rows(file, fingerprint, job, self.tokenizer, classes, **self._reading())
 
     def inputs(self, rows: Any, job: Job, notes: list[str] | None = None) -> Iterator[Example | Unanswerable]:

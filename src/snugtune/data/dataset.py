@@ -25,7 +25,7 @@ from snugtune.data.store import Checker, Store
 from snugtune.data.templates.template import Template
 from snugtune.data.windows import Windows
 from snugtune.spec.errors import InputError
-from snugtune.spec.job import SAMPLING_TASKS, Job, Task
+from snugtune.spec.job import Job
 
 __all__ = ["STREAM_HEAD", "Data", "Split", "Unanswerable", "open_data", "open_queries", "reopened"]
 
@@ -37,7 +37,7 @@ class Data:
     """A job's rows, checked and ready to be drawn in batches."""
 
     job: Job
-    task: Task
+    task: str
     labels: tuple[str, ...]
     label_values: tuple[Any, ...]
     format: PromptFormat
@@ -84,7 +84,7 @@ def open_data(
     stream = sources[0].stream
     scan = Scan(sources, job, reading, lenient=format is not None, encoder=encoder)
     task, layout = scan.task, scan.layout
-    if job.task is None and task == "dpo":
+    if job.task is None and task.rows == "pairs" and task.generates:
         notes.append("The rows are pairs, so the task is dpo. For a reward model, pass --task reward.")
     job = job.filled(task)
     # The run records a pair's columns, so that other data is read as pairs too.
@@ -94,12 +94,12 @@ def open_data(
     coder = RowEncoder(tokenizer, task, _format(job, layout, tokenizer, encoder, format), limits, encoder)
 
     census = LabelCensus()
-    classes = Classes(tuple(labels), tuple(label_values or labels)) if labels and task == "classify" else None
-    label = None if task != "classify" else classes.index if classes else census.add
+    classes = Classes(tuple(labels), tuple(label_values or labels)) if labels and task.rows == "labels" else None
+    label = None if task.rows != "labels" else classes.index if classes else census.add
     checker = Checker(coder, label, job.skip_bad_rows, _windows(job, coder, stream))
     store, layout = scan.stored(checker), scan.layout
     notes.extend(coder.settle(store.has_chats, bool(layout.prompt), for_training=format is None))
-    if task == "classify" and not classes:
+    if task.rows == "labels" and not classes:
         classes = census.classes(store.name)
         checker.label = classes.index
         notes.extend(doubts(classes, dict(zip(census.seen, np.bincount(store.labels).tolist(), strict=True))))
@@ -135,7 +135,7 @@ def open_data(
         shapes = (stream_shape(coder, store.has_chats),) * (job.batch_size or 1)
     return Data(
         job=job,
-        task=task,
+        task=task.name,
         labels=classes.names if classes else (),
         label_values=classes.values if classes else (),
         format=coder.format,
@@ -159,7 +159,7 @@ def reopened(
 ) -> Data:  # fmt: skip
     """Rows that a run has already read and checked, all of them to evaluate on."""
     assert job.task, "the job of a run is filled"
-    coder = RowEncoder(tokenizer, job.task, format, limits_of(job, context, stream), encoder)
+    coder = RowEncoder(tokenizer, job.task_spec, format, limits_of(job, context, stream), encoder)
 
     def encode(row: Row) -> Example:
         return coder.encode(row, classes.index(row) if classes else None)
@@ -203,17 +203,19 @@ def _sizes(store: Store, encode: Encode, shapes: tuple[Shape, ...]) -> Sizes:
 
 
 def _windows(job: Job, coder: RowEncoder, stream: bool = False) -> Windows | None:
-    return Windows(coder, job.max_length, exact=stream) if job.task == "sft" and job.run_format > 1 else None
+    splits = coder.task.rows == "answers" and job.run_format > 1
+    return Windows(coder, job.max_length, exact=stream) if splits else None
 
 
 def _format(job: Job, layout: Layout, tokenizer: Any, encoder: bool, earlier: PromptFormat | None) -> PromptFormat:
     """How prompts are to be written, should the rows have any."""
-    continues = job.task in SAMPLING_TASKS and job.text_column and not job.prompt_column
+    continues = job.task_spec.samples and job.text_column and not job.prompt_column
     if encoder and (job.chat_template or job.template_options):
         raise InputError(f"{job.model} is an encoder, which reads no chat template.\nLeave out --chat-template.")
-    if job.train_on == "everything" and job.task != "sft":
+    if job.train_on == "everything" and job.task_spec.rows != "answers":
         raise InputError(f"train_on: everything is for sft, and the task is {job.task}.\nLeave out --train-on.")
     # A model tuned on plain text goes on continuing texts, unless it is now taught to answer.
-    form = earlier if earlier and (earlier.kind != "text" or job.task != "sft") else dialogue_format(tokenizer)
+    answers = job.task_spec.rows == "answers"
+    form = earlier if earlier and (earlier.kind != "text" or not answers) else dialogue_format(tokenizer)
     as_text = encoder or continues or (layout.prompt or "").endswith("_ids")
     return PromptFormat("text" if as_text else form.kind, job.train_on, job.run_format)

@@ -22,7 +22,7 @@ from snugtune.data.templates.traits import Tally, check_options, traits_of
 from snugtune.data.text_pairs import BETWEEN, PairEncoder
 from snugtune.data.tokens import Marked, tokens_of
 from snugtune.spec.errors import InputError
-from snugtune.spec.job import SAMPLING_TASKS, Task
+from snugtune.spec.tasks import Task
 
 Encoded = tuple[Span, tuple[Span, ...], bool]  # trunk, branches, whether anything was cut
 Piece = tuple[Span, tuple[Span, ...]]  # a prompt and its answers
@@ -36,10 +36,10 @@ class RowEncoder:
         # For each shape of chat that the template has accepted: its bytes beyond the usual, and its number of texts.
         self._sound: dict[tuple[str, ...], tuple[int, int]] = {}
         end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        self._closing = self.tokens.closing if encoder or task == "classify" else end
+        self._closing = self.tokens.closing if encoder or task.rows == "labels" else end
         # Stands in where a sequence would be empty, or two answers would have no token before them.
         self._start = [t for t in (tokenizer.bos_token_id, tokenizer.eos_token_id, 0) if t is not None][:1]
-        self._opening = self.tokens.opening or (self._start if task == "reward" else [])
+        self._opening = self.tokens.opening or (self._start if task.head == "score" else [])
 
     @cached_property
     def template(self) -> Template:
@@ -57,7 +57,7 @@ class RowEncoder:
         first = row.answers[0] if row.prompt is None else row.prompt
         if not isinstance(first, str) or ("<" not in first and "[" not in first):
             return None
-        if self.is_encoder or self.format.run_format == 1 or (self.task == "classify" and row.prompt):
+        if self.is_encoder or self.format.run_format == 1 or (self.task.rows == "labels" and row.prompt):
             return None
         return first + flat(row.answers[0]) if row.prompt and row.answers else first
 
@@ -71,7 +71,7 @@ class RowEncoder:
         return PairEncoder(self.tokenizer, self.is_encoder)
 
     def _is_pair(self, row: Row) -> bool:
-        return self.task == "classify" and isinstance(row.prompt, str) and bool(row.answers)
+        return self.task.rows == "labels" and isinstance(row.prompt, str) and bool(row.answers)
 
     def _is_chat(self, row: Row) -> bool:
         if self.is_encoder or self._is_pair(row):
@@ -82,13 +82,14 @@ class RowEncoder:
 
     def is_plain_text(self, row: Row) -> bool:
         """Whether the row is one text, all of which is trained as it stands."""
-        return self.task == "sft" and row.prompt is None and isinstance(row.answers[0], str) and not self.templated(row)
+        whole = self.task.rows == "answers" and row.prompt is None
+        return whole and isinstance(row.answers[0], str) and not self.templated(row)
 
     def settle(self, has_chats: bool, has_prompts: bool, for_training: bool) -> list[str]:
         """Fixes the format once the rows have been checked. Returns notes on how they are written."""
         tally, kind = self.tally, self.format.kind
         # Prompts that are continued as they stand must not gain a template because others have one.
-        templated = tally.templated and (self.task not in SAMPLING_TASKS or tally.templated == tally.rows)
+        templated = tally.templated and (not self.task.samples or tally.templated == tally.rows)
         if (has_chats or templated) and not self.is_encoder and kind == "text":
             kind = dialogue_format(self.tokenizer).kind
         elif not has_chats and not templated and not has_prompts:
@@ -107,7 +108,7 @@ class RowEncoder:
 
     def repeats(self, row: Row) -> bool:
         """Whether its turns may each become a sequence, with the earlier ones written again."""
-        return self.task == "sft" and sum(map(len, row.chats())) > 2 and self.rewrites(row)
+        return self.task.rows == "answers" and sum(map(len, row.chats())) > 2 and self.rewrites(row)
 
     def check(self, row: Row) -> tuple[int, int]:
         """Refuses what `encode` would. Returns bounds on the tokens of its longest sequence, and of all of it.
@@ -153,7 +154,7 @@ class RowEncoder:
         """Whether the row is in the model's template. It is refused if it is in another."""
         text = self._tagged_text(row) or ""
         if not self.templated(row):
-            as_it_stands = self.task == "classify" or (self.format.train_on == "everything" and row.prompt is None)
+            as_it_stands = self.task.rows == "labels" or (self.format.train_on == "everything" and row.prompt is None)
             if not as_it_stands and (header := any_header(text, len(flat(row.prompt)))):
                 fix = (
                     "Give it as messages; or, if this model has its start and end tokens, name it with --chat-template"
@@ -177,7 +178,7 @@ class RowEncoder:
             unusual = any(isinstance(answer, str) and "think>" in answer for answer in row.answers)
         if unusual:
             traits = traits_of(whole_chats(row), self.template, self.task)
-            if "unclosed" in traits and self.task == "sft" and self.format.run_format > 1:
+            if "unclosed" in traits and self.task.rows == "answers" and self.format.run_format > 1:
                 raise BadRow("an answer opens <think> and never closes it", "Close it with </think>")
             self.tally.traits.update(traits)
         if row.options:
@@ -196,9 +197,9 @@ class RowEncoder:
             trunk, branches, cut = self._text(row)
             if self._trains_everything and row.prompt is not None:
                 trunk = span(trunk.tokens.tolist(), True)
-        if self.task in ("sft", "reward") and len(branches) == 1:
+        if (self.task.rows == "answers" or self.task.head == "score") and len(branches) == 1:
             trunk, branches = joined(trunk, *branches), ()
-        trains = self.task == "sft" and row.answers and not branches
+        trains = self.task.rows == "answers" and row.answers and not branches
         query = row.prompt if isinstance(row.prompt, str) else last_question(next(filter(None, row.chats()), []))
         trunk = untrained(trunk, 1 if trains else None)
         messages = row.prompt if isinstance(row.prompt, list) and not row.answers else None
@@ -206,7 +207,7 @@ class RowEncoder:
 
     @property
     def _trains_everything(self) -> bool:
-        return self.task == "sft" and self.format.train_on == "everything"
+        return self.task.rows == "answers" and self.format.train_on == "everything"
 
     def _text(self, row: Row) -> Encoded:
         """Text as it stands, and token ids as they stand."""
@@ -222,12 +223,12 @@ class RowEncoder:
             texts = [(prompt + answer, [(len(prompt), len(prompt + answer))]) for answer in answers] or [(prompt, [])]
             end = span(closing if answers else [], True)
             sequences = [joined(span(opening), tokens, end) for tokens in self.tokens.spans(texts)]
-        kept = len(closing) if self.is_encoder or self.task == "classify" else 0
+        kept = len(closing) if self.is_encoder or self.task.rows == "labels" else 0
         if len(sequences) == 1 and not len(sequences[0]):
             return span(self._start), (), False
         if row.answers and not row.prompt and len(sequences) == 1:
             whole = sequences[0]
-            if ids and self.task == "sft" and not whole.trained[:2].any():
+            if ids and self.task.rows == "answers" and not whole.trained[:2].any():
                 return self._fitted(*cuts.forked([whole]), frame=(1, 0))
             return cuts.clipped(whole, self.limits.length, kept), (), len(whole) > self.limits.length
         if not row.answers:
@@ -255,9 +256,9 @@ class RowEncoder:
         if templated := self.templated(row):
             return [templated.shortened(text, dropped) for text in self._as_written(row, templated)]
         chats, options = self._chats(row, dropped), self.tokens.literal(row.options)
-        if not row.answers or self.task == "classify":
+        if not row.answers or self.task.rows == "labels":
             return [(self.template.render(*chats[0], not row.answers, options), [])]
-        if self.task == "sft":
+        if self.task.rows == "answers":
             return self.template.answers(*chats[0], options)
         return [self.template.answers(*chat, options)[-1] for chat in chats]
 
@@ -265,9 +266,9 @@ class RowEncoder:
         prompt, *answers = map(flat, (row.prompt, *row.answers))
         if not answers:
             return [(templated.prompt(prompt), [])]
-        if self.task == "classify":
+        if self.task.rows == "labels":
             return [(templated.started(answers[0]), [])]
-        last = self.format.train_on == "last" or (self.task != "sft" and not prompt)
+        last = self.format.train_on == "last" or (self.task.rows != "answers" and not prompt)
         return [templated.marked(prompt, answer, last, keep_end=self._trains_everything) for answer in answers]
 
     def _pieces(self, row: Row, dropped: int = 0) -> list[Piece]:
@@ -276,7 +277,7 @@ class RowEncoder:
         if self._trains_everything and row.answers:
             return self._whole(row, dropped, texts)
         sequences = self._spans(texts)
-        if not row.answers or self.task == "classify":
+        if not row.answers or self.task.rows == "labels":
             return [(sequences[0], ())]
         if len(row.answers) == 2:
             return [cuts.forked(sequences)]

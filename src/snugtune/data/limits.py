@@ -4,13 +4,13 @@ from snugtune.data.cuts import Limits
 from snugtune.data.encode import RowEncoder
 from snugtune.data.lengths import Shape, bounding_shape
 from snugtune.spec.errors import InputError
-from snugtune.spec.job import PAIR_TASKS, SAMPLING_TASKS, Job
+from snugtune.spec.job import Job
 
 _REWRITTEN_CHAT = 4  # times max_length: the most that a stream's chat may come to, over all its sequences
 
 
 def limits_of(job: Job, context: int, stream: bool = False) -> Limits:
-    samples = job.task in SAMPLING_TASKS
+    samples = job.task_spec.samples
     if stream:
         needed = {"max_steps": job.max_steps}
         needed |= (
@@ -32,12 +32,12 @@ def limits_of(job: Job, context: int, stream: bool = False) -> Limits:
                 "Lower --max-new-tokens."
             )
         length = min(length - (job.max_new_tokens or 0), job.max_prompt_length or length)
-    prompt = length if job.task == "classify" else min(length, job.max_prompt_length or length)
+    prompt = length if job.task_spec.rows == "labels" else min(length, job.max_prompt_length or length)
     return Limits(length, prompt, _REWRITTEN_CHAT * length if stream else None)
 
 
 def stream_shape(coder: RowEncoder, has_chats: bool) -> Shape:
     length = coder.limits.length
-    if coder.task == "sft" and has_chats and coder.template.rewrites:
+    if coder.task.rows == "answers" and has_chats and coder.template.rewrites:
         return bounding_shape(length, _REWRITTEN_CHAT * length)
-    return bounding_shape(length, 2 * length - 1 if coder.task in PAIR_TASKS else length)
+    return bounding_shape(length, 2 * length - 1 if coder.task.rows == "pairs" else length)

@@ -17,7 +17,7 @@ from snugtune.data.records import BadRow, EmptyCell, Record, Source
 from snugtune.data.scan import bad_row, head_of, reading_for
 from snugtune.data.store import Checker
 from snugtune.spec.entries import Entry, entries_of, is_source
-from snugtune.spec.job import SAMPLING_TASKS, Job
+from snugtune.spec.job import Job
 
 
 class Unanswerable(NamedTuple):
@@ -39,14 +39,13 @@ def open_queries(
     trained_on: Iterable[str] = (), notes: list[str] | None = None,
 ) -> Iterator[Example | Unanswerable]:  # fmt: skip
     """Every row to predict on, in order and in the form that the run was trained in. `trained_on` names columns."""
-    task = job.task
-    assert task, "the job of a run is filled"
+    task = job.task_spec
     known = known_names(job) | set(filter(None, trained_on))
     reading = reading_for(job, known=known, notes=[] if notes is None else notes, every_row=True)
     named = query_entries(given)
     sources = open_sources(named, reading)
-    scores = task in ("classify", "reward")
-    if scores or task in SAMPLING_TASKS:
+    scores = not task.generates
+    if scores or task.samples:
         limits = limits_of(job, context)
     else:
         room = context - min(job.max_new_tokens or 256, context - min(context // 2, 256))

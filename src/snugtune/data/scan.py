@@ -13,7 +13,7 @@ from snugtune.data.records import BadRow, Reading, Record, Records, Source, TooL
 from snugtune.data.store import Checker, Store
 from snugtune.spec.entries import Entry, entries, is_source
 from snugtune.spec.errors import InputError
-from snugtune.spec.job import Job, Task
+from snugtune.spec.job import Job
 
 STREAM_HEAD = 1000  # rows of a stream that are read before training
 _COLUMNS_FROM = 100  # rows
@@ -23,7 +23,7 @@ _OPENED_AHEAD = 8  # sources whose columns are checked before the first is scann
 def reading_for(job: Job, **how: Any) -> Reading:
     """Files of plain text are documents wherever the task may be sft, which is the only one that they can give."""
     old = job.run_format == 1
-    documents = job.task in (None, "sft") and not (job.line_by_line or old or how.get("every_row"))
+    documents = job.task_spec.rows == "answers" and not (job.line_by_line or old or how.get("every_row"))
     reading = Reading(
         known_names(job), documents=documents, encoding=job.encoding, streaming=job.streaming, format_1=old
     )
@@ -93,8 +93,8 @@ class Scan:
         if first is None or first.columns is None:
             raise InputError(f"{self.name} has no rows.\nCheck that it is the right data, with rows below any header.")
         self._first = first.source.name
-        self.task: Task = job.task or first.columns.task(encoder)
-        if encoder and self.task not in ("classify", "reward"):
+        self.task = job.task_spec if job.task else first.columns.task(encoder)
+        if encoder and self.task.generates:
             raise InputError(
                 f"{job.model} is an encoder, which cannot write text.\nUse it for classify or reward only."
             )
@@ -134,7 +134,7 @@ class Scan:
         if opened.columns is None:
             return opened
         name = opened.source.name
-        if (task := self._job.task or opened.columns.task(self._encoder)) != self.task:
+        if (task := self.task if self._job.task else opened.columns.task(self._encoder)) != self.task:
             raise InputError(
                 f"{self._first} holds rows for {self.task}, but {name} holds rows for {task}.\n"
                 "Train on them one after the other, or give the --task that both can serve."

@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 from snugtune.engine.saved_job import SavedJob
 from snugtune.spec.entries import entries
 from snugtune.spec.errors import InputError
-from snugtune.spec.job import FORMAT_VERSION, LISTING, RUN_HEADING, SAMPLING_TASKS, Job
+from snugtune.spec.job import FORMAT_VERSION, LISTING, RUN_HEADING, Job
 from snugtune.spec.plan import Plan
 from snugtune.spec.sizes import GiB, show_size
 from snugtune.storage import listing, runs
@@ -96,7 +96,7 @@ class RunFolder:
                 raise InputError(f"{source} is an input of this run, so {self.path} cannot be its --out.")
         runs.check_apart(self.path, models)
         needed = ["job.yaml", "model", "checkpoints", "metrics.jsonl", "summary.json", "report.html", HELD_OUT]
-        needed += ["comparison.json"] * (job.eval_fraction != 0) + ["samples.jsonl"] * (job.task in SAMPLING_TASKS)
+        needed += ["comparison.json"] * (job.eval_fraction != 0) + ["samples.jsonl"] * job.task_spec.samples
         needed += [runs.ORIGIN] * start.may_change + [runs.ORIGIN_BASE] * start.base_may_change
         for name in needed if own else (LISTING, *needed):
             if name not in own and os.path.lexists(self.path / name) and not self._is_room_for_checkpoints(name):

@@ -35,7 +35,7 @@ class Blueprint:
 
     @property
     def classifier(self) -> bool:
-        return self.job.task in ("classify", "reward")
+        return not self.job.task_spec.generates
 
     @property
     def encoder(self) -> bool:

@@ -18,6 +18,7 @@ from snugtune.model.network import Network
 from snugtune.ops.device import Device
 from snugtune.spec.errors import InputError, first_line
 from snugtune.spec.plan import Plan
+from snugtune.spec.tasks import REWARD, SFT
 from snugtune.storage.source import Source
 
 VOCABULARY = 96
@@ -119,7 +120,7 @@ def _shrunk(config: Any) -> Any:
 
 def _compare(blueprint: Blueprint, cpu: Device) -> None:
     job = blueprint.job.but(
-        tune="full", quantize="none", add_tokens=(), task="reward" if blueprint.classifier else "sft"
+        tune="full", quantize="none", add_tokens=(), task=(REWARD if blueprint.classifier else SFT).name
     )
     source = Source("clone", _clone_config(blueprint.source.config, blueprint.classifier))
     small = replace(blueprint, job=job, source=source, dtype=torch.float32, labels=(), vocabulary=0, trainable=True)

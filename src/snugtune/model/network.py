@@ -29,7 +29,6 @@ from snugtune.ops.masks import token_keys
 from snugtune.ops.plain import LogitShape, Plain
 from snugtune.ops.shards import local
 from snugtune.spec.errors import InputError
-from snugtune.spec.job import SAMPLING_TASKS
 from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Kernels
 from snugtune.spec.plan import Plan
 
@@ -57,7 +56,7 @@ class Network:
         self.has_experts = families.has_experts(self.model)
         self.embedding = self.model.get_input_embeddings()
         self.value_head = None
-        if blueprint.job.task == "ppo" and blueprint.trainable:
+        if blueprint.job.task_spec.value_head and blueprint.trainable:
             self.value_head = nn.Linear(self.model.get_output_embeddings().in_features, 1, device="meta")
         self.tokenizer: Any = None  # for objectives that turn answers into text
         self.end_tokens: tuple[int, ...] = ()
@@ -288,7 +287,7 @@ class Network:
         attends = choice.can_be_captured(self.device, size, bool(families.attention_cap(self.config)))
         fused = all(stage.fused for stage in self.stack.stages) and attends and self.device.kernels.graphs != PLAIN
         steady = not families.rotation_switches(self.config, 2**62)  # else it reads the longest position back
-        return adapters_alone and fused and steady and blueprint.job.task not in SAMPLING_TASKS
+        return adapters_alone and fused and steady and not blueprint.job.task_spec.samples
 
     def _outputs(self, module: nn.Module, packed: Pack) -> list[Tensor]:
         if self.plan.captured and len(packed) <= self.plan.tokens and not self.embedding.weight.is_meta:

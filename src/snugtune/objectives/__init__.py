@@ -14,7 +14,7 @@ from snugtune.rollout.grader import Grader
 from snugtune.rollout.reward_model import RewardRun
 from snugtune.rollout.rewards import KINDS, function_of, rewards_of, weights_of
 from snugtune.spec.errors import InputError
-from snugtune.spec.job import SAMPLING_TASKS, Job
+from snugtune.spec.job import Job
 
 OBJECTIVES: dict[str | None, type[Objective]] = {
     "sft": Sft,
@@ -29,9 +29,9 @@ OBJECTIVES: dict[str | None, type[Objective]] = {
 def check_job(job: Job) -> None:
     """Refuse, before any weights load, what the job's task cannot run with."""
     rewards = rewards_of(job)
-    if rewards and job.task not in SAMPLING_TASKS:
+    if rewards and not job.task_spec.samples:
         raise InputError(f"A reward function serves ppo and grpo, but the task is {job.task}. Leave out --reward.")
-    if not rewards and job.task in SAMPLING_TASKS:
+    if not rewards and job.task_spec.samples:
         raise InputError(f"No reward was given. {KINDS}")
     weights_of(job)
     for reward in rewards:

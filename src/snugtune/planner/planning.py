@@ -18,6 +18,7 @@ from snugtune.spec.cards import Card
 from snugtune.spec.errors import InputError
 from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Fallback, Kernels
 from snugtune.spec.plan import Plan
+from snugtune.spec.tasks import CLASSIFY
 
 SHORTEST = 128
 
@@ -77,7 +78,7 @@ class Planning:
     def _judge(self, run: RewardRun) -> Estimator:
         workload = self.workload
         # Either kind scores single rows, as a classifier does.
-        job, length = run.blueprint.job.but(task="classify"), min(run.length, workload.longest)
+        job, length = run.blueprint.job.but(task=CLASSIFY.name), min(run.length, workload.longest)
         scoring = replace(run.checked().blueprint, job=job, labels=run.blueprint.labels or ("score",))
         answers = Workload(((length,),) * workload.answers, length, workload.answers, workload.updates)
         return Estimator(Profiler(scoring, self.card.abilities, self.kernels), answers, self.card)

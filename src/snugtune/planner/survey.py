@@ -22,7 +22,6 @@ from snugtune.ops.kernels import padded
 from snugtune.ops.tiles import SIZES
 from snugtune.planner.profile import Profiler
 from snugtune.planner.workload import Shape, Workload
-from snugtune.spec.job import PAIR_TASKS, SAMPLING_TASKS
 from snugtune.spec.kernels import PLAIN
 from snugtune.spec.plan import Plan
 from snugtune.tuning.cases import AdamWCase, AttentionCase, Case, DecodeCase, Heads, MethodCase
@@ -56,8 +55,8 @@ class Survey:
         return min(MOST_LARGE, padded(int(self.workload.tokens), LEAST_LARGE))
 
     def _shape(self, tokens: int) -> Shape:
-        task = self.profiler.network.blueprint.job.task
-        branches = 2 if task in PAIR_TASKS else int(task in SAMPLING_TASKS)
+        task = self.profiler.network.blueprint.job.task_spec
+        branches = 2 if task.rows == "pairs" else int(task.samples)
         return (tokens - branches * (tokens // 4), *[tokens // 4] * branches)
 
     def _overheard(self, large: bool) -> Iterator[Case]:

@@ -10,7 +10,7 @@ from snugtune.data.pack import split
 from snugtune.data.prefixes import shared_prefix
 from snugtune.ops.group import Group
 from snugtune.spec.errors import InputError
-from snugtune.spec.job import PAIR_TASKS, SAMPLING_TASKS, Job
+from snugtune.spec.job import Job
 from snugtune.spec.schedule import Schedule
 
 Shape = tuple[int, ...]  # the lengths of an example's trunk and branches
@@ -57,10 +57,11 @@ class Workload:
         rows = data.train.rows
         workload = cls(sizes.largest, sizes.mean_tokens, min(batch, rows or batch), updates, rows is None)
         held_out = (data.held_out and data.held_out.rows) or 0
-        if rows is None or job.task in SAMPLING_TASKS or batch * updates + held_out > FEW_ROWS:
+        if rows is None or job.task_spec.samples or batch * updates + held_out > FEW_ROWS:
             return workload._answering(job, held_out)
         seen = list(islice(data.train.batches(batch, job.seed), updates))
-        opening = min((shared_prefix(rows) for rows in seen if len(rows) > 1 and job.task == "sft"), default=0)
+        shares = job.task_spec.rows == "answers"
+        opening = min((shared_prefix(rows) for rows in seen if len(rows) > 1 and shares), default=0)
         batches = [[*map(_shape, rows)] for rows in seen]
         batches += [[max(map(_shape, data.held_out), key=sum)]] if data.held_out else []
         largest = sorted(chain(*batches), key=sum, reverse=True)[:batch]
@@ -71,9 +72,9 @@ class Workload:
         """From the job's lengths alone, when there is no data."""
         prompt, new, whole = job.max_prompt_length, job.max_new_tokens, job.max_length
         shape: Shape
-        if job.task in SAMPLING_TASKS and (prompt or whole):
+        if job.task_spec.samples and (prompt or whole):
             shape = (prompt or max(1, (whole or 0) - (new or 0)),)
-        elif job.task in PAIR_TASKS and (whole or (prompt and new)):
+        elif job.task_spec.rows == "pairs" and (whole or (prompt and new)):
             # A short prompt shares least, so it is the worst case, unless the answers have a limit of their own.
             whole = whole or (prompt or 0) + (new or 0)
             answer = min(new or whole, whole - 1)
@@ -86,9 +87,9 @@ class Workload:
         return cls((shape,) * rows, sum(shape), rows, job.max_steps)._answering(job, 0)
 
     def _answering(self, job: Job, held_out: int) -> "Workload":
-        if job.task not in SAMPLING_TASKS:
+        if not job.task_spec.samples:
             return self
-        copies = job.group_size if job.task == "grpo" else 1
+        copies = job.group_size if job.task_spec.grouped else 1
         return replace(self, new_tokens=job.max_new_tokens or 1, copies=copies, held_out=held_out)
 
     def dealt(self, processes: int) -> "Workload":

@@ -10,16 +10,9 @@ import yaml
 
 from snugtune.families import is_encoder
 from snugtune.report.text import plain
+from snugtune.spec.tasks import task_named
 from snugtune.storage.source import Source
 
-_METHODS = {
-    "sft": "supervised fine-tuning",
-    "classify": "classification",
-    "reward": "reward modelling on pairs of answers",
-    "dpo": "direct preference optimisation",
-    "ppo": "PPO",
-    "grpo": "GRPO",
-}
 _SETTINGS = ("batch_size", "learning_rate", "schedule", "beta", "max_length", "seed")
 _CHAT = '[{"role": "user", "content": "..."}]'
 
@@ -33,8 +26,8 @@ def public_name(name: str) -> str:
 def model_card(source: Source, dtype: str, name: str, summary: dict[str, Any]) -> str:
     """`summary` is the run's, where it describes these very weights."""
     record, base = source.record, source.base if source.adapter and source.repo else source.record["job"]["model"]
-    job, scores = record["job"], record["task"] in ("classify", "reward")
-    tag = "text-classification" if scores else "text-generation"
+    job, task = record["job"], task_named(record["task"])
+    tag = "text-generation" if task.generates else "text-classification"
     front = {"library_name": "transformers", "pipeline_tag": tag, "tags": ["snugtune", record["task"]]}
     if public_name(base) == base:
         front["base_model"] = base
@@ -54,8 +47,7 @@ def model_card(source: Source, dtype: str, name: str, summary: dict[str, Any]) -
     sections = [
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
         f"# {_text(name)}",
-        f"{_text(public_name(base))}, trained for {_METHODS[record['task']]} with snugtune. "
-        "The base model's licence applies.",
+        f"{_text(public_name(base))}, trained for {task.title} with snugtune. The base model's licence applies.",
         f"## Use\n\n```python\n{_usage(source, tag, name)}\n```",
         "## Training\n\n" + _table(("Setting", "Value"), {k: v for k, v in facts.items() if v is not None}),
     ]
@@ -68,7 +60,7 @@ def model_card(source: Source, dtype: str, name: str, summary: dict[str, Any]) -
 def _usage(source: Source, tag: str, name: str) -> str:
     record, encoder = source.record, is_encoder(source.config)
     lines = ["from transformers import pipeline", "", f'model = pipeline("{tag}", {json.dumps(name)})']
-    chat, rewards = record["format"]["kind"] != "text", record["task"] == "reward"
+    chat, rewards = record["format"]["kind"] != "text", task_named(record["task"]).head == "score"
     if tag == "text-generation":
         given = _CHAT if chat else '"..."'
         return "\n".join([*lines, f"print(model({given}, max_new_tokens=256))"])

@@ -15,7 +15,7 @@ from snugtune.data.dataset import Data
 from snugtune.data.example import Example, Span
 from snugtune.data.records import counted, listed
 from snugtune.report.text import plain
-from snugtune.spec.job import PAIR_TASKS, SAMPLING_TASKS
+from snugtune.spec.tasks import task_named
 
 _EXAMPLES = 5
 _BINS = 10
@@ -55,7 +55,9 @@ def describe(data: Data, tokenizer: Any, limit: int | None = None) -> dict[str, 
 def _example(example: Example, data: Data, tokenizer: Any) -> dict[str, Any]:
     """`text` is the trunk and then each branch, so it holds every token once, as `tokens` counts them."""
     names = (
-        ("chosen", "rejected") if data.task in PAIR_TASKS else [f"turn {n + 1}" for n in range(len(example.branches))]
+        ("chosen", "rejected")
+        if data.job.task_spec.rows == "pairs"
+        else [f"turn {n + 1}" for n in range(len(example.branches))]
     )
     pieces: list[dict[str, Any]] = [piece | {"branch": None} for piece in _pieces(example.trunk, None, tokenizer)]
     for name, branch in zip(names, example.branches, strict=False):
@@ -142,6 +144,6 @@ def _summary(description: dict[str, Any]) -> Text:
     )
     if description["labels"]:
         return text + plain(f"; {len(description['labels'])} labels: {listed(description['labels'])}.")
-    if description["task"] in SAMPLING_TASKS:
+    if task_named(description["task"]).samples:
         return text + " of prompts; the answers are sampled in training."
     return Text.assemble(text, f", of which {description['trained_tokens']:,} are ", ("«trained»", _TRAINED), ".")

@@ -22,6 +22,7 @@ from snugtune.ops.device import Device
 from snugtune.spec.errors import InputError, nearest
 from snugtune.spec.job import Job
 from snugtune.spec.plan import Plan
+from snugtune.spec.tasks import task_named
 from snugtune.storage.source import RECORD, open_folder, saved_model
 
 
@@ -43,7 +44,7 @@ class RewardRun:
             )
         source = open_folder(model)
         task, labels = source.record["task"], tuple(source.record["labels"])
-        if task not in ("reward", "classify"):
+        if task_named(task).generates:
             raise InputError(f"{folder} was trained for {task}, so it gives no scores. Use a reward or classify run.")
         if label and not labels:
             raise InputError(f'{folder} is a reward model, which has no labels. Leave out ":{label}".')
@@ -75,8 +76,9 @@ class RewardModel:
         self.run, blueprint = run, run.blueprint
         limits = Limits(run.length, min(run.length, (not run.label and blueprint.job.max_prompt_length) or run.length))
         format = PromptFormat.recorded(blueprint.source.record)
-        task = blueprint.job.task or "reward"
-        self.encoder = RowEncoder(blueprint.source.tokenizer(), task, format, limits, blueprint.encoder)
+        self.encoder = RowEncoder(
+            blueprint.source.tokenizer(), blueprint.job.task_spec, format, limits, blueprint.encoder
+        )
         self.network = Network(blueprint, device)
         load(self.network, judge_plan(plan, self.network))
 

@@ -23,10 +23,8 @@ from pydantic import (
 from snugtune.spec.entries import entries, found_beside, moved_along, path_as_text, recorded
 from snugtune.spec.errors import InputError, nearest
 from snugtune.spec.sizes import MiB
+from snugtune.spec.tasks import TASKS, Task, TaskName, task_named
 
-Task = Literal["sft", "classify", "reward", "dpo", "ppo", "grpo"]
-SAMPLING_TASKS = ("ppo", "grpo")
-PAIR_TASKS = ("reward", "dpo")
 MAX_JOB_FILE = MiB
 FORMAT_VERSION = 2  # of run folders and checkpoints
 RUN_HEADING = "# A snugtune run. `snugtune train job.yaml` resumes it, and with another --out repeats it.\n"
@@ -93,17 +91,6 @@ Source = Annotated[Any, BeforeValidator(path_as_text)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 Interval = Annotated[int | float | Literal["epoch"], BeforeValidator(_interval)]
 
-# (LoRA, every weight)
-LEARNING_RATES = {
-    "sft": (2e-4, 2e-5),
-    "classify": (3e-4, 5e-5),
-    "reward": (1e-4, 1e-5),
-    "dpo": (5e-5, 1e-6),
-    "ppo": (5e-5, 2e-6),
-    "grpo": (5e-5, 2e-6),
-}
-BETAS = {"dpo": 0.1, "ppo": 0.02, "grpo": 0.0}
-
 
 def _field(default: Any, description: str, **limits: Any) -> Any:
     return Field(default=default, description=description, **limits)
@@ -126,7 +113,7 @@ class Job(BaseModel):
     )
     line_by_line: bool = _field(False, "sft: each line of a .txt or .md file is a row (default: the file is one text)")
     streaming: bool = _field(False, "read hub data sets as streams, without downloading them first")
-    task: Task | None = _field(None, "read from the columns where they leave no doubt")
+    task: TaskName | None = _field(None, "read from the columns where they leave no doubt")
     text_column: str | None = _field(None, "the column of plain text, where its name does not tell")
     prompt_column: str | None = _field(None, "the column of prompts, where its name does not tell")
     answer_column: str | None = _field(None, "the column of answers, where its name does not tell")
@@ -220,7 +207,7 @@ class Job(BaseModel):
             raise ValueError("prompt_template is the input, so leave out text_column, prompt_column and pair_columns.")
         if self.pair_columns and len(self.pair_columns) != 2:
             raise ValueError("pair_columns names the two texts of a row to classify, as in premise,hypothesis.")
-        if self.task == "dpo" and self.beta == 0:
+        if self.task_spec.reference and self.beta == 0:
             raise ValueError("With beta 0, DPO's loss does not depend on the model. Use a beta such as 0.1.")
         for name in ("memory", "host_memory"):
             size = getattr(self, name)
@@ -246,24 +233,30 @@ class Job(BaseModel):
     def but(self, **changes: Any) -> "Job":
         return Job.read(**(dict(self) | changes))
 
-    def default_out(self, task: Task) -> str:
+    @property
+    def task_spec(self) -> Task:
+        """The record of the task that this job names."""
+        return task_named(self.task)
+
+    def default_out(self, task: Task | str) -> str:
         return f"runs/{Path(self.model).name}-{task}"
 
-    def filled(self, task: Task) -> "Job":
+    def filled(self, task: Task | str) -> "Job":
         """This job with every default that depends on its task filled in."""
-        samples = task in SAMPLING_TASKS
+        task = TASKS[task] if isinstance(task, str) else task
         defaults = {
             "out": self.default_out(task),
             "lora_alpha": 2.0 * self.lora_rank,
-            "batch_size": 32 if task == "classify" else 8,
+            "batch_size": task.batch_size,
             "epochs": None if self.max_steps else 1.0,
-            "learning_rate": LEARNING_RATES[task][self.tune == "full"],
-            "schedule": "constant" if samples else "linear",
-            "max_new_tokens": 256 if samples else None,
-            "ppo_epochs": {"ppo": 4, "grpo": 1}.get(task),
-            "beta": BETAS.get(task),
+            "learning_rate": task.learning_rates[self.tune == "full"],
+            "schedule": "constant" if task.samples else "linear",
+            "max_new_tokens": 256 if task.samples else None,
+            "ppo_epochs": task.ppo_epochs,
+            "beta": task.beta,
         }
-        return self.but(task=task, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
+        missing = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return self.but(task=task.name, **missing)
 
     def record(self) -> dict[str, Any]:
         """Plain values for job.yaml: paths are absolute, and Python objects appear by name."""

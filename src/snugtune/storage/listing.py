@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import LISTING
 from snugtune.spec.sizes import MiB
+from snugtune.spec.tasks import task_named
 
 RECORD = "snugtune.json"  # beside saved weights: how they were trained, and so how to use them
 STATE = "state.json"  # in a checkpoint: where the run stands
@@ -71,7 +72,7 @@ def _of_another_kind(path: Path) -> bool:
     if record.get("exported") or job.get("tune") == "full":
         return path.name.startswith("adapter_")
     if path.name == "config.json":  # a classifier's adapter keeps its labels there
-        return job.get("task") not in ("classify", "reward")
+        return task_named(job.get("task")).generates
     return path.name.startswith(("model", "generation_config"))
 
 

@@ -12,7 +12,8 @@ import yaml
 
 from snugtune.spec.entries import entries_of, moved_along
 from snugtune.spec.errors import InputError
-from snugtune.spec.job import LISTING, RUN_HEADING, SAMPLING_TASKS, Job
+from snugtune.spec.job import LISTING, RUN_HEADING, Job
+from snugtune.spec.tasks import task_named
 from snugtune.storage.listing import RECORD, STATE, changed, damage, is_within, listed, read_object
 
 ORIGIN, ORIGIN_BASE = "origin", "origin-base"  # copies of the run that a run started from, and of the one beneath that
@@ -42,7 +43,7 @@ def _unlisted_files(run: Path) -> list[str]:
             return []
     names = ["job.yaml", "model", "checkpoints", ORIGIN, "metrics.jsonl", "summary.json", "report.html"]
     names += ["comparison.json"] * (job.get("eval_fraction") != 0)
-    names += ["samples.jsonl"] * (job.get("task") in SAMPLING_TASKS)
+    names += ["samples.jsonl"] * task_named(job.get("task")).samples
     if "tensorboard" in (job.get("report_to") or ()):
         names += [f"tensorboard/{path.name}" for path in run.glob("tensorboard/events.out.tfevents.*")]
     return [name for name in names if (run / name).exists()]

@@ -13,7 +13,8 @@ from snugtune.data.reading.prompt_template import PromptTemplate
 from snugtune.data.reading.rewriting import COMPOSED, Rewriter
 from snugtune.data.records import BadRow, Record, column_key, listed, quoted
 from snugtune.spec.errors import InputError, nearest
-from snugtune.spec.job import PAIR_TASKS, SAMPLING_TASKS, Job, Task
+from snugtune.spec.job import Job
+from snugtune.spec.tasks import CLASSIFY, DPO, REWARD, SFT, Task
 
 # Where a file has several names of one part, the earlier name wins.
 NAMES = {
@@ -84,7 +85,7 @@ class Columns:
             self._check_ignored()
         free = set(self.keys) - set(self.given.values())
         self.parts = {part: key for part, keys in NAMES.items() for key in reversed(keys) if key in free} | self.given
-        if "ids" in self.parts and self.parts.get("label") == "labels" and job.task != "classify":
+        if "ids" in self.parts and self.parts.get("label") == "labels" and job.task_spec.rows != "labels":
             del self.parts["label"]
         self._others = {
             part: key
@@ -153,40 +154,40 @@ class Columns:
         if self.job.reward is not None:
             raise InputError("A reward can train with ppo or with grpo.\nChoose one with --task ppo or --task grpo.")
         if "label" in self.given or self.job.pair_columns:
-            return "classify"
+            return CLASSIFY
         if "answer" in self.given:
-            return "sft"
+            return SFT
         if "chosen" in parts and "rejected" in parts:
-            return "reward" if encoder else "dpo"
+            return REWARD if encoder else DPO
         questions_only = (chats := self.speakers()) and all(role in ("system", "user") for c in chats for role in c)
         answered = ("messages" in parts and not questions_only) or all(self._question_and_answer())
         if "label" in parts and answered and not encoder:
             if parts["label"] == "category":  # Data sets of instructions sort their rows under this name.
-                return "sft"
+                return SFT
             raise self._error("it has both answers and labels.", "Choose what to learn: --task sft or --task classify")
         outputs = self.values("output") if "instruction" in self.keys else []
         if outputs and all(isinstance(v, list) and list(map(type, v)) == [str, str] for v in outputs):
             fix = 'For pairs, put them in the columns "chosen" and "rejected". To train on the lists, give --task sft'
             raise self._error('each "output" is two texts, which could be a better answer and a worse one.', fix)
         if "label" in parts or encoder:
-            return "classify"
+            return CLASSIFY
         classes = [self.names[key] for key in self.keys if _LIKE_A_LABEL.search(key) and self.job.run_format > 1]
         if classes and "text" in parts and not answered and "text" not in self.given:
             fix = "To learn the classes, give --label-column with its name. To train on the text alone, give --task sft"
             raise self._error(f"{listed(classes)} may hold labels.", fix)
-        return "sft"
+        return SFT
 
     def layout(self, task: Task) -> Layout:
         parts = self.parts
-        if self.job.pair_columns and task != "classify":
+        if self.job.pair_columns and task.rows != "labels":
             raise InputError(f"pair_columns names two texts to classify, and the task is {task}.\nLeave it out.")
-        if task in PAIR_TASKS:
+        if task.rows == "pairs":
             if "chosen" not in parts or "rejected" not in parts:
                 raise self._error(f"{task} needs pairs of answers.", 'Name their columns "chosen" and "rejected"')
             return Layout(prompt=self._pairs_prompt(), answers=(parts["chosen"], parts["rejected"]))
-        if task in SAMPLING_TASKS:
+        if task.samples:
             return self._prompts()
-        return self._classes() if task == "classify" else self._answers()
+        return self._classes() if task.rows == "labels" else self._answers()
 
     def _pairs_prompt(self) -> str | None:
         context = "context" if "context" in self.keys and self.job.run_format > 1 else None
@@ -261,11 +262,11 @@ class Columns:
         if not self.keys:  # Every row is empty, and will be answered as such.
             return Layout(body="text")
         answer = self._first("answer", "chosen")
-        if task == "reward" and answer and (prompt := self._pairs_prompt()):
+        if task.head == "score" and answer and (prompt := self._pairs_prompt()):
             return Layout(prompt=prompt, answers=(answer,))
-        if task in ("classify", "reward"):
+        if not task.generates:
             label = self.parts.get("label")
-            if task == "classify" and (pair := self._pair(label)):
+            if task.rows == "labels" and (pair := self._pair(label)):
                 return Layout(body=pair[0], second=pair[1])
             body = self._first("text", "messages", "prompt", "ids") or answer or self._only(label, f"{label}_text")
             if body is None:
@@ -284,7 +285,7 @@ class Columns:
     def other_layout(self, cells: Cells, task: Task, usual: Layout) -> Layout | None:
         """For a row in another dialect than the rest of its file: one with none of the `usual` cells."""
         filled = {key: cell for key, cell in cells.items() if not is_empty(cell)}
-        is_dialogue = task in ("sft", *PAIR_TASKS) and (usual.prompt or usual.body in NAMES["messages"])
+        is_dialogue = task.rows in ("answers", "pairs") and (usual.prompt or usual.body in NAMES["messages"])
         if self.job.run_format == 1 or self.given or not is_dialogue or filled.keys() & set(usual.columns()):
             return None
         alone = Columns(self.source, [(self.source, 0, filled)], self.job, self.lenient)

@@ -13,7 +13,7 @@ from snugtune.data.reading.columns import NAMES, Columns
 from snugtune.data.reading.messages import ChatReader, is_message
 from snugtune.data.records import BadRow, EmptyCell, is_missing, kind_of, plain_value, quoted
 from snugtune.data.rows import Part
-from snugtune.spec.job import Task
+from snugtune.spec.tasks import Task
 
 _WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _WRITTEN_MESSAGE = re.compile(r"""\s*\{\s*["'](role|from)["']\s*:""")
@@ -76,7 +76,7 @@ class PartReader:
 
     def _written(self, text: str, key: str, is_answer: bool) -> Any:
         """The messages or ids that a table holds as text, or else the text."""
-        if key.endswith("_ids") or (key in NAMES["messages"] and self._task != "classify"):
+        if key.endswith("_ids") or (key in NAMES["messages"] and self._task.rows != "labels"):
             value = decoded(text, self.named(key))
             return value if isinstance(value, list | dict) else 0
         one = is_answer and key in ("chosen", "rejected") and _WRITTEN_MESSAGE.match(text)
@@ -91,7 +91,7 @@ class PartReader:
         tokens, trained = np.array(value, np.int32), np.ones(len(value), bool)
         if key != "input_ids":
             return Span(tokens, trained)
-        for name in ("labels", *MASKS * self._today) if self._task == "sft" else ():
+        for name in ("labels", *MASKS * self._today) if self._task.rows == "answers" else ():
             if is_missing(cells.get(name)):
                 continue
             marks = plain_value(cells[name])
@@ -107,7 +107,7 @@ class PartReader:
         if isinstance(mask, list) and len(mask) == len(value):
             real = np.array([bool(flag) for flag in mask])
             tokens, trained = tokens[real], trained[real]
-        if not len(tokens) or (self._task == "sft" and not trained[1:].any()):
+        if not len(tokens) or (self._task.rows == "answers" and not trained[1:].any()):
             raise BadRow("it has no token to train on")
         return Span(tokens, trained)
 

@@ -14,7 +14,7 @@ from snugtune.data.reading.parts import MASKS, PartReader
 from snugtune.data.reading.unused import Unused
 from snugtune.data.records import BadRow, BlankRow, column_key, is_missing, listed, plain_value, quoted
 from snugtune.data.rows import Part, Row
-from snugtune.spec.job import SAMPLING_TASKS, Task
+from snugtune.spec.tasks import Task
 
 _OPTIONS, _REASONING = "chat_template_kwargs", "reasoning_content"
 _BESIDE_A_PROMPT = (*SYSTEMS, "history", "tools", _OPTIONS, _REASONING)
@@ -42,7 +42,7 @@ class RowReader:
     ) -> None:
         job = columns.job
         self.layout, self.task, self._columns, self._notes = layout, task, columns, notes
-        self._today, self._last_only = job.run_format > 1, job.train_on == "last" and task == "sft"
+        self._today, self._last_only = job.run_format > 1, job.train_on == "last" and task.rows == "answers"
         self._unused = Unused(columns, task, [] if notes is None else notes)
         today = ChatReader(job.ignore_columns, job.train_on == "everything", self._unused.note)
         self._chats = today if self._today else format_1.ChatReader()
@@ -50,10 +50,10 @@ class RowReader:
         self._keys, self._contexts = layout.columns(), columns.contexts(layout)
         self._other_readers: dict[tuple[str, ...], RowReader | None] = {}
         # ms-swift writes a document to pre-train on as a chat of one assistant message.
-        chats = columns.speakers() if task == "sft" and layout.body and self._today else []
+        chats = columns.speakers() if task.rows == "answers" and layout.body and self._today else []
         # One blank text is a slip. Many are the empty lines of a corpus.
         blanks = len(columns.head) - len(columns.values("text")) if columns.keys == ["text"] else 0
-        self._passes_blanks = self._today and task == "sft" and notes is not None and blanks >= _BLANKS
+        self._passes_blanks = self._today and task.rows == "answers" and notes is not None and blanks >= _BLANKS
         self._documents = bool(chats) and all(chat == ["assistant"] for chat in chats)
 
     def introduction(self) -> list[str]:
@@ -71,10 +71,10 @@ class RowReader:
         for key in SYSTEMS[1:] if self._today and (layout.prompt or layout.body in NAMES["messages"]) else ():
             notes += [f"{quoted(name(key))} is the system message."] * bool(columns.values(key))
         unusual = layout.body not in (None, "text", "input_ids", *NAMES["messages"], *columns.given.values())
-        if self.task == "sft" and (unusual or self._documents):
+        if self.task.rows == "answers" and (unusual or self._documents):
             notes.append(f"training on the column {listed(map(name, layout.columns()))} as plain text.")
         elif (
-            self.task == "sft"
+            self.task.rows == "answers"
             and layout.answers
             and layout.answers[0] not in (*NAMES["answer"], *columns.given.values())
         ):
@@ -89,8 +89,9 @@ class RowReader:
         }
         expected |= {"labels", *MASKS} if layout.body == "input_ids" else set()
         unused = [key for key in columns.keys if key not in expected and not BOOKKEEPING.fullmatch(key)]
-        if unused and self.task not in SAMPLING_TASKS:
-            classes = ' To learn "category", give --task classify.' * ("category" in unused and self.task == "sft")
+        if unused and not self.task.samples:
+            has_classes = "category" in unused and self.task.rows == "answers"
+            classes = ' To learn "category", give --task classify.' * has_classes
             notes.append(f"columns not used: {listed(map(name, unused))}.{classes}")
         return notes
 
@@ -135,7 +136,7 @@ class RowReader:
             label, name = parts.label(cells, layout.label), cells.get(f"{layout.label}_text")
             label_name = None if is_missing(name) else str(name).strip() or None
             used += [f"{layout.label}_text"] * (f"{layout.label}_text" in cells)
-        elif self.task in SAMPLING_TASKS:
+        elif self.task.samples:
             skipped = {column_key(self._columns.names.get(self._keys[0])), *self._columns.rewriter.ignored}
             others = {str(n).strip(): plain_value(v) for n, v in record.items() if column_key(n) not in skipped}
         row = Row(number, prompt, answers, tools, label, label_name, others, options)
@@ -148,7 +149,7 @@ class RowReader:
         if layout.body:
             body = parts.part(cells, layout.body)
             if isinstance(body, Span):
-                used += [key for key in ("labels", *MASKS) if key in cells and self.task == "sft"]
+                used += [key for key in ("labels", *MASKS) if key in cells and self.task.rows == "answers"]
             elif self._documents and isinstance(body, list) and [*body[0]] == ["role", "content"] and len(body) == 1:
                 body = body[0]["content"] if body[0]["role"] == "assistant" else body
             return None, (body,)
@@ -221,7 +222,7 @@ class RowReader:
                 history = self._chats.read(cells["history"])
                 used.append("history")
             system = self._system(cells, history or parts[0], used)
-            thinks = self._today and self.task == "sft" and prompt and not is_empty(cells.get(_REASONING))
+            thinks = self._today and self.task.rows == "answers" and prompt and not is_empty(cells.get(_REASONING))
             if thinks and answers and isinstance(answers[0], str):
                 thought = self._parts.text(cells, _REASONING)
                 answers, kinds = ([{"role": "assistant", "content": answers[0], _REASONING: thought}],), {list}
@@ -231,7 +232,8 @@ class RowReader:
                 answers = tuple(answer.removeprefix(prompt) for answer in answers)
             return prompt, answers
         prompt, chats = as_chat(prompt or [], "user"), [as_chat(answer, "assistant") for answer in answers]
-        if history and self.task == "sft" and chats:  # Its answers are trained too, as in LLaMA-Factory and ms-swift.
+        # The history's answers are trained too, as in LLaMA-Factory and ms-swift.
+        if history and self.task.rows == "answers" and chats:
             prompt, chats = [], [history + prompt + chats[0]]
         elif history:
             prompt = history + prompt
@@ -251,7 +253,7 @@ class RowReader:
                 raise BadRow("its two chats do not answer the same prompt", "Make them differ only in the answer")
         elif self._today and prompt and prompt[-1]["role"] == chats[0][0]["role"] == "assistant":
             raise BadRow("its prompt already ends with an answer", "Name the question's column with --prompt-column")
-        for chat in chats if self.task != "classify" else ():
+        for chat in chats if self.task.rows != "labels" else ():
             if not any(map(is_trained, chat[0 if prompt else 1 :])):
                 fix = "Add the answer, give --task grpo and a --reward to learn without answers"
                 raise BadRow("its chat has no assistant message that answers another", fix)

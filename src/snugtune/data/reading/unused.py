@@ -11,7 +11,7 @@ from snugtune.data.reading.meaning import BOOKKEEPING, kind_named, looks_like_co
 from snugtune.data.records import listed, quoted
 from snugtune.data.rows import Row
 from snugtune.spec.errors import InputError
-from snugtune.spec.job import SAMPLING_TASKS, Task
+from snugtune.spec.tasks import Task
 
 _MOST_NOTES = 20  # on columns and keys that turn up after the first rows
 
@@ -32,9 +32,9 @@ class Unused:
     def check(self, row: Row, cells: Cells, layout: Layout) -> None:
         """A column is no fault of one row, so --skip-bad-rows does not settle it."""
         names = self._columns.names
-        if self._task in SAMPLING_TASKS:  # The other cells go to the reward, but the model cannot be shown a picture.
+        if self._task.samples:  # The other cells go to the reward, but the model cannot be shown a picture.
             cells = {key: cell for key, cell in cells.items() if kind_named(key) == "media" or key == "split"}
-        elif self._task == "sft" and "chosen" in self._columns.parts:  # The user has asked for the better answers.
+        elif self._task.rows == "answers" and "chosen" in self._columns.parts:  # The better answers were asked for.
             cells.pop(self._columns.parts.get("rejected", ""), None)
         suspect = [key for key, cell in cells.items() if looks_like_content(names.get(key, key), cell)]
         if "source" in cells and layout.answers == ("target",) and not is_empty(cells["source"]):
@@ -44,7 +44,7 @@ class Unused:
             suspect = [
                 key for key in suspect if kind_named(key) in ("flag", "pointer") or not repeats(cells[key], in_use)
             ]
-        if "label" in cells and self._task == "sft" and row.prompt is not None:
+        if "label" in cells and self._task.rows == "answers" and row.prompt is not None:
             # In TRL and ms-swift, a label of false marks an answer that is to be unlearned.
             suspect += ["label"] * (str(cells["label"]).lower() == "false")
         if suspect:
@@ -92,12 +92,14 @@ class Unused:
             template = "\\n\\n".join([*start, *(f"{{{name}}}" for name in names)])
             instead = " in place of the input's column" * bool(columns.job.text_column or columns.job.prompt_column)
             ways.append(f"To make it part of the input, give --prompt-template {_typed(template)}{instead}.")
-        if self._task == "classify" and not layout.second and len(names) == 1 and layout.body:
+        if self._task.rows == "labels" and not layout.second and len(names) == 1 and layout.body:
             pair = _typed(f"{columns.names[layout.body]},{names[0]}")
             ways += [f"To classify the two as a pair, give --pair-columns {pair}."] * (not columns.rewriter.template)
-        elif self._task == "sft" and any(word in key for word in ("reason", "think", "thought", "cot", "rationale")):
+        elif self._task.rows == "answers" and any(
+            word in key for word in ("reason", "think", "thought", "cot", "rationale")
+        ):
             ways.append("To train it as the answer's reasoning, rename it to reasoning_content.")
-        elif self._task == "sft":
+        elif self._task.rows == "answers":
             ways.append(f"If it is the answer, give --answer-column {_typed(names[0])}.")
         return ways
 

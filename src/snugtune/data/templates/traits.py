@@ -10,14 +10,14 @@ from snugtune.data.records import BadRow, counted
 from snugtune.data.templates.options import has_default, unread
 from snugtune.data.templates.template import Template
 from snugtune.data.templates.thoughts import THOUGHT, is_unclosed, split_reasoning
-from snugtune.spec.job import Task
+from snugtune.spec.tasks import Task
 
 
 def traits_of(chats: list[Chat], template: Template, task: Task) -> tuple[str, ...]:
     found = set()
     for message in (message for chat in chats for message in chat if message["role"] == "assistant"):
         reasoning, bare = split_reasoning(message, template.mentions_thoughts)
-        trained = is_trained(message) and task != "classify"
+        trained = is_trained(message) and task.rows != "labels"
         holds = {
             "reasoning apart": "reasoning_content" in message,
             "reasoning within": THOUGHT.match(message["content"]),

@@ -1,0 +1,75 @@
+"""One record for each task. All code outside `objectives/` asks the record, and never looks at a task's name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Rows = Literal["answers", "labels", "pairs", "prompts"]
+Head = Literal["tokens", "classes", "score"]
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a task reads, what its model puts out, its defaults, and what makes one evaluation better than another.
+
+    `rows` is "answers" (text, chats, or prompts with their answers), "labels" (a text with its class), "pairs" (a
+    prompt with a chosen and a rejected answer) or "prompts" (whose answers are sampled in training).
+    `head` is "tokens" (the language model's own), "classes" (a logit for each label) or "score" (one number).
+    """
+
+    name: str
+    rows: Rows
+    head: Head = "tokens"
+    title: str = ""  # as in "trained for ..."
+    value_head: bool = False  # whether a value is learned for each token, beside the head
+    grouped: bool = False  # whether `group_size` answers are sampled for each prompt
+    reference: bool = False  # whether its held-out loss is measured against the model that the run started from
+    best_metric: str = "loss"  # for `keep_best`; lower is better if it ends in "loss", and otherwise higher
+    # Defaults for the Job's fields:
+    learning_rates: tuple[float, float] = (2e-4, 2e-5)  # with LoRA, and with every weight trained
+    batch_size: int = 8
+    beta: float | None = None
+    ppo_epochs: int | None = None
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def samples(self) -> bool:
+        """Whether answers are sampled in training, and scored by the job's rewards."""
+        return self.rows == "prompts"
+
+    @property
+    def generates(self) -> bool:
+        """Whether the model writes text. If not, it gives scores."""
+        return self.head == "tokens"
+
+    def score(self, metrics: Mapping[str, Any]) -> float:
+        """How good an evaluation is. Higher is better."""
+        return -metrics[self.best_metric] if self.best_metric.endswith("loss") else metrics[self.best_metric]
+
+
+SFT = Task("sft", "answers", title="supervised fine-tuning")
+CLASSIFY = Task(
+    "classify", "labels", "classes", "classification",
+    best_metric="accuracy", learning_rates=(3e-4, 5e-5), batch_size=32,
+)  # fmt: skip
+REWARD = Task("reward", "pairs", "score", "reward modelling on pairs of answers", learning_rates=(1e-4, 1e-5))
+DPO = Task(
+    "dpo", "pairs", title="direct preference optimisation", reference=True, learning_rates=(5e-5, 1e-6), beta=0.1
+)
+PPO = Task(
+    "ppo", "prompts", title="PPO",
+    value_head=True, best_metric="reward", learning_rates=(5e-5, 2e-6), beta=0.02, ppo_epochs=4,
+)  # fmt: skip
+GRPO = Task(
+    "grpo", "prompts", title="GRPO",
+    grouped=True, best_metric="reward", learning_rates=(5e-5, 2e-6), beta=0.0, ppo_epochs=1,
+)  # fmt: skip
+TASKS = {task.name: task for task in (SFT, CLASSIFY, REWARD, DPO, PPO, GRPO)}
+TaskName = Literal["sft", "classify", "reward", "dpo", "ppo", "grpo"]
+
+
+def task_named(name: object) -> Task:
+    """The task that a job or a run's record names. Until the data has told the task, rows are read as SFT's."""
+    return TASKS.get(str(name), SFT)
