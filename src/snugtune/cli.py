@@ -17,9 +17,9 @@ from rich.console import Console
 
 import snugtune
 from snugtune.api.importing import imported
+from snugtune.engine.streams import lasting_stderr, open_standard_streams
 from snugtune.flags import Parser, Several, Switch, take_back
 from snugtune.report import results
-from snugtune.report.streams import lasting_stderr, open_standard_streams
 from snugtune.report.text import plain
 from snugtune.spec.entries import Entry
 from snugtune.spec.errors import InputError, SnugtuneError, nearest
@@ -108,7 +108,7 @@ def _check(arguments: argparse.Namespace) -> Outcome:
 
 def _doctor(arguments: argparse.Namespace) -> Outcome:
     from snugtune.doctor import MAX_ERROR_BYTES, diagnose
-    from snugtune.report.diagnosis import show
+    from snugtune.doctor.report import show
 
     error = None
     if arguments.error == "-" or (not arguments.error and not arguments.script and not sys.stdin.isatty()):

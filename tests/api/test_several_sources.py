@@ -11,8 +11,8 @@ import torch
 
 import snugtune
 from snugtune import cli
-from snugtune.api.remote import Lender
 from snugtune.engine.learner import Learner
+from snugtune.engine.remote import Lender
 from snugtune.spec.entries import entries
 
 

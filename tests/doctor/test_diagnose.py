@@ -6,7 +6,7 @@ from doctor.clinic import CASES, examine
 from rich.console import Console
 
 from snugtune.doctor import diagnose
-from snugtune.report.diagnosis import show
+from snugtune.doctor.report import show
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 

@@ -9,9 +9,9 @@ import torch
 
 from snugtune import families
 from snugtune.api.card import this_card, tuned
-from snugtune.api.launch import processes_for
 from snugtune.api.setup import Inputs, open_to_inspect
 from snugtune.engine import hardware
+from snugtune.engine.launch import processes_for
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.check import checked
 from snugtune.ops.group import ALONE, Group

@@ -14,7 +14,6 @@ import torch
 
 from snugtune.api.card import card_record, identity_of
 from snugtune.api.chat_template import RECORDED_AS, check_same_template
-from snugtune.api.launch import launch, launched, processes_for
 from snugtune.api.lineage import lineage
 from snugtune.api.loading import Ladder, device_for, goes_on_in_float32, loaded, within_budget
 from snugtune.api.planning import plan_inputs
@@ -25,11 +24,13 @@ from snugtune.data.format import end_tokens, standalone
 from snugtune.data.held_out import saved_rows
 from snugtune.engine.checkpoints import Checkpoints
 from snugtune.engine.folder import HELD_OUT, FollowedFolder, RunFolder
+from snugtune.engine.launch import launch, launched, processes_for
 from snugtune.engine.learner import Learner
 from snugtune.engine.loop import SAVE_SECONDS, Loop
 from snugtune.engine.processes import joined
 from snugtune.engine.rehearsal import Rehearsal
 from snugtune.engine.runner import Restart, Runner
+from snugtune.engine.streams import lasting_stderr
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.loading import untrained_tokens
 from snugtune.model.network import Network
@@ -41,7 +42,6 @@ from snugtune.ops.device import Device
 from snugtune.ops.group import ALONE, Group
 from snugtune.report.plan import PlanReport, in_words
 from snugtune.report.progress import Display
-from snugtune.report.streams import lasting_stderr
 from snugtune.report.trackers import check_installed, tracking
 from snugtune.spec.entries import entries
 from snugtune.spec.errors import DoesNotFit, InputError, Overflowed, TrainingStopped
@@ -60,13 +60,13 @@ def train(job: Job, plan: Plan | None = None) -> Run:
     job = job.but(gpu=None)  # it names a card to plan for; training uses those that are here
     check_installed(job)
     if launched():
-        return train_here(job, joined(), plan)
+        return Run(train_here(job, joined(), plan))
     count = processes_for(job)
-    return Run(launch(job, count)) if count > 1 else train_here(job, ALONE, plan)
+    return Run(launch(train_here, job, count) if count > 1 else train_here(job, ALONE, plan))
 
 
-def train_here(job: Job, group: Group, plan: Plan | None = None) -> Run:
-    """This process's part of the run. Every process of `group` calls it."""
+def train_here(job: Job, group: Group, plan: Plan | None = None) -> Path:
+    """This process's part of the run. Every process of `group` calls it, and gets the run's folder."""
     inputs, display = open_to_train(job), Display(quiet=not group.leads)
     job = inputs.data.job
     check_job(job)
@@ -87,7 +87,7 @@ def train_here(job: Job, group: Group, plan: Plan | None = None) -> Run:
                     raise
             inputs, plan = replace(inputs, source=replace(inputs.source, overflowed=True)), None
             job = job.but(overwrite=job.overwrite and not training.began)  # once the old run is gone
-    return Run(folder.path)
+    return folder.path
 
 
 @contextmanager

@@ -6,17 +6,18 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from snugtune.doctor import bugs, evidence, job
-from snugtune.doctor.case import Case, Finding, Machine
-from snugtune.doctor.interpreter import Interpreter
-from snugtune.doctor.oom import Failure, read_error
-from snugtune.doctor.ranking import Remedy, failed_at_another_length, failed_tensor, in_order, rank, remedy
-from snugtune.doctor.rows import data_name, read_data
-from snugtune.doctor.script import Script
-from snugtune.doctor.settings import LONG_ROW, context_of, find_length, find_setup, spreads_layers
+from snugtune.doctor import job
+from snugtune.doctor.reading.interpreter import Interpreter
+from snugtune.doctor.reading.oom import Failure, read_error
+from snugtune.doctor.reading.rows import data_name, read_data
+from snugtune.doctor.reading.script import Script
+from snugtune.doctor.reading.settings import LONG_ROW, context_of, find_length, find_setup, spreads_layers
+from snugtune.doctor.reading.source import Source, read_launch, read_source
+from snugtune.doctor.reading.versions import INSTALLED, find_versions, show_version
+from snugtune.doctor.rules import bugs, evidence
+from snugtune.doctor.rules.case import Case, Finding, Machine
+from snugtune.doctor.rules.ranking import Remedy, failed_at_another_length, failed_tensor, in_order, rank, remedy
 from snugtune.doctor.setup import Forecast, Setup, Untraceable
-from snugtune.doctor.source import Source, read_launch, read_source
-from snugtune.doctor.versions import INSTALLED, find_versions, show_version
 from snugtune.spec.cards import CARDS, card_named
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
@@ -184,7 +185,7 @@ def _case(script: Script, failure: Failure, machine: Machine, model: str | None)
     )
     if config is None or notes.unknown:
         return case
-    from snugtune.doctor.forecast import Forecaster
+    from snugtune.doctor.predicting.forecast import Forecaster
 
     predict = Forecaster(config).forecast
     try:

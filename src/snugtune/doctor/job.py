@@ -6,12 +6,12 @@ from typing import Any
 
 import yaml
 
-from snugtune.doctor.case import Case
-from snugtune.doctor.changes import model_of
-from snugtune.doctor.models import names_in
-from snugtune.doctor.rows import columns_used, data_name
-from snugtune.doctor.script import Script
-from snugtune.doctor.values import Term, is_call, terms
+from snugtune.doctor.reading.models import names_in
+from snugtune.doctor.reading.rows import columns_used, data_name
+from snugtune.doctor.reading.script import Script
+from snugtune.doctor.reading.values import Term, is_call, terms
+from snugtune.doctor.rules.case import Case
+from snugtune.doctor.rules.changes import model_of
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 

@@ -2,11 +2,11 @@
 
 import ast
 
-from snugtune.doctor.case import Case, Change
-from snugtune.doctor.edits import Edit, importing, line_after, line_before, set_option, written
-from snugtune.doctor.models import Model, load_of
-from snugtune.doctor.rows import truncates
-from snugtune.doctor.values import is_named
+from snugtune.doctor.reading.models import Model, load_of
+from snugtune.doctor.reading.rows import truncates
+from snugtune.doctor.reading.values import is_named
+from snugtune.doctor.rules.case import Case, Change
+from snugtune.doctor.rules.edits import Edit, importing, line_after, line_before, set_option, written
 
 _CAP = 1024
 

@@ -4,10 +4,10 @@ import ast
 from dataclasses import replace
 from typing import Any
 
-from snugtune.doctor.expressions import Expressions, truth
-from snugtune.doctor.natives import UNKNOWN, Natives
-from snugtune.doctor.source import Launch, Source
-from snugtune.doctor.values import SCALARS, Class, Function, Scope, Store, Table, Term, is_call, is_named
+from snugtune.doctor.reading.expressions import Expressions, truth
+from snugtune.doctor.reading.natives import UNKNOWN, Natives
+from snugtune.doctor.reading.source import Launch, Source
+from snugtune.doctor.reading.values import SCALARS, Class, Function, Scope, Store, Table, Term, is_call, is_named
 from snugtune.spec.errors import InputError
 
 MAX_CALL_DEPTH = 16

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from math import inf
 
-from snugtune.doctor import changes
-from snugtune.doctor.case import Case, Change, Kind, Suspect
-from snugtune.doctor.changes import model_of, setting
-from snugtune.doctor.edits import importing, line_before, set_option, swap, within, written
-from snugtune.doctor.models import PREPARE, has_sdpa, load_of
-from snugtune.doctor.rows import pads, truncates
-from snugtune.doctor.settings import spreads_layers
-from snugtune.doctor.values import is_call
+from snugtune.doctor.reading.models import PREPARE, has_sdpa, load_of
+from snugtune.doctor.reading.rows import pads, truncates
+from snugtune.doctor.reading.settings import spreads_layers
+from snugtune.doctor.reading.values import is_call
+from snugtune.doctor.rules import changes
+from snugtune.doctor.rules.case import Case, Change, Kind, Suspect
+from snugtune.doctor.rules.changes import model_of, setting
+from snugtune.doctor.rules.edits import importing, line_before, set_option, swap, within, written
 from snugtune.spec.sizes import show_size
 
 Rule = Callable[[Case], Suspect | None]

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import NamedTuple
 
-from snugtune.doctor.interpreter import Interpreter
-from snugtune.doctor.oom import Failure
+from snugtune.doctor.reading.interpreter import Interpreter
+from snugtune.doctor.reading.oom import Failure
+from snugtune.doctor.reading.values import is_call
 from snugtune.doctor.setup import Version
-from snugtune.doctor.values import is_call
 from snugtune.spec.errors import InputError
 
 INSTALLED = "as installed here"

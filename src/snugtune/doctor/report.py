@@ -3,7 +3,7 @@
 from rich.console import Console
 from rich.text import Text
 
-from snugtune.doctor import Diagnosis
+from snugtune.doctor.diagnosis import Diagnosis
 from snugtune.report.text import plain
 from snugtune.spec.sizes import MiB, show_size
 

@@ -5,15 +5,15 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from snugtune.doctor.case import Case, Finding
-from snugtune.doctor.changes import model_of
-from snugtune.doctor.evidence import FAULT_FIXES
-from snugtune.doctor.models import COPIES, load_of
-from snugtune.doctor.rows import is_tokenizer, pads, tokenises
-from snugtune.doctor.script import Script
-from snugtune.doctor.settings import repeats_prompt
-from snugtune.doctor.values import SCALARS, Store, Term, is_call, is_named, lineage, sources, terms
-from snugtune.doctor.versions import show_version
+from snugtune.doctor.reading.models import COPIES, load_of
+from snugtune.doctor.reading.rows import is_tokenizer, pads, tokenises
+from snugtune.doctor.reading.script import Script
+from snugtune.doctor.reading.settings import repeats_prompt
+from snugtune.doctor.reading.values import SCALARS, Store, Term, is_call, is_named, lineage, sources, terms
+from snugtune.doctor.reading.versions import show_version
+from snugtune.doctor.rules.case import Case, Finding
+from snugtune.doctor.rules.changes import model_of
+from snugtune.doctor.rules.evidence import FAULT_FIXES
 
 Bug = tuple[int, str, str]  # line, message, fix
 Rule = Callable[[Case], Bug | None]

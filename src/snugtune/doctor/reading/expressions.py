@@ -7,7 +7,7 @@ import posixpath
 from dataclasses import replace
 from typing import Any
 
-from snugtune.doctor.values import SCALARS, Class, Context, Function, Scope, Store, Table, Term
+from snugtune.doctor.reading.values import SCALARS, Class, Context, Function, Scope, Store, Table, Term
 from snugtune.spec.errors import InputError
 
 MAX_STEPS = 200_000

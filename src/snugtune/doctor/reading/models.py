@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from snugtune.doctor.interpreter import Interpreter
+from snugtune.doctor.reading.interpreter import Interpreter
+from snugtune.doctor.reading.values import Table, Term, is_call, is_named, terms
+from snugtune.doctor.reading.versions import Versions, show_version
 from snugtune.doctor.setup import Net
-from snugtune.doctor.values import Table, Term, is_call, is_named, terms
-from snugtune.doctor.versions import Versions, show_version
 
 PREPARE = ("prepare_model_for_kbit_training", "prepare_model_for_int8_training")
 _BY_NAME = "<model>"  # where a trainer keeps the model that it loads itself

@@ -1,7 +1,7 @@
 """What the error shows without a trace, and what people wrongly blame."""
 
-from snugtune.doctor.case import Case, Finding, Machine
-from snugtune.doctor.oom import Failure
+from snugtune.doctor.reading.oom import Failure
+from snugtune.doctor.rules.case import Case, Finding, Machine
 from snugtune.spec.sizes import KiB, show_size
 
 FAULT_FIXES = {

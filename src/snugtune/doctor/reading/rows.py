@@ -8,8 +8,8 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from snugtune.doctor.models import Notes
-from snugtune.doctor.values import Function, Term, is_call, is_named, lineage, sources, terms
+from snugtune.doctor.reading.models import Notes
+from snugtune.doctor.reading.values import Function, Term, is_call, is_named, lineage, sources, terms
 from snugtune.spec.errors import InputError
 
 MAX_ROWS_READ, MAX_READ_SECONDS = 200_000, 1.0

@@ -8,17 +8,21 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from snugtune.api.remote import Lender
 from snugtune.engine.interrupts import stopping_signals
+from snugtune.engine.remote import Lender
 from snugtune.spec.errors import InputError, TrainingStopped
 from snugtune.spec.job import Job, how_to_resume
+
+if TYPE_CHECKING:
+    from snugtune.ops.group import Group
 
 GRACE_SECONDS = 30  # for the leading process to save, once another has died
 RESTART = "restart"
@@ -39,13 +43,17 @@ def processes_for(job: Job) -> int:
     return job.gpus or max(1, min(cards, job.batch_size or 8))
 
 
-def launch(job: Job, count: int) -> Path:
-    """Train in `count` new processes, and return the run's folder. What cannot be sent to them is lent from here."""
+def launch(work: Callable[[Job, "Group"], Path], job: Job, count: int) -> Path:
+    """Call `work` in `count` new processes, and return the folder that it gives.
+
+    They import `work` by its name. What cannot be sent to them of the job is lent from here.
+    """
+    name = f"{work.__module__}:{work.__qualname__}"
     with tempfile.TemporaryDirectory() as scratch:
         lender = Lender(job, Path(scratch))
         fields = lender.fields
         while True:
-            outcomes = _attempt(fields, count, lender, Path(tempfile.mkdtemp(dir=scratch)) / "store")
+            outcomes = _attempt(name, fields, count, lender, Path(tempfile.mkdtemp(dir=scratch)) / "store")
             restarts = [value for kind, value in outcomes if kind == RESTART]
             if not restarts:
                 break
@@ -60,7 +68,7 @@ def launch(job: Job, count: int) -> Path:
     raise AssertionError("every process has an outcome")
 
 
-def _attempt(fields: dict[str, Any], count: int, lender: Lender, store: Path) -> list[tuple[str, Any]]:
+def _attempt(work: str, fields: dict[str, Any], count: int, lender: Lender, store: Path) -> list[tuple[str, Any]]:
     outcomes: dict[int, tuple[str, Any]] = {}
     workers: list[subprocess.Popen[bytes]] = []
     with ExitStack() as cleanup:
@@ -69,7 +77,7 @@ def _attempt(fields: dict[str, Any], count: int, lender: Lender, store: Path) ->
             ours, theirs = socket.socketpair()
             with theirs:
                 # Its standard input is never written to: it ends when this process does, and the worker with it.
-                command = [sys.executable, "-m", "snugtune.api.worker", str(theirs.fileno()), str(store)]
+                command = [sys.executable, "-m", "snugtune.engine.worker", work, str(theirs.fileno()), str(store)]
                 options: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": 2, "start_new_session": True}
                 workers.append(
                     subprocess.Popen(command, env=_environment(rank, count), pass_fds=[theirs.fileno()], **options)

@@ -12,9 +12,9 @@ import transformers
 from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
+from snugtune.doctor.predicting.standins import Cuda, dress
+from snugtune.doctor.predicting.timeline import DEPTH, Allocation, Replay, Timeline
 from snugtune.doctor.setup import Net, Setup
-from snugtune.doctor.standins import Cuda, dress
-from snugtune.doctor.timeline import DEPTH, Allocation, Replay, Timeline
 
 _LOGIT_CHUNK = 4096 * 32768  # tokens x words that a chunked loss holds at once, as TRL's does
 _DEPTH_FIELDS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")

@@ -11,8 +11,9 @@ from doctor.clinic import CASES, examine
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from snugtune.doctor import MAX_ERROR_BYTES, diagnose, forecast
+from snugtune.doctor import MAX_ERROR_BYTES, diagnose
 from snugtune.doctor.diagnosis import LOST
+from snugtune.doctor.predicting import forecast
 from snugtune.doctor.setup import Forecast
 from snugtune.spec.errors import InputError
 from snugtune.spec.sizes import GiB

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from snugtune.doctor import diagnose
-from snugtune.doctor.oom import read_error
+from snugtune.doctor.reading.oom import read_error
 from snugtune.spec.sizes import GiB, MiB
 
 NEW = (

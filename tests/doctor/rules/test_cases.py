@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 from doctor.clinic import CASES, examine
 
-from snugtune.doctor import bugs, causes
+from snugtune.doctor.rules import bugs, causes
 from snugtune.spec.sizes import MiB
 
 
 @pytest.fixture(scope="module")
 def benchmark():
-    spec = importlib.util.spec_from_file_location("benchmark", Path(__file__).parents[2] / "benchmarks" / "doctor.py")
+    spec = importlib.util.spec_from_file_location("benchmark", Path(__file__).parents[3] / "benchmarks" / "doctor.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
@@ -47,7 +47,7 @@ def test_every_rule_has_a_case():
 
 def test_every_shared_code_has_a_case_and_a_line_in_the_manual(shared):
     codes = set(json.loads((shared / "doctor" / "causes.json").read_text()))
-    manual = (Path(__file__).parents[2] / "docs" / "doctor.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "doctor.md").read_text()
     assert codes == {case["cause"] for case in CASES.values() if "cause" in case}
     assert codes <= set(re.findall(r"`([\w-]+)`", manual))
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from snugtune.doctor.expressions import MAX_ITEMS, UNROLLED
-from snugtune.doctor.source import Launch
-from snugtune.doctor.values import SCALARS, Class, Function, Table, Term, is_call, is_named
+from snugtune.doctor.reading.expressions import MAX_ITEMS, UNROLLED
+from snugtune.doctor.reading.source import Launch
+from snugtune.doctor.reading.values import SCALARS, Class, Function, Table, Term, is_call, is_named
 from snugtune.spec.sizes import KiB
 
 UNKNOWN = object()

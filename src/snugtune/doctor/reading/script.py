@@ -5,12 +5,12 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from snugtune.doctor.interpreter import Interpreter
-from snugtune.doctor.models import Model, Notes, dtype_of, find_models, is_host, is_trainer, load_of, trained_by
-from snugtune.doctor.rows import tokenises
-from snugtune.doctor.source import Launch
-from snugtune.doctor.values import Store, Term, is_call, is_named, lineage, sources, terms
-from snugtune.doctor.versions import Versions
+from snugtune.doctor.reading.interpreter import Interpreter
+from snugtune.doctor.reading.models import Model, Notes, dtype_of, find_models, is_host, is_trainer, load_of, trained_by
+from snugtune.doctor.reading.rows import tokenises
+from snugtune.doctor.reading.source import Launch
+from snugtune.doctor.reading.values import Store, Term, is_call, is_named, lineage, sources, terms
+from snugtune.doctor.reading.versions import Versions
 
 _OBJECTIVES = {
     "DPO": "dpo",

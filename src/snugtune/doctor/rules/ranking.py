@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass, replace
 from math import inf
 
-from snugtune.doctor import changes
-from snugtune.doctor.case import Case, Change, Finding, Kind, Suspect
-from snugtune.doctor.causes import RULES
-from snugtune.doctor.edits import diff
+from snugtune.doctor.rules import changes
+from snugtune.doctor.rules.case import Case, Change, Finding, Kind, Suspect
+from snugtune.doctor.rules.causes import RULES
+from snugtune.doctor.rules.edits import diff
 from snugtune.doctor.setup import Request, Setup
 from snugtune.spec.sizes import MiB
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
-from snugtune.doctor.edits import Edit
-from snugtune.doctor.oom import Failure
-from snugtune.doctor.rows import DataFile
-from snugtune.doctor.script import Script
-from snugtune.doctor.settings import Length
+from snugtune.doctor.reading.oom import Failure
+from snugtune.doctor.reading.rows import DataFile
+from snugtune.doctor.reading.script import Script
+from snugtune.doctor.reading.settings import Length
+from snugtune.doctor.rules.edits import Edit
 from snugtune.doctor.setup import Forecast, Setup
 from snugtune.spec.cards import Card
 from snugtune.spec.sizes import MiB

@@ -6,9 +6,9 @@ from functools import cache
 from math import prod
 from typing import Any
 
-from snugtune.doctor.passes import Subject, Weight, returns_fp32
+from snugtune.doctor.predicting.passes import Subject, Weight, returns_fp32
+from snugtune.doctor.predicting.timeline import Allocation, Replay
 from snugtune.doctor.setup import WIDTHS, Forecast, Net, Request, Setup, Untraceable
-from snugtune.doctor.timeline import Allocation, Replay
 from snugtune.spec.sizes import MiB
 
 _WORKSPACES = 64 * MiB  # cuBLAS takes 32 MiB on the forward thread and as much on the backward one

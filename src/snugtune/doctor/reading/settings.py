@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from math import inf
 from typing import Any
 
-from snugtune.doctor.models import PREPARE, dtype_of
-from snugtune.doctor.rows import Bounds, DataFile, pads_to_max, row_count
-from snugtune.doctor.script import Script
+from snugtune.doctor.reading.models import PREPARE, dtype_of
+from snugtune.doctor.reading.rows import Bounds, DataFile, pads_to_max, row_count
+from snugtune.doctor.reading.script import Script
+from snugtune.doctor.reading.values import Term, is_call, terms
 from snugtune.doctor.setup import Net, Setup
-from snugtune.doctor.values import Term, is_call, terms
 
 LONG_ROW = 4096  # taken as the longest where nothing limits rows and the data is not at hand
 _EVAL_ROWS = 500

@@ -3,7 +3,7 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
-from snugtune.doctor.forecast import Forecaster
+from snugtune.doctor.predicting.forecast import Forecaster
 from snugtune.doctor.setup import Net, Setup
 from snugtune.planner.tracer import Tracer
 

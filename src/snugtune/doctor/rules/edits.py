@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
-from snugtune.doctor.source import Source
-from snugtune.doctor.values import Term
+from snugtune.doctor.reading.source import Source
+from snugtune.doctor.reading.values import Term
 
 
 @dataclass(frozen=True, order=True)
