@@ -141,7 +141,7 @@ class Loop:
         if not metrics:
             self.listener.say(f"Update {progress.step:,}, held out: every reward returned None for every answer.")
             return
-        score = self.job.task_spec.score(metrics)
+        score = self.objective.task.score(metrics)
         if progress.best_score is None or score > progress.best_score:
             progress.best_step, progress.best_score = progress.step, score
         self._log({"step": progress.step} | {f"eval_{name}": value for name, value in metrics.items()})

@@ -16,14 +16,7 @@ from snugtune.rollout.rewards import KINDS, function_of, rewards_of, weights_of
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 
-OBJECTIVES: dict[str | None, type[Objective]] = {
-    "sft": Sft,
-    "classify": Classify,
-    "reward": Reward,
-    "dpo": Dpo,
-    "ppo": Ppo,
-    "grpo": Grpo,
-}
+OBJECTIVES: dict[str, type[Objective]] = {each.task.name: each for each in (Sft, Classify, Reward, Dpo, Ppo, Grpo)}
 
 
 def check_job(job: Job) -> None:
@@ -42,4 +35,4 @@ def check_job(job: Job) -> None:
 
 
 def objective_for(network: Network) -> Objective:
-    return OBJECTIVES[network.blueprint.job.task](network)
+    return OBJECTIVES[network.blueprint.job.task_spec.name](network)

@@ -9,9 +9,12 @@ from torch.nn.functional import cross_entropy
 
 from snugtune.data.pack import Pack
 from snugtune.objectives.objective import Objective, Term
+from snugtune.spec.tasks import CLASSIFY
 
 
 class Classify(Objective):
+    task = CLASSIFY
+
     def terms(self, pack: Pack) -> dict[str, Term]:
         return self._terms(pack, self.network.scores(pack))
 

@@ -14,6 +14,7 @@ from snugtune.data.example import Example
 from snugtune.data.pack import Pack
 from snugtune.model.network import Network
 from snugtune.objectives.objective import Objective, Passes, Term, given, per_sequence
+from snugtune.spec.tasks import DPO
 
 
 def dpo_loss(gain: Tensor, beta: float) -> Tensor:
@@ -26,6 +27,7 @@ def ipo_loss(gain_per_token: Tensor, beta: float) -> Tensor:
 
 
 class Dpo(Objective):
+    task = DPO
     model_dropout = False
 
     def __init__(self, network: Network) -> None:

@@ -10,6 +10,7 @@ from snugtune.data.pack import Pack
 from snugtune.model.network import Network
 from snugtune.objectives.objective import Passes, Term, given
 from snugtune.objectives.policy import Policy, divergence, policy_loss, with_given
+from snugtune.spec.tasks import GRPO
 
 
 def group_advantages(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -24,7 +25,7 @@ def group_advantages(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 class Grpo(Policy):
-    grouped = True
+    task = GRPO
 
     def __init__(self, network: Network) -> None:
         super().__init__(network)

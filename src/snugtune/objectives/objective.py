@@ -13,6 +13,7 @@ from snugtune.data.pack import Pack
 from snugtune.model.network import Network
 from snugtune.spec.plan import Plan
 from snugtune.spec.schedule import Position
+from snugtune.spec.tasks import Task
 
 T = TypeVar("T")
 
@@ -48,6 +49,7 @@ class Passes(Protocol):
 
 
 class Objective:
+    task: ClassVar[Task]
     # A reference or a sampled log-probability means nothing beside one that dropout has changed.
     model_dropout: ClassVar[bool] = True
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice
 from math import isclose
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,13 +46,12 @@ class Policy(Objective):
     """A prepared example is a prompt with its answers as branches. All that is `given` has a value a token."""
 
     model_dropout = False
-    grouped: ClassVar[bool]
 
     def __init__(self, network: Network) -> None:
         super().__init__(network)
         self.steps, self.beta = self.job.ppo_epochs or 1, self.job.beta or 0.0
-        self.copies = self.job.group_size if self.grouped else 1
-        self._monitor = Monitor(self.grouped)
+        self.copies = self.job.group_size if self.task.grouped else 1
+        self._monitor = Monitor(self.task.grouped)
         self._counted: dict[str, int] = {}  # the values behind each of the latest figures, where not one an answer
         self._answers = 0  # in the latest rollout
         if network.tokenizer is not None:  # not when planning
@@ -145,7 +144,7 @@ class Policy(Objective):
         groups = [_answered(row, answers[n * copies : (n + 1) * copies]) for n, row in enumerate(rows)]
         if update is None:
             return groups
-        if compared := feedback.groups(self.grouped):
+        if compared := feedback.groups(self.task.grouped):
             self.figures["reward_std"] = float(np.mean([group.std() for group in compared]))
         self._monitor.watch(feedback, rows, self.position.updates, passes.tell)
         if self.beta:

@@ -10,6 +10,7 @@ from snugtune.data.pack import Pack
 from snugtune.model.network import Network
 from snugtune.objectives.objective import Passes, Term, given
 from snugtune.objectives.policy import Policy, policy_loss, with_given
+from snugtune.spec.tasks import PPO
 
 GAMMA, LAMBDA = 1.0, 0.95
 VALUE_CLIP, VALUE_WEIGHT = 0.2, 0.1
@@ -29,7 +30,7 @@ def value_loss(values: Tensor, old: Tensor, returns: Tensor) -> Tensor:
 
 
 class Ppo(Policy):
-    grouped = False
+    task = PPO
 
     def __init__(self, network: Network) -> None:
         super().__init__(network)

@@ -4,9 +4,11 @@ from torch.nn.functional import logsigmoid
 
 from snugtune.data.pack import Pack
 from snugtune.objectives.objective import Objective, Term
+from snugtune.spec.tasks import REWARD
 
 
 class Reward(Objective):
+    task = REWARD
     model_dropout = False
 
     def terms(self, pack: Pack) -> dict[str, Term]:
