@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 from snugtune.api.importing import imported
 from snugtune.spec.errors import DoesNotFit, InputError, SnugtuneError, TrainingStopped
 from snugtune.spec.job import Job
+from snugtune.spec.tasks import Task
 
 if TYPE_CHECKING:
     from snugtune.api.run import Run
     from snugtune.doctor import diagnose
+    from snugtune.objectives.objective import Objective, Term
     from snugtune.report.check import CheckReport
     from snugtune.report.plan import PlanReport
 
@@ -20,15 +22,23 @@ __all__ = [
     "DoesNotFit",
     "InputError",
     "Job",
+    "Objective",
     "Run",
     "SnugtuneError",
+    "Task",
+    "Term",
     "TrainingStopped",
     "check",
     "diagnose",
     "plan",
     "train",
 ]
-_LATER = {"Run": "snugtune.api.run", "diagnose": "snugtune.doctor"}
+_LATER = {
+    "Objective": "snugtune.objectives.objective",
+    "Run": "snugtune.api.run",
+    "Term": "snugtune.objectives.objective",
+    "diagnose": "snugtune.doctor",
+}
 
 
 def train(job: Job | str | PathLike[str] | None = None, /, **fields: Any) -> "Run":

@@ -146,7 +146,9 @@ def test_a_notebooks_generator_frame_and_reward_reach_the_processes(tiny_model, 
 
     snugtune.train(**job("one"))
     once = len(asked)
-    assert snugtune.train(**job("two"), gpus=2).summary["processes"] == 2
+    lines = []
+    run = snugtune.train(**job("two"), gpus=2, callbacks=lines.append)
+    assert (run.summary["processes"], run.metrics) == (2, lines)
     assert figures(tmp_path / "two") == pytest.approx(figures(tmp_path / "one"), rel=1e-4, abs=1e-5)
     assert sorted(asked[once:]) == sorted(asked[:once])
     one, two = (snugtune.Run(tmp_path / name).metrics[1] for name in ("one", "two"))

@@ -15,13 +15,13 @@ from snugtune.data.example import Example
 from snugtune.engine.folder import HELD_OUT
 from snugtune.engine.loop import in_batches
 from snugtune.model.loading import restore
-from snugtune.objectives import check_job, objective_for
+from snugtune.objectives import check_job, objective_class, objective_for, with_objective
 from snugtune.ops.device import Device
 from snugtune.planner.workload import Workload
 from snugtune.report.plan import PlanReport
 from snugtune.report.progress import Display
 from snugtune.rollout.rewards import rewards_of
-from snugtune.spec.entries import PYTHON_OBJECT, entries, entries_of
+from snugtune.spec.entries import code_name, entries, entries_of, is_unsaved
 from snugtune.spec.errors import InputError, Overflowed
 from snugtune.spec.job import Job
 from snugtune.spec.schedule import Position, Schedule
@@ -36,7 +36,15 @@ _ENDLESS = 10**9  # updates: a stream must state a number, and no row is to be l
 
 def evaluate(trained: Trained, rows: Any, job: Job) -> dict[str, Any]:
     """With no `rows`, on those that the run held out."""
-    start = _start_of(trained, job) if job.task_spec.reference else None
+    # Sampled answers are judged by their reward, whatever objective learned from it.
+    own = trained.source.record["job"].get("objective")
+    if own and not job.objective and not job.task_spec.samples:
+        raise InputError(
+            f"This run's metrics come from its objective {code_name(own)}, which is run only when you give it.\n"
+            f"Pass --objective file.py:{code_name(own)}, or --objective {job.task} for the metrics of {job.task}."
+        )
+    job = with_objective(job.but(objective=None) if job.task_spec.value_head else job)
+    start = _start_of(trained, job) if objective_class(job).task.reference else None
     for reward in rewards_of(job):
         _needs(reward, "reward function", "--reward file.py:function, or reward=")
     check_job(job)
@@ -147,7 +155,7 @@ def _held_out(trained: Trained, job: Job) -> Data:
 
 
 def _needs(recorded: Any, what: str, how: str) -> None:
-    if isinstance(recorded, str) and recorded.startswith(PYTHON_OBJECT):
+    if is_unsaved(recorded):
         raise InputError(f"This run's {what} was a Python object, which it could not save. Give it with {how}.")
 
 

@@ -14,6 +14,7 @@ from snugtune.model.blueprint import Blueprint
 from snugtune.model.export import Merged
 from snugtune.model.saving import write_json
 from snugtune.report.card import model_card, public_name
+from snugtune.spec.entries import PYTHON_OBJECT, code_name
 from snugtune.spec.errors import InputError
 from snugtune.spec.sizes import show_size
 from snugtune.storage.source import RECORD
@@ -68,6 +69,8 @@ def _public(record: dict[str, Any]) -> dict[str, Any]:
     """What lets snugtune use the export as it does the run, without a path of this machine."""
     job = record["job"] | dict.fromkeys(("data", "eval_data", "reward", "out"))
     job |= {"model": public_name(job["model"]), "quantize": "none"}
+    job |= {name: PYTHON_OBJECT + code_name(job[name]) for name in ("loss", "objective") if job.get(name)}
+    job.pop("callbacks", None)
     if job.get("chat_template"):
         job["chat_template"] = public_name(job["chat_template"])
     kept = {name: value for name, value in record.items() if name in _PUBLIC}

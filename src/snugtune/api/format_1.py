@@ -12,7 +12,7 @@ from snugtune.spec.tasks import TASKS
 
 def runs_with_options_of(job: Job) -> Iterator[tuple[str, SavedJob]]:
     """In the job's `out`, or else in the default folder of any task that its data could tell."""
-    if job.overwrite:
+    if job.overwrite or job.loss or job.objective:  # No run of format 1 had code of its own.
         return
     for task in [job.task] if job.task else TASKS:
         filled = job.filled(task).but(revision=None)  # A branch is compared later, once it has become a commit.

@@ -14,6 +14,7 @@ from snugtune.engine import hardware
 from snugtune.engine.launch import processes_for
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.check import checked
+from snugtune.objectives import with_objective
 from snugtune.ops.group import ALONE, Group
 from snugtune.planner.planning import Planning
 from snugtune.planner.search import Budget
@@ -33,6 +34,7 @@ CARDS_A_MACHINE = 8  # assumed when planning for more
 
 def plan(job: Job) -> PlanReport:
     weights_of(job)
+    job = with_objective(job)
     card = card_named(job.gpu) if job.gpu else None
     count = job.gpus or (1 if card else processes_for(job))
     group = Group(0, count, min(count, CARDS_A_MACHINE))

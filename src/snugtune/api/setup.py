@@ -13,6 +13,7 @@ from snugtune.api.lineage import resumed_source
 from snugtune.data.dataset import Data, open_data
 from snugtune.data.templates.options import ChatTemplate
 from snugtune.engine.saved_job import SavedJob
+from snugtune.objectives import with_objective
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import FORMAT_VERSION, Job
 from snugtune.storage import fingerprint
@@ -34,7 +35,7 @@ def open_inputs(job: Job, source: Source | None = None, tokenizer: Any = None) -
     if job.data is None:
         raise InputError("No data was given. Name a file, a folder or a hub data set with --data.")
     source = source or open_source(job.model, job.revision)
-    job = job.but(revision=source.revision)
+    job = with_objective(job).but(revision=source.revision)
     tokenizer = tokenizer or source.tokenizer()
     borrowed = borrowed_template(job)
     job, notes = install(job, borrowed, tokenizer)

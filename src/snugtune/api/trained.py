@@ -39,8 +39,8 @@ class Trained:
 
     @cached_property
     def job(self) -> Job:
-        """As it was trained, less what was only true of that machine."""
-        return Job.read(**self.source.record["job"] | dict.fromkeys(("memory", "host_memory", "plain", "gpu", "gpus")))
+        """As it was trained, less its code and what was only true of that machine."""
+        return Job.of_record(self.source.record, **dict.fromkeys(("memory", "host_memory", "plain", "gpu", "gpus")))
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -30,6 +30,7 @@ from snugtune.engine.loop import SAVE_SECONDS, Loop
 from snugtune.engine.processes import joined
 from snugtune.engine.rehearsal import Rehearsal
 from snugtune.engine.runner import Restart, Runner
+from snugtune.engine.saved_job import SavedJob
 from snugtune.engine.streams import lasting_stderr
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.loading import untrained_tokens
@@ -38,12 +39,13 @@ from snugtune.model.published import Published
 from snugtune.model.saving import save_model
 from snugtune.objectives import check_job, objective_for
 from snugtune.objectives.objective import Objective
+from snugtune.objectives.user_code import loss_fingerprint
 from snugtune.ops.device import Device
 from snugtune.ops.group import ALONE, Group
 from snugtune.report.plan import PlanReport, in_words
 from snugtune.report.progress import Display
 from snugtune.report.trackers import check_installed, tracking
-from snugtune.spec.entries import entries
+from snugtune.spec.entries import code_name, entries, is_unsaved
 from snugtune.spec.errors import DoesNotFit, InputError, Overflowed, TrainingStopped
 from snugtune.spec.job import Job, how_to_resume
 from snugtune.spec.plan import Plan
@@ -71,6 +73,9 @@ def train_here(job: Job, group: Group, plan: Plan | None = None) -> Path:
     job = inputs.data.job
     check_job(job)
     check_same_template(job, inputs.borrowed)
+    _check_same_loss(job)
+    for callback in filter(is_unsaved, job.callbacks):
+        display.say(f"The callback {code_name(callback)} was a Python function, so the run goes on without it.")
     folder = (RunFolder if group.leads else FollowedFolder)(job.out or ".")
     group.together(lambda: folder.check_place(job, inputs.source))
     with _disk_errors_told(job), ExitStack() as held:
@@ -88,6 +93,19 @@ def train_here(job: Job, group: Group, plan: Plan | None = None) -> Path:
             inputs, plan = replace(inputs, source=replace(inputs.source, overflowed=True)), None
             job = job.but(overwrite=job.overwrite and not training.began)  # once the old run is gone
     return folder.path
+
+
+def _check_same_loss(job: Job) -> None:
+    """Two functions may have one name, and a file may be edited, so a resumed run knows its loss by its values."""
+    if job.loss is None:
+        return
+    now, saved = loss_fingerprint(job.loss), None if job.overwrite else SavedJob.of_run(Path(job.out or "."))
+    before = (saved and saved.record.get("loss_fingerprint")) or now
+    if not torch.allclose(torch.tensor(now), torch.tensor(before), rtol=1e-4, atol=1e-6):
+        raise InputError(
+            f"{job.out} holds another job: the loss {code_name(job.loss)} does not give the values that it was "
+            "trained with.\nGive another --out, or pass --overwrite to discard that run."
+        )
 
 
 @contextmanager
@@ -294,6 +312,7 @@ class _Training:
             "fresh_rows": list(network.blueprint.fresh_rows),
             RECORDED_AS: self.inputs.borrowed,
             **lineage(data.job, self.inputs.source),
+            **({} if data.job.loss is None else {"loss_fingerprint": loss_fingerprint(data.job.loss)}),
         }
 
         def save(folder: Path) -> None:

@@ -13,6 +13,7 @@ from snugtune.engine.checkpoints import Checkpoints, Progress
 from snugtune.engine.interrupts import Interrupted, Interrupts
 from snugtune.engine.learner import Learner
 from snugtune.engine.runner import Restart
+from snugtune.objectives.user_code import call_back, callbacks_of
 from snugtune.spec.errors import InputError, Overflowed, TrainingStopped
 from snugtune.spec.job import how_to_resume
 from snugtune.spec.schedule import Position, Schedule
@@ -40,6 +41,7 @@ class Loop:
         learner.network.uninterrupted = self.interrupts.held
         self._whole = True  # false while the weights are part-way through an update
         self._saved_at = time.monotonic()
+        self._callbacks = callbacks_of(self.job) if self.group.leads else []
 
     def start(self, state: dict[str, Any] | None) -> None:
         """Let the objective see the starting weights, then go to where `state` left off."""
@@ -104,14 +106,21 @@ class Loop:
             self.progress.step = step
             self.progress.tokens += tokens
             self.progress.seconds += seconds
-            self._log({"step": step, **metrics, "learning_rate": rate, "tokens": tokens, "seconds": round(seconds, 4)})
+            line = {"step": step, **metrics, "learning_rate": rate, "tokens": tokens, "seconds": round(seconds, 4)}
+            self._log(line)
             self._whole = True
+        self._call_back(line)
 
     def _log(self, line: dict[str, Any]) -> None:
         self.checkpoints.folder.log(line)
         while self.objective.samples:
             self.checkpoints.folder.log({"step": line["step"]} | self.objective.samples.pop(0), "samples.jsonl")
         self.listener.logged(line)
+
+    def _call_back(self, line: dict[str, Any] | None) -> None:
+        """Between updates, so that a run which a callback stops can be saved, and Ctrl-C is not held back."""
+        if line and self.job.callbacks:
+            self.group.together(lambda: call_back(self._callbacks, line))
 
     def _evaluate_and_save(self, last: bool = False) -> None:
         progress, job, step = self.progress, self.job, self.progress.step
@@ -124,7 +133,8 @@ class Loop:
             metrics = self.runner.evaluate(self.objective, in_batches(self.data.held_out))
             with self.interrupts.held():
                 progress.evaluated = step
-                self._evaluated(metrics)
+                line = self._evaluated(metrics)
+            self._call_back(line)
         overdue = time.monotonic() - self._saved_at > SAVE_SECONDS
         signals, late, retries = zip(
             *self.group.gather((self.interrupts.pending or 0, overdue, self.runner.retries)), strict=True
@@ -136,15 +146,18 @@ class Loop:
         if last or due or (job.keep_best and progress.best_step == step) or any(late):
             self._save()
 
-    def _evaluated(self, metrics: dict[str, Any]) -> None:
+    def _evaluated(self, metrics: dict[str, Any]) -> dict[str, Any] | None:
+        """Note an evaluation, and return the line that was logged for it."""
         progress = self.progress
         if not metrics:
             self.listener.say(f"Update {progress.step:,}, held out: every reward returned None for every answer.")
-            return
+            return None
         score = self.objective.task.score(metrics)
         if progress.best_score is None or score > progress.best_score:
             progress.best_step, progress.best_score = progress.step, score
-        self._log({"step": progress.step} | {f"eval_{name}": value for name, value in metrics.items()})
+        line = {"step": progress.step} | {f"eval_{name}": value for name, value in metrics.items()}
+        self._log(line)
+        return line
 
     def _save(self) -> None:
         self.progress.retries = self.runner.retries

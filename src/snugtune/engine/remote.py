@@ -17,10 +17,11 @@ from typing import Any, ClassVar
 from snugtune.data.files.objects import open_object
 from snugtune.data.records import Source
 from snugtune.data.scan import reading_for
-from snugtune.rollout.functions import Fault, Form, Lent, Result, RewardFunction
-from snugtune.spec.entries import with_sources
-from snugtune.spec.errors import InputError
+from snugtune.rollout.functions import Fault, Form, Lent, Result, RewardFunction, described
+from snugtune.spec.entries import code_name, with_sources
+from snugtune.spec.errors import InputError, TrainingStopped
 from snugtune.spec.job import Job
+from snugtune.spec.sent import Sent
 
 CHUNK = 64  # rows of a stream in one message
 
@@ -36,6 +37,8 @@ class Lender:
             self.fields[name] = with_sources(getattr(job, name), name, partial(self._lent, name))
         self._rewards = _LentRewards()
         self.fields["reward"] = with_sources(job.reward, "reward", self._rewards.lent)
+        self._code = _LentCode(job)
+        self.fields |= self._code.fields
 
     def _lent(self, option: str, given: Any) -> Any:
         if isinstance(given, str):
@@ -54,6 +57,8 @@ class Lender:
     def answer(self, name: str, *request: Any) -> tuple[Any, Exception | None]:
         if name == "reward":
             return self._rewards.answer(*request)
+        if name == "code":
+            return self._code.answer(*request)
         with self._lock:
             try:
                 return self._chunk(name, *request), None
@@ -107,6 +112,42 @@ class _LentRewards:
         return ticket
 
 
+class _LentCode:
+    """The job's `loss` and `callbacks`, which are lent, and its `objective`, which needs the model and so is sent."""
+
+    def __init__(self, job: Job) -> None:
+        from snugtune.objectives import user_code  # not at the top: a worker imports this module before torch
+
+        self._callbacks, self._call_back, self._lock = job.callbacks, user_code.call_back, threading.Lock()
+        self._loss: Any = job.loss
+        callbacks = [_Callback(n, each) if callable(each) else each for n, each in enumerate(job.callbacks)]
+        self.fields: dict[str, Any] = {"callbacks": callbacks}
+        if callable(job.loss):
+            user_code.loss_fingerprint(job.loss)  # which refuses a bad one
+            self.fields["loss"] = _Loss(None, job.loss)
+        if callable(job.objective):
+            self.fields["objective"] = Sent(job.objective)
+
+    def answer(self, number: int | None, argument: Any) -> tuple[Any, Exception | None]:
+        """`number` is a callback's, or None for the loss."""
+        with self._lock:
+            try:
+                if number is None:
+                    return self._losses_and_grads(argument), None
+                self._call_back([self._callbacks[number]], argument)
+            except Exception as error:  # its class may exist only here
+                failure = RuntimeError(f"The loss raised {described(error)}")
+                return None, failure if number is None else TrainingStopped(str(error))
+        return None, None
+
+    def _losses_and_grads(self, values: list[float]) -> list[list[float]]:
+        import torch
+
+        logprobs = torch.tensor(values, dtype=torch.float32, requires_grad=True)
+        losses = self._loss(logprobs.clone())
+        return [losses.tolist(), torch.autograd.grad(losses.sum(), logprobs)[0].tolist()]
+
+
 class Borrower:
     """A worker's line to the Lender."""
 
@@ -131,6 +172,21 @@ class _Function(Borrower, Lent):
 
     def __call__(self, texts: tuple[str, ...], keywords: dict[str, Any]) -> Callable[[], Result]:
         return partial(self._borrow, "reward", "finish", self._borrow("reward", "start", self.number, texts, keywords))
+
+
+class _Callback(Borrower):
+    def __init__(self, number: int | None, original: Any) -> None:
+        self.number, self.__name__ = number, code_name(original)
+
+    def __call__(self, line: Any) -> Any:
+        return self._borrow("code", self.number, line)
+
+
+class _Loss(_Callback):
+    def __call__(self, logprobs: Any) -> Any:
+        """(tokens,) to (tokens,). Each loss depends on its own token alone, so its value and grad are all of it."""
+        losses, grads = logprobs.new_tensor(super().__call__(logprobs.tolist()))
+        return losses + grads * (logprobs - logprobs.detach())
 
 
 @dataclass

@@ -16,7 +16,7 @@ from snugtune.model.network import Network
 from snugtune.objectives.objective import Objective, Term
 from snugtune.ops.failures import cause_of, is_from_a_compiler, is_out_of_memory
 from snugtune.ops.graphs import CaptureFailed
-from snugtune.spec.errors import DoesNotFit, TrainingStopped, first_line
+from snugtune.spec.errors import DoesNotFit, InputError, TrainingStopped, first_line
 from snugtune.spec.kernels import PLAIN, Fallback, KernelFailed, in_words
 from snugtune.spec.plan import Plan
 from snugtune.spec.sizes import show_size
@@ -54,6 +54,16 @@ class Totals:
 
 def added(shares: Sequence[dict[str, float]]) -> dict[str, float]:
     return {name: sum(share.get(name, 0.0) for share in shares) for name in ChainMap(*shares)}
+
+
+def _check_terms(objective: Objective, terms: dict[str, Term], counts: Counter[str]) -> None:
+    """A misspelt count would silently turn a mean into a sum."""
+    weighted = [term for term in terms.values() if term.weight]
+    if not weighted or any(term.total.ndim or (term.per and term.per not in counts) for term in weighted):
+        raise InputError(
+            f"{type(objective).__name__}.terms must give at least one Term with a weight. Each is a sum over the "
+            f'pass, per one of {", ".join(counts)}, as in Term(losses.sum(), per="rows", weight=1.0).'
+        )
 
 
 class Restart(TrainingStopped):
@@ -228,6 +238,7 @@ class Runner:
         try:
             with torch.enable_grad(), network.device.randomness(network.device.generator(*key).get_state()):
                 for indices, terms in self.over(objective.pieces(own) if own else (), objective.terms):
+                    _check_terms(objective, terms, totals.counts)
                     (totals.loss(terms) * (scale if indices else 0.0)).backward()
                     totals.add(terms if indices else {})
                     del terms  # and with them autograd's nodes, which a capture on another stream cannot reuse

@@ -1,4 +1,4 @@
-"""Each task as a small function of log-probabilities or scores."""
+"""Each task's objective: a small function of log-probabilities or scores."""
 
 import torch
 
@@ -7,14 +7,19 @@ from snugtune.objectives.classify import Classify
 from snugtune.objectives.dpo import Dpo
 from snugtune.objectives.grpo import Grpo
 from snugtune.objectives.objective import Objective
+from snugtune.objectives.policy import Policy
 from snugtune.objectives.ppo import Ppo
 from snugtune.objectives.reward import Reward
 from snugtune.objectives.sft import Sft
+from snugtune.objectives.user_code import callbacks_of, loaded
 from snugtune.rollout.grader import Grader
 from snugtune.rollout.reward_model import RewardRun
 from snugtune.rollout.rewards import KINDS, function_of, rewards_of, weights_of
+from snugtune.spec.entries import code_name
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
+from snugtune.spec.sent import Sent
+from snugtune.spec.tasks import Task
 
 OBJECTIVES: dict[str, type[Objective]] = {each.task.name: each for each in (Sft, Classify, Reward, Dpo, Ppo, Grpo)}
 
@@ -27,6 +32,7 @@ def check_job(job: Job) -> None:
     if not rewards and job.task_spec.samples:
         raise InputError(f"No reward was given. {KINDS}")
     weights_of(job)
+    callbacks_of(job)
     for reward in rewards:
         if (function := function_of(reward)) is not None:
             Grader(function, job.run_format)
@@ -34,5 +40,32 @@ def check_job(job: Job) -> None:
             RewardRun.open(reward, torch.float32)
 
 
+def objective_class(job: Job) -> type[Objective]:
+    """The job's own objective, or else its task's."""
+    given = job.objective or job.task_spec.name
+    found = (OBJECTIVES.get(given) or loaded(given, "objective")) if isinstance(given, str) else given
+    found = found() if isinstance(found, Sent) else found
+    if not (isinstance(found, type) and issubclass(found, Objective)):
+        raise InputError(f"The objective {code_name(given)} is not a subclass of snugtune.Objective. Give the class.")
+    if not isinstance(getattr(found, "task", None), Task) or found.terms is Objective.terms:
+        raise InputError(f"The objective {found.__name__} needs `task = snugtune.Task(...)` and a method `terms`.")
+    if found.task.samples and not issubclass(found, Policy):
+        raise InputError(f"The objective {found.__name__} samples answers, so it must be a subclass of Grpo or Ppo.")
+    return found
+
+
+def with_objective(job: Job) -> Job:
+    """The job with the task and defaults of its own objective, if it has one."""
+    if job.objective is None:
+        return job
+    task = objective_class(job).task
+    if job.task and job.task != task.built_in.name:
+        raise InputError(
+            f"The objective {code_name(job.objective)} has the rows and head of {task.built_in}, "
+            f"but the task is {job.task}."
+        )
+    return job.filled(task)
+
+
 def objective_for(network: Network) -> Objective:
-    return OBJECTIVES[network.blueprint.job.task_spec.name](network)
+    return objective_class(network.blueprint.job)(network)

@@ -64,7 +64,7 @@ class Dpo(Objective):
         return Counter(rows=len(examples), chosen=sum(int(example.branches[0].trained.sum()) for example in examples))
 
     def _logprobs(self, pack: Pack) -> Tensor:
-        return per_sequence(self.network.logprobs(pack)[0], pack).view(-1, 2)
+        return per_sequence(self.logprobs(pack), pack).view(-1, 2)
 
     def terms(self, pack: Pack) -> dict[str, Term]:
         beta = self.job.beta or 0.0

@@ -82,6 +82,10 @@ class Objective:
     def counts(self, examples: Sequence[Example]) -> Counter[str]:
         return Counter(rows=len(examples), tokens=sum(example.trained_tokens for example in examples))
 
+    def logprobs(self, pack: Pack) -> Tensor:
+        """(trained tokens,) in float32: the log-probability of each, sequence after sequence."""
+        return self.network.logprobs(pack)[0]
+
     def terms(self, pack: Pack) -> dict[str, Term]:
         raise NotImplementedError
 

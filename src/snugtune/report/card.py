@@ -10,6 +10,7 @@ import yaml
 
 from snugtune.families import is_encoder
 from snugtune.report.text import plain
+from snugtune.spec.entries import code_name
 from snugtune.spec.tasks import task_named
 from snugtune.storage.source import Source
 
@@ -40,14 +41,16 @@ def model_card(source: Source, dtype: str, name: str, summary: dict[str, Any]) -
         "trained": "every weight" if job["tune"] == "full" else f"LoRA of rank {job['lora_rank']}{over}",
         "dtype": dtype,
         **{setting: job[setting] for setting in _SETTINGS},
+        "loss": job.get("loss") and code_name(job["loss"]),
         "updates": summary.get("final_step"),
         "rows": summary.get("rows"),
         **{key: f"{value:.4f}" for key, value in summary.items() if key[:5] == "eval_" and isinstance(value, float)},
     }
+    method = f"the objective {_text(code_name(job['objective']))}" if job.get("objective") else task.title
     sections = [
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
         f"# {_text(name)}",
-        f"{_text(public_name(base))}, trained for {task.title} with snugtune. The base model's licence applies.",
+        f"{_text(public_name(base))}, trained for {method} with snugtune. The base model's licence applies.",
         f"## Use\n\n```python\n{_usage(source, tag, name)}\n```",
         "## Training\n\n" + _table(("Setting", "Value"), {k: v for k, v in facts.items() if v is not None}),
     ]

@@ -17,7 +17,7 @@ from snugtune.report.charts import Curve, line_chart, number
 from snugtune.report.plan import PlanReport, in_words
 from snugtune.report.text import plain
 from snugtune.spec.entries import entries_of
-from snugtune.spec.job import Job
+from snugtune.spec.job import CODE, Job
 from snugtune.spec.sizes import KiB, show_duration, show_size
 
 LONGEST_TEXT = 700  # characters
@@ -76,6 +76,7 @@ class Page:
             "data",
             "eval_data",
             "reward",
+            *CODE,
             "chat_template",
         }:  # the page may be passed on
             settings[name] = ", ".join(public_name(each.source) for each in entries_of(settings[name], name))

@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import inspect
+import os
 import textwrap
 import threading
 import traceback
@@ -208,7 +209,7 @@ def _guarded(work: Callable[[], Any]) -> Any:
 
 def described(error: BaseException) -> str:
     """The error, with the line of the user's code where it began."""
-    ours = (str(Path(__file__).parent), str(Path(inspect.getfile(Future)).parent))
+    ours = (str(Path(__file__).parents[1]) + os.sep, str(Path(inspect.getfile(Future)).parent))
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
     where = f" ({Path(frames[0].filename).name}, line {frames[0].lineno})" if frames else ""
     return f"{type(error).__name__}: {str(error).strip()[:300]}{where}"

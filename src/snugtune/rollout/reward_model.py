@@ -54,7 +54,7 @@ class RewardRun:
                 f"Say which label of {folder} to reward, as in {folder}:{labels[-1]}.{nearest(label, labels)} "
                 f"Its labels are {', '.join(labels[:32])}."
             )
-        job, context = Job.read(**source.record["job"]), families.context_of(source.config)
+        job, context = Job.of_record(source.record), families.context_of(source.config)
         blueprint = Blueprint(job, source, dtype, labels, trainable=False)
         return cls(blueprint, label or None, min(job.max_length or context, context))
 

@@ -53,8 +53,8 @@ def names_a_run(reward: Any) -> bool:
     return isinstance(reward, str) and not reward.startswith(PYTHON_OBJECT) and not _FILE.fullmatch(reward)
 
 
-def function_of(reward: Any) -> Callable[..., Any] | None:
-    """The function that one reward is or names; None where it names a run."""
+def function_of(reward: Any, field: str = "reward") -> Callable[..., Any] | None:
+    """The function that one reward is or names; None where it names a run. Other `field`s are found the same way."""
     if callable(reward):
         return reward
     if not isinstance(reward, str):
@@ -62,19 +62,19 @@ def function_of(reward: Any) -> Callable[..., Any] | None:
     if reward.startswith(PYTHON_OBJECT):
         name = reward.removeprefix(PYTHON_OBJECT)
         raise InputError(
-            f"The reward was the Python function {name}, which a job file cannot hold. Pass it again: "
-            f"snugtune.train(..., reward={name})."
+            f"The {field} was the Python function {name}, which a job file cannot hold. Pass it again: "
+            f"snugtune.train(..., {field}={name})."
         )
     found = _FILE.fullmatch(reward)
     if not found:
         return None
     path, name = Path(found[1]).absolute(), found[2] or ""
     if not path.is_file():
-        raise InputError(f"There is no file {found[1]} to take the reward from.")
+        raise InputError(f"There is no file {found[1]} to take the {field} from.")
     module = _imported(path)
     if not callable(getattr(module, name, None)):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
-        cause = f'{found[1]} has no function "{name}".{nearest(name, own)}' if name else "Name the reward function."
+        cause = f'{found[1]} has no function "{name}".{nearest(name, own)}' if name else f"Name the {field} function."
         raise InputError(f"{cause} Write it as {found[1]}:function; the file defines {', '.join(own) or 'none'}.")
     return getattr(module, name)
 

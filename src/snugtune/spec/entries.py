@@ -48,7 +48,7 @@ def entries_of(value: Any, name: str) -> list[Entry]:
 
 
 def _is_list(value: Any, name: str) -> bool:
-    return isinstance(value, list | tuple) and (name == "reward" or names_sources(value))
+    return isinstance(value, list | tuple) and (name in ("reward", "callbacks") or names_sources(value))
 
 
 def _entry(item: Any, name: str) -> Entry:
@@ -160,10 +160,20 @@ def recorded(value: Any, name: str) -> Any:
 
     def absolute(source: Any) -> str:
         if not isinstance(source, str):
-            return PYTHON_OBJECT + getattr(source, "__name__", type(source).__name__)
+            return PYTHON_OBJECT + code_name(source)
         return _within(Path.cwd(), source) if _is_there(source) else source
 
     return with_sources(value, name, absolute)
+
+
+def is_unsaved(given: Any) -> bool:
+    """Whether a job file has only the name of what was a Python object."""
+    return isinstance(given, str) and given.startswith(PYTHON_OBJECT)
+
+
+def code_name(given: Any) -> str:
+    """The name of a function or class, without the path of any file that holds it."""
+    return given.rpartition(":")[2] if isinstance(given, str) else getattr(given, "__name__", type(given).__name__)
 
 
 def found_beside(folder: Path, value: Any, name: str) -> Any:

@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -20,7 +21,7 @@ from pydantic import (
     model_validator,
 )
 
-from snugtune.spec.entries import entries, found_beside, moved_along, path_as_text, recorded
+from snugtune.spec.entries import entries, found_beside, is_unsaved, moved_along, path_as_text, recorded
 from snugtune.spec.errors import InputError, nearest
 from snugtune.spec.sizes import MiB
 from snugtune.spec.tasks import TASKS, Task, TaskName, task_named
@@ -30,7 +31,8 @@ FORMAT_VERSION = 2  # of run folders and checkpoints
 RUN_HEADING = "# A snugtune run. `snugtune train job.yaml` resumes it, and with another --out repeats it.\n"
 LISTING = "snugtune-files.json"  # in a run, a model or an export: the files that snugtune wrote there
 PLAIN_TEMPLATE = "plain"  # as chat_template, it never names a file
-_INPUTS = ("model", "data", "eval_data", "reward")
+CODE = ("loss", "objective", "callbacks")  # fields that hold the user's code, or name the file that does
+_INPUTS = ("model", "data", "eval_data", "reward", *CODE)
 
 
 def _listed(value: Any) -> Any:
@@ -86,6 +88,23 @@ def _options(value: Any) -> Any:
         raise ValueError("write each option as NAME=VALUE, or all of them as one JSON object") from None
 
 
+def _code(value: Any) -> Any:
+    value = path_as_text(value)
+    if callable(value) or is_unsaved(value) or (isinstance(value, str) and re.search(r"\.py(:\w*)?$", value)):
+        return value
+    raise ValueError("give it as file.py:name, or in Python as itself")
+
+
+def _objective(value: Any) -> Any:
+    """A built-in task's name stands for its own objective."""
+    return value if value is None or (isinstance(value, str) and value in TASKS) else _code(value)
+
+
+def _one_or_several(value: Any) -> Any:
+    return [value] if callable(value) else _listed(value)
+
+
+Code = Annotated[Any, BeforeValidator(_code)]
 Text = Annotated[str, BeforeValidator(path_as_text), Field(min_length=1)]
 Source = Annotated[Any, BeforeValidator(path_as_text)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
@@ -176,6 +195,10 @@ class Job(BaseModel):
     beta: float | None = _field(None, "the DPO or KL weight (default: 0.1 dpo, 0.02 ppo, 0 grpo)", ge=0)
     dpo_loss: Literal["sigmoid", "ipo"] = _field("sigmoid", "dpo: which loss")
     sft_weight: float = _field(0.0, "dpo: weight of an added SFT loss on the chosen answer", ge=0)
+    loss: Code | None = _field(
+        None, "sft: file.py:function, from the trained tokens' log-probabilities to their losses"
+    )
+    objective: Annotated[Any, BeforeValidator(_objective)] = _field(None, "file.py:Class, a task of your own")
 
     eval_every: Interval = _field(0.25, 'updates, share of the run, or "epoch"; 0 for only the start and the end')
     save_every: Interval = _field(0, 'updates, share of the run, or "epoch"; a run also saves every ten minutes')
@@ -183,6 +206,9 @@ class Job(BaseModel):
     keep_best: bool = _field(False, "finish with the best evaluated weights")
     report_to: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(_listed)] = _field(
         (), "also send metrics to tensorboard or wandb"
+    )
+    callbacks: Annotated[tuple[Code, ...], BeforeValidator(_one_or_several)] = _field(
+        (), "file.py:function, each given every line of metrics.jsonl"
     )
 
     memory: ByteSize | None = _field(None, "budget on the card, such as 12GiB; on a CPU, for the whole process")
@@ -207,7 +233,10 @@ class Job(BaseModel):
             raise ValueError("prompt_template is the input, so leave out text_column, prompt_column and pair_columns.")
         if self.pair_columns and len(self.pair_columns) != 2:
             raise ValueError("pair_columns names the two texts of a row to classify, as in premise,hypothesis.")
-        if self.task_spec.reference and self.beta == 0:
+        if self.loss is not None and (self.objective or self.task_spec.rows != "answers"):
+            fault = "an objective has its own" if self.objective else f"the task is {self.task}"
+            raise ValueError(f"loss is for sft, and {fault}. Leave out --loss.")
+        if self.task_spec.reference and self.beta == 0 and not self.objective:
             raise ValueError("With beta 0, DPO's loss does not depend on the model. Use a beta such as 0.1.")
         for name in ("memory", "host_memory"):
             size = getattr(self, name)
@@ -229,6 +258,11 @@ class Job(BaseModel):
             return cls(**{name: value for name, value in fields.items() if value is not None})
         except ValidationError as error:
             raise InputError("\n".join(_explain(problem) for problem in error.errors())) from None
+
+    @classmethod
+    def of_record(cls, record: Mapping[str, Any], **changes: Any) -> "Job":
+        """The job of a saved model, without its code: the record may be a stranger's, and could name any file."""
+        return cls.read(**record["job"] | dict.fromkeys(CODE) | changes)
 
     def but(self, **changes: Any) -> "Job":
         return Job.read(**(dict(self) | changes))
@@ -256,11 +290,11 @@ class Job(BaseModel):
             "beta": task.beta,
         }
         missing = {name: value for name, value in defaults.items() if getattr(self, name) is None}
-        return self.but(task=task.name, **missing)
+        return self.but(task=task.built_in.name, **missing)
 
     def record(self) -> dict[str, Any]:
         """Plain values for job.yaml: paths are absolute, and Python objects appear by name."""
-        plain = self.model_dump(mode="json", exclude={"data", "eval_data", "reward"})
+        plain = self.model_dump(mode="json", exclude={"data", "eval_data", "reward", *CODE})
         sources = {name: recorded(getattr(self, name), name) for name in _INPUTS}
         if self.chat_template not in (None, PLAIN_TEMPLATE):
             sources["chat_template"] = recorded(self.chat_template, "chat_template")

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from snugtune.spec.errors import InputError
+
 Rows = Literal["answers", "labels", "pairs", "prompts"]
 Head = Literal["tokens", "classes", "score"]
 
@@ -44,8 +46,26 @@ class Task:
         """Whether the model writes text. If not, it gives scores."""
         return self.head == "tokens"
 
+    @property
+    def built_in(self) -> "Task":
+        """The task of snugtune's own that reads the same rows into the same model.
+
+        A run is recorded under its name, so that it can predict and be exported without the user's code.
+        """
+        for task in (task_named(self.name), *TASKS.values()):
+            if all(getattr(task, name) == getattr(self, name) for name in ("rows", "head", "value_head", "grouped")):
+                return task
+        raise InputError(
+            f'The task {self} has rows="{self.rows}" and head="{self.head}", as none of snugtune\'s has.\n'
+            f"Give it the rows, head, value_head and grouped of one of {', '.join(TASKS)}."
+        )
+
     def score(self, metrics: Mapping[str, Any]) -> float:
         """How good an evaluation is. Higher is better."""
+        if self.best_metric not in metrics:
+            raise InputError(
+                f'The best_metric of {self} is "{self.best_metric}", but it measures {", ".join(metrics)}.'
+            )
         return -metrics[self.best_metric] if self.best_metric.endswith("loss") else metrics[self.best_metric]
 
 

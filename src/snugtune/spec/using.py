@@ -13,6 +13,7 @@ EVALUATING = (
     "skip_bad_rows",
     "reward",
     "reward_weights",
+    "objective",
     *HOLDING,
 )
 PREDICTING = (*_READING, "temperature", "top_p", "top_k", "seed", *HOLDING)

@@ -166,7 +166,9 @@ def job_as_moved(record: dict[str, Any], job: Job) -> dict[str, Any]:
         pairs = zip(olds, news, strict=False)
         return len(olds) == len(news) and all(old == new or same_place(old, new) for old, new in pairs)
 
-    return before | {name: now[name] for name in ("model", "reward", "chat_template") if has_moved(name)}
+    return before | {
+        name: now[name] for name in ("model", "reward", "chat_template", "loss", "objective") if has_moved(name)
+    }
 
 
 def record_as_moved(record: dict[str, Any], model: Path) -> dict[str, Any]:

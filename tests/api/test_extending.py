@@ -1,0 +1,210 @@
+"""A user's own loss, callbacks and objective. The task SimPO is defined wholly in this file."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import jobs
+import pytest
+import runs
+import tiny
+import torch
+from torch.nn.functional import logsigmoid
+
+import snugtune
+from snugtune import InputError, Objective, Task, Term, cli
+from snugtune.engine.remote import Lender
+from snugtune.objectives import objective_class, with_objective
+from snugtune.objectives.objective import per_sequence
+from snugtune.objectives.user_code import loss_fingerprint
+from snugtune.spec.job import Job
+from snugtune.spec.plan import Plan
+
+SHORT = {"max_steps": 2, "eval_every": 0, "lora_rank": 2}
+OWN = """
+import json
+def doubled(logprobs):
+    return -2 * logprobs
+def note(line):
+    with open(__file__ + ".lines", "a") as file:
+        print(json.dumps(line), file=file)
+"""
+
+
+class SimPO(Objective):
+    task = Task("simpo", rows="pairs", best_metric="accuracy", beta=2.5, batch_size=3)
+
+    def terms(self, pack):
+        logprobs = self.logprobs(pack)
+        mean = per_sequence(logprobs, pack) / logprobs.new_tensor(pack.trained)
+        chosen, rejected = mean.view(-1, 2).unbind(1)
+        losses = -logsigmoid(self.job.beta * (chosen - rejected) - 0.5)
+        return {"loss": Term(losses.sum(), "rows", 1.0), "accuracy": Term((chosen > rejected).sum(), "rows")}
+
+
+def focal(logprobs):
+    return -((1 - logprobs.exp()) ** 2) * logprobs
+
+
+def simpo_job(model, out, **fields):
+    return jobs.job("dpo", model, out, **SHORT) | {"task": None, "batch_size": None, "objective": SimPO} | fields
+
+
+@pytest.fixture(scope="module")
+def simpo(tiny_model, tmp_path_factory):
+    return snugtune.train(**simpo_job(tiny_model(), tmp_path_factory.mktemp("simpo")))
+
+
+def test_an_own_task_has_its_defaults_and_plans_without_data(simpo, tiny_model):
+    job = Job.read(simpo.path / "job.yaml")
+    assert (job.task, job.objective, job.beta, job.batch_size) == ("dpo", "python:SimPO", 2.5, 3)
+    assert snugtune.plan(model=tiny_model(), objective=SimPO, max_length=32, gpu="t4", plain=True).fits
+
+
+def test_an_own_task_resumes_exactly_and_only_as_itself(simpo, tiny_model, tmp_path):
+    def stop(line):
+        if line["step"] == 1:
+            raise ValueError("enough")
+
+    with pytest.raises(snugtune.TrainingStopped, match=r"callback stop raised ValueError: enough \(test_extending"):
+        snugtune.train(**simpo_job(tiny_model(), tmp_path, callbacks=stop))
+    with pytest.raises(InputError, match="objective was python:SimPO and is now None"):
+        snugtune.train(**simpo_job(tiny_model(), tmp_path, objective=None))
+    seen = []
+    run = snugtune.train(**simpo_job(tiny_model(), tmp_path, callbacks=[seen.append]))
+    assert jobs.outcome(tmp_path) == jobs.outcome(simpo.path)
+    assert seen == [line for line in run.metrics if line["step"] == 2]
+
+
+def test_an_own_task_is_evaluated_by_its_formula_and_only_when_given(simpo):
+    rows, (model, tokenizer) = runs.ROWS["pairs"][:2], runs.with_peft(simpo.path / "model")
+
+    def mean(row, side):
+        return runs.answer_logprobs(model, tokenizer, row["prompt"], row[side]).mean()
+
+    expected = sum(-logsigmoid(2.5 * (mean(row, "chosen") - mean(row, "rejected")) - 0.5) for row in rows) / 2
+    assert simpo.evaluate(rows, objective=SimPO)["loss"] == pytest.approx(expected.item(), rel=1e-4)
+    with pytest.raises(InputError, match=r"--objective file\.py:SimPO, or --objective dpo"):
+        simpo.evaluate(rows)
+
+
+def test_an_own_task_gives_the_same_update_after_running_out_of_memory(tiny_model):
+    class RunsOut(SimPO):
+        passes = 0
+
+        def terms(self, pack):
+            self.passes += 1
+            if self.passes == 2:  # The first pass has already added its gradient.
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return super().terms(pack)
+
+    rows = tiny.rows("dpo", (20, 30, 25))
+    _, expected = tiny.gradient(tiny.learner(tiny_model(), "dpo", objective=SimPO), rows)
+    learner = tiny.learner(tiny_model(), "dpo", Plan(tokens=16), objective=RunsOut)
+    learner.runner.smaller = lambda plan: replace(plan, recomputed=2)
+    tiny.assert_same(tiny.gradient(learner, rows)[1], expected)
+    assert learner.runner.retries == 1
+
+
+def test_a_loss_and_callbacks_from_a_file_stay_behind_when_the_run_is_used(tiny_model, tmp_path):
+    (own := tmp_path / "own.py").write_text(OWN)
+    data, out = jobs.write(tmp_path / "rows.jsonl", jobs.rows("sft", 4)), tmp_path / "run"
+    command = f"train --model {tiny_model()} --data {data} --eval-data {data} --out {out} --dtype float32 --max-steps 1"
+    command = [*command.split(), "--loss", f"{own}:doubled", "--callbacks", f"{own}:note"]
+    assert cli.run(command) == 0
+    run = snugtune.Run(out)
+    assert [json.loads(line) for line in (tmp_path / "own.py.lines").read_text().splitlines()] == run.metrics
+    assert run.metrics[1]["loss"] == pytest.approx(2 * run.metrics[0]["eval_loss"], rel=1e-5)
+
+    own.write_text(OWN.replace("-2 *", "-3 *"))
+    with pytest.raises(InputError, match="the loss doubled does not give the values"):
+        snugtune.train(out / "job.yaml", max_steps=2)
+
+    own.write_text("raise SystemExit('This file was run.')")
+    assert run.evaluate()["loss"] == pytest.approx(run.metrics[-1]["eval_loss"], rel=1e-5)
+    run.export(tmp_path / "export", check=False)
+    for name in ("snugtune.json", "README.md"):
+        text = (tmp_path / "export" / name).read_text()
+        assert "doubled" in text
+        assert "own.py" not in text
+
+
+def test_a_record_cannot_have_its_objective_run(simpo, tmp_path):
+    (tmp_path / "own.py").write_text("raise SystemExit('This file was run.')")
+    model = shutil.copytree(simpo.path / "model", tmp_path / "downloaded")
+    record = json.loads((model / "snugtune.json").read_text())
+    record["job"]["objective"] = f"{tmp_path}/own.py:SimPO"
+    (model / "snugtune.json").write_text(json.dumps(record))
+    assert "text" in snugtune.Run(model).predict("1 plus 2?", max_new_tokens=2)
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (lambda logprobs: -logprobs.mean(), "one loss for each token"),
+        (lambda logprobs: -logprobs.detach(), "has no gradient"),
+        (lambda logprobs: logprobs / logprobs.mean(), "depends on other tokens"),
+        (lambda logprobs: logprobs.log(), "not finite"),
+        (lambda logprobs, labels: logprobs, "raised TypeError"),
+        ("python:focal", "Pass it again"),
+    ],
+)
+def test_a_loss_that_cannot_be_trained_with_is_refused(loss, message):
+    with pytest.raises(InputError, match=message):
+        loss_fingerprint(loss)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"loss": focal, "task": "dpo"}, "loss is for sft"),
+        ({"loss": "focal"}, "file.py:name"),
+        ({"callbacks": [3]}, "file.py:name"),
+        ({"objective": focal}, "not a subclass"),
+        ({"objective": Objective}, "needs `task"),
+        ({"objective": SimPO, "task": "sft"}, "rows and head of dpo"),
+        ({"objective": type("Odd", (SimPO,), {"task": Task("odd", "pairs", "classes")})}, "none of snugtune's"),
+    ],
+)
+def test_code_that_does_not_fit_the_job_is_refused(fields, message):
+    with pytest.raises(InputError, match=message):
+        with_objective(Job.read(model="m", **fields))
+
+
+def test_a_term_per_an_unknown_count_is_refused(tiny_model):
+    class Misspelt(SimPO):
+        def terms(self, pack):
+            return {"loss": super().terms(pack)["loss"]._replace(per="row")}
+
+    with pytest.raises(InputError, match="per one of rows, tokens"):
+        tiny.gradient(tiny.learner(tiny_model(), "dpo", objective=Misspelt), tiny.rows("dpo"))
+
+
+def test_a_lent_loss_has_the_values_and_grads_of_the_original(tmp_path):
+    lender = Lender(Job(model="m", loss=focal), tmp_path)
+    lent = lender.fields["loss"]
+    lent._borrow = lambda *request: lender.answer(*request)[0]
+    assert loss_fingerprint(lent) == pytest.approx(loss_fingerprint(focal), rel=1e-5)
+
+
+def test_only_a_class_that_can_be_imported_is_sent(tmp_path):
+    class Local(SimPO):
+        pass
+
+    assert objective_class(Job.read(**Lender(Job(model="m", objective=SimPO), tmp_path).fields)) is SimPO
+    with pytest.raises(InputError, match="cannot be sent to other processes"):
+        Lender(Job(model="m", objective=Local), tmp_path)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("own", ["objective", "loss"])
+def test_two_processes_give_the_figures_of_one(own, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    lines = {1: [], 2: []}
+    for gpus, seen in lines.items():
+        place = tiny_model(), tmp_path / str(gpus)
+        job = simpo_job(*place) if own == "objective" else jobs.job("sft", *place, **SHORT, loss=lambda x: focal(x))
+        assert snugtune.train(**job, gpus=gpus, callbacks=seen.append).metrics == seen
+    names = ("loss", "grad_norm", "eval_loss")
+    one, two = ([line[name] for line in seen for name in names if name in line] for seen in lines.values())
+    assert two == pytest.approx(one, rel=1e-3)
