@@ -1,6 +1,7 @@
 """An export against its run, from messages to loss.
 
 The run's side is snugtune's. The export's side is transformers', which is given the written folder and the messages.
+The task's loss is only the scale on which the two sides' logits are compared.
 """
 
 import json
@@ -18,7 +19,6 @@ import torch
 import transformers
 from jinja2 import TemplateError
 from torch import Tensor
-from torch.nn.functional import cross_entropy, logsigmoid
 
 from snugtune.api.trained import Trained
 from snugtune.data.chats import Chat, Message, is_trained
@@ -39,6 +39,9 @@ from snugtune.data.tokens import tokens_of
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.published import GENERATION, is_path_note, stop_tokens
 from snugtune.model.streamed import Streamed, streamed_folder, streamed_run
+from snugtune.objectives.classify import classify_loss
+from snugtune.objectives.reward import reward_loss
+from snugtune.objectives.sft import sft_loss
 from snugtune.spec.entries import Entry, entries
 from snugtune.spec.errors import InputError, SnugtuneError, first_line
 from snugtune.spec.tasks import SFT
@@ -165,10 +168,10 @@ class ExportCheck:
         sequences = [torch.tensor(each[-length:]) for each in tokens[: len(self._samples)]]
         if self._task.rows == "labels":
             labels = torch.tensor([sample.label for sample in self._samples])
-            return cross_entropy(model.logits(sequences), labels, reduction="none")
+            return classify_loss(model.logits(sequences), labels)
         if self._task.head == "score":
             chosen, rejected = model.logits(sequences).view(-1, 2).unbind(1)
-            return -logsigmoid(chosen - rejected)
+            return reward_loss(chosen - rejected)
         found = [
             (row, at, sequences[row][at + 1].item())
             for row, sample in enumerate(self._samples)
@@ -176,7 +179,7 @@ class ExportCheck:
         ]
         rows, positions, targets = torch.tensor(found[:: -(-len(found) // POSITIONS)]).unbind(1)
         parts = zip(model.logits(sequences, (rows, positions)).split(16), targets.split(16), strict=True)
-        return torch.cat([cross_entropy(*part, reduction="none") for part in parts])
+        return sft_loss(torch.cat([logits.log_softmax(-1).gather(1, own[:, None])[:, 0] for logits, own in parts]))
 
     def _own_samples(self) -> list[_Sample]:
         """Of the first rows of the run's data file, if that is still there and can be read."""

@@ -18,7 +18,7 @@ FIRST_SCALE, LEAST_SCALE, MOST_SCALE, GROW_EVERY = 2.0**12, 2.0**-6, 2.0**20, 20
 
 
 class Learner:
-    """All state is allocated here, before the first update."""
+    """Holds the gradients, the optimizer and the loss scale, all of which are allocated before the first update."""
 
     def __init__(self, runner: Runner, objective: Objective) -> None:
         self.runner, self.objective, self.network = runner, objective, runner.network
@@ -38,7 +38,6 @@ class Learner:
 
     def gradient(self, examples: Sequence[Example]) -> dict[str, float]:
         """Leave the gradient in `gradients`, and return the step's metrics. The weights do not change."""
-
         gradients, group = self.gradients, self.network.device.group
 
         def attempt() -> dict[str, float]:
@@ -48,19 +47,19 @@ class Learner:
             gradients.finish()
             return means
 
-        def squares() -> float:
+        def squared_norm() -> float:
             return gradients.squares(sharded=False) / group.size + gradients.squares(sharded=True) / copies
 
         copies = group.size // self.network.plan.shards
         while True:
             metrics = added(self.runner.jointly(attempt))
             gradients.combine()
-            metrics["grad_norm"] = sqrt(sum(self.runner.jointly(squares))) / self.loss_scale
+            metrics["grad_norm"] = sqrt(sum(self.runner.jointly(squared_norm))) / self.loss_scale
             if isfinite(metrics["loss"] + metrics["grad_norm"]):
                 return metrics
             if not (self.scaled and isfinite(metrics["loss"]) and self.loss_scale > LEAST_SCALE):
                 raise self._not_finite(metrics, examples)
-            self.loss_scale /= 2  # and redo it: a skipped update would be rows never learned
+            self.loss_scale /= 2  # The update is redone, since skipping it would leave its rows unlearned.
 
     def _not_finite(self, metrics: dict[str, float], examples: Sequence[Example]) -> TrainingStopped:
         what = "gradient" if isfinite(metrics["loss"]) else "loss"
@@ -69,6 +68,7 @@ class Learner:
         return self.network.blueprint.not_finite(message, "A lower learning_rate may help.")
 
     def apply(self, norm: float, rate: float) -> None:
+        """Clip the gradient, whose global norm is `norm`, and make one optimizer step at the learning rate `rate`."""
         clip = max(1.0, (norm + 1e-6) / self.job.max_grad_norm) if self.job.max_grad_norm else 1.0
         step = self.optimizer.begin(self.gradients, rate, self.loss_scale * clip)
         self.runner.retrying(lambda: self.optimizer.finish(step, self.network.kernels.adamw != PLAIN))

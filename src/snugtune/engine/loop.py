@@ -24,6 +24,8 @@ T = TypeVar("T")
 
 
 class Listener(Protocol):
+    """Is told what the loop has to show."""
+
     def say(self, message: str) -> None: ...
 
     def logged(self, line: dict[str, Any]) -> None:
@@ -31,6 +33,8 @@ class Listener(Protocol):
 
 
 class Loop:
+    """A run from where it stands to its end: updates, evaluations, checkpoints, and saving on the way out."""
+
     def __init__(self, learner: Learner, data: Data, checkpoints: Checkpoints, listener: Listener) -> None:
         self.learner, self.data, self.checkpoints, self.listener = learner, data, checkpoints, listener
         self.job, self.runner, self.objective = learner.job, learner.runner, learner.objective
@@ -39,7 +43,7 @@ class Loop:
         self.group = learner.network.device.group
         self.interrupts = Interrupts(deferred=self.group.size > 1)
         learner.network.uninterrupted = self.interrupts.held
-        self._whole = True  # false while the weights are part-way through an update
+        self._whole = True  # This is false while the weights are part-way through an update.
         self._saved_at = time.monotonic()
         self._callbacks = callbacks_of(self.job) if self.group.leads else []
 
@@ -58,10 +62,11 @@ class Loop:
             self.progress = self.runner.retrying(lambda: self.checkpoints.load(state))
             self.runner.retries = max(self.runner.retries, self.progress.retries)
             if self.job.keep_best and not self.checkpoints.is_whole(self.progress.best_step or 0):
-                self.progress.best_step = self.progress.best_score = None  # it was not kept, so choose from here on
+                self.progress.best_step = self.progress.best_score = None  # It was not kept, so choose from here on.
 
     @property
     def final_step(self) -> int:
+        """The update whose weights the run ends with."""
         best = self.progress.best_step
         return best if self.job.keep_best and best is not None else self.progress.step
 
@@ -87,9 +92,10 @@ class Loop:
                 raise
             with self.interrupts.held():
                 self.checkpoints.finish_with(self.final_step)
-                self.group.gather(None)  # so that the others may read it
+                self.group.gather(None)  # The others wait here until the model can be read.
 
     def _update(self, rows: Sequence[Example], started: float) -> None:
+        """Prepare the rows, make the objective's optimizer steps on them, and log one line."""
         step = self.progress.step + 1
         rate = self.schedule.rate(step)
         examples = self.objective.prepare(rows, self.runner, step)
@@ -123,6 +129,7 @@ class Loop:
             self.group.together(lambda: call_back(self._callbacks, line))
 
     def _evaluate_and_save(self, last: bool = False) -> None:
+        """Do what is due between two updates. Here the processes also agree on whether to stop."""
         progress, job, step = self.progress, self.job, self.progress.step
         self.objective.position = Position(step, self.schedule.updates, self.schedule.per_epoch, progress.tokens)
         if (
@@ -186,6 +193,7 @@ class Loop:
 
 
 def in_batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
+    """Lists of EVALUATION_ROWS examples, so that a large split is never in memory at once."""
     remaining = iter(examples)
     return iter(lambda: list(islice(remaining, EVALUATION_ROWS)), [])
 

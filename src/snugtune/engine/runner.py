@@ -41,6 +41,7 @@ class Totals:
         }
 
     def loss(self, terms: dict[str, Term]) -> Any:
+        """A scalar tensor: these terms' share of the whole update's loss."""
         return sum(term.weight / max(1, self.counts[term.per]) * term.total for term in terms.values() if term.weight)
 
     def means(self) -> dict[str, float]:
@@ -53,6 +54,7 @@ class Totals:
 
 
 def added(shares: Sequence[dict[str, float]]) -> dict[str, float]:
+    """The whole means, from each process's share of them."""
     return {name: sum(share.get(name, 0.0) for share in shares) for name in ChainMap(*shares)}
 
 
@@ -76,8 +78,11 @@ class Restart(TrainingStopped):
 
 
 class Runner:
-    """Runs a Network's passes. `smaller` gives the Plan below one that has run out of memory, and `refit` one that
-    still fits after a fast path has been given up."""
+    """Runs a Network's passes, and redoes them under a smaller Plan if memory runs out.
+
+    `smaller` gives the Plan below one that has run out of memory, and `refit` one that still fits after a fast path has
+    been given up.
+    """
 
     def __init__(
         self,
@@ -91,6 +96,7 @@ class Runner:
         self.movers: list[Callable[[Plan], None]] = [network.place]  # each puts its tensors where a Plan wants them
 
     def follow(self, plan: Plan) -> None:
+        """Move every tensor to where `plan` wants it."""
         for move in self.movers:
             move(plan)
 
@@ -190,6 +196,7 @@ class Runner:
         )
 
     def share(self, examples: Sequence[Example]) -> list[int]:
+        """The indices of the examples that fall to this process."""
         return self.network.device.group.share([self.network.size(example) for example in examples])
 
     def over(self, examples: Sequence[Example], each: Callable[[Pack], T]) -> Iterator[tuple[list[int], T]]:
@@ -207,6 +214,7 @@ class Runner:
 
     @torch.no_grad()
     def map(self, examples: Sequence[Example], each: Callable[[Pack], Iterable[T]]) -> list[T]:
+        """One result for each example, in order and in every process. `each` gives those of one pack."""
         own = self.share(examples)
         results: dict[int, T] = {}
 
@@ -241,7 +249,7 @@ class Runner:
                     _check_terms(objective, terms, totals.counts)
                     (totals.loss(terms) * (scale if indices else 0.0)).backward()
                     totals.add(terms if indices else {})
-                    del terms  # and with them autograd's nodes, which a capture on another stream cannot reuse
+                    del terms  # This frees autograd's nodes, which a capture on another stream cannot reuse.
         finally:
             network.set_dropout(())
         return totals
@@ -253,7 +261,7 @@ class Runner:
         batches: Iterable[Sequence[Example]],
         count: Callable[[int], None] = lambda rows: None,
     ) -> dict[str, Any]:
-        """`count` is told the rows of each pass as it ends."""
+        """The objective's held-out metrics over all the batches. `count` is told the rows of each pass as it ends."""
         totals = Totals()
 
         def remaining(left: dict[int, Example]) -> None:

@@ -12,7 +12,14 @@ from snugtune.objectives.objective import Objective, Term
 from snugtune.spec.tasks import CLASSIFY
 
 
+def classify_loss(logits: Tensor, labels: Tensor, reduction: str = "none") -> Tensor:
+    """logits: (rows, classes). labels: (rows,). Returns (rows,), or with "sum" their sum."""
+    return cross_entropy(logits, labels, reduction=reduction)
+
+
 class Classify(Objective):
+    """Learns each row's label. Held out, it also gives macro F1 and the confusion matrix."""
+
     task = CLASSIFY
 
     def terms(self, pack: Pack) -> dict[str, Term]:
@@ -21,12 +28,12 @@ class Classify(Objective):
     def _terms(self, pack: Pack, logits: Tensor) -> dict[str, Term]:
         labels = self.network.device.put(np.array([example.label for example in pack.examples], dtype=np.int64))
         return {
-            "loss": Term(cross_entropy(logits, labels, reduction="sum"), "rows", 1.0),
+            "loss": Term(classify_loss(logits, labels, "sum"), "rows", 1.0),
             "accuracy": Term((logits.argmax(-1) == labels).sum(), "rows"),
         }
 
     def evaluation_terms(self, pack: Pack) -> dict[str, Term]:
-        """Each cell of the confusion table that is not empty is a term too, named "label>answer"."""
+        """Each cell of the confusion matrix that is not empty is a term too, named "label>answer"."""
         logits = self.network.scores(pack)
         answers = zip(pack.examples, logits.argmax(-1).tolist(), strict=True)
         cells = Counter(f"{example.label}>{answer}" for example, answer in answers)

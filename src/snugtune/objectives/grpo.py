@@ -9,7 +9,7 @@ from snugtune.data.example import Example
 from snugtune.data.pack import Pack
 from snugtune.model.network import Network
 from snugtune.objectives.objective import Passes, Term, given
-from snugtune.objectives.policy import Policy, divergence, policy_loss, with_given
+from snugtune.objectives.policy import Policy, kl_divergence, policy_loss, with_given
 from snugtune.spec.tasks import GRPO
 
 
@@ -25,13 +25,15 @@ def group_advantages(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 class Grpo(Policy):
+    """An answer's advantage is its reward, standardised among the answers to the same prompt."""
+
     task = GRPO
 
     def __init__(self, network: Network) -> None:
         super().__init__(network)
         self.passes_per_update = self.steps + 0.4 * ((self.steps > 1) + bool(self.beta))
 
-    def advantaged(self, groups: list[Example], rewards: NDArray[np.float64], passes: Passes) -> list[Example]:
+    def with_advantages(self, groups: list[Example], rewards: NDArray[np.float64], passes: Passes) -> list[Example]:
         if self.steps > 1:
             groups = self.measured(groups, passes, lambda pack: {"old": self.logprobs(pack)})
         return [
@@ -41,8 +43,8 @@ class Grpo(Policy):
 
     def pieces(self, examples: Sequence[Example]) -> Sequence[Example]:
         # Without the KL term, a group of equal rewards has no gradient. Its tokens still count in the mean.
-        teaching = [group for group in examples if self.beta or group.given["advantages"].any()]
-        return super().pieces(teaching or [min(examples, key=len)])
+        with_gradient = [group for group in examples if self.beta or group.given["advantages"].any()]
+        return super().pieces(with_gradient or [min(examples, key=len)])
 
     def terms(self, pack: Pack) -> dict[str, Term]:
         logprobs = self.logprobs(pack)
@@ -50,6 +52,6 @@ class Grpo(Policy):
         losses, clipped = policy_loss(logprobs, old, given(pack, "advantages", self.network))
         if self.beta:
             # The ratio is 1 on the first step, but its gradient makes this term's the true gradient of the KL.
-            kl = divergence(logprobs, given(pack, "reference", self.network)) * (logprobs - old).exp()
+            kl = kl_divergence(logprobs, given(pack, "reference", self.network)) * (logprobs - old).exp()
             losses = losses + self.beta * kl
         return {"loss": Term(losses.sum(), "tokens", 1.0), "clip_fraction": Term(clipped.sum(), "tokens")}

@@ -49,6 +49,11 @@ class Passes(Protocol):
 
 
 class Objective:
+    """What a task learns. A subclass sets `task` and writes `terms`; the other methods have defaults.
+
+    An update calls `prepare` on its rows, then `counts` and `pieces` on the result, and `terms` on each pass.
+    """
+
     task: ClassVar[Task]
     # A reference or a sampled log-probability means nothing beside one that dropout has changed.
     model_dropout: ClassVar[bool] = True
@@ -80,6 +85,7 @@ class Objective:
         """Put any tensors of its own where `plan` wants them."""
 
     def counts(self, examples: Sequence[Example]) -> Counter[str]:
+        """What the terms are divided by, over a whole update."""
         return Counter(rows=len(examples), tokens=sum(example.trained_tokens for example in examples))
 
     def logprobs(self, pack: Pack) -> Tensor:
@@ -87,9 +93,14 @@ class Objective:
         return self.network.logprobs(pack)[0]
 
     def terms(self, pack: Pack) -> dict[str, Term]:
+        """The sums over one pass, by the names of their metrics. The weighted ones make up the loss.
+
+        It is called again if memory runs out, and by the planner on `meta` tensors, so it must change no state.
+        """
         raise NotImplementedError
 
     def evaluation_terms(self, pack: Pack) -> dict[str, Term]:
+        """The sums over one pass of held-out rows."""
         return self.terms(pack)
 
     def summarise(self, means: dict[str, Any]) -> dict[str, Any]:
@@ -105,10 +116,10 @@ class Objective:
 
 
 def per_sequence(values: Tensor, pack: Pack) -> Tensor:
-    """Sum a value a trained token into a value a sequence."""
+    """Sum (trained tokens,) into (sequences,). A pair is two sequences: the chosen one, then the rejected one."""
     return torch.stack([part.sum() for part in values.split(pack.trained)])
 
 
 def given(pack: Pack, name: str, network: Network) -> Tensor:
-    """What `prepare` worked out, for the whole pack."""
+    """One of the arrays that `prepare` gave each example, joined over the pack and put on the device."""
     return network.device.put(np.concatenate([example.given[name] for example in pack.examples]))

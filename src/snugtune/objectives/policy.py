@@ -30,20 +30,23 @@ SURVEYED = 1000  # rows that are read at the start to find the columns
 
 
 def policy_loss(logprobs: Tensor, old: Tensor, advantages: Tensor) -> tuple[Tensor, Tensor]:
-    """The clipped surrogate (Schulman et al., 2017) for each token, and whether the clip took effect there."""
+    """The clipped surrogate (Schulman et al., 2017) and whether the clip took effect. All are (tokens,)."""
     ratio = (logprobs - old).exp()
     plain, clipped = ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages
     return -torch.minimum(plain, clipped), clipped < plain
 
 
-def divergence(logprobs: Tensor, reference: Tensor) -> Tensor:
-    """For each sampled token, an estimate of KL(policy, reference) that is unbiased and never negative."""
+def kl_divergence(logprobs: Tensor, reference: Tensor) -> Tensor:
+    """An estimate of KL(policy, reference) that is unbiased and never negative. All are (sampled tokens,)."""
     gap = reference - logprobs
     return gap.expm1() - gap
 
 
 class Policy(Objective):
-    """A prepared example is a prompt with its answers as branches. All that is `given` has a value a token."""
+    """An objective that samples its own answers, and learns from their rewards.
+
+    A prepared example is a prompt with its answers as branches. Each of its `given` arrays is (answer tokens,).
+    """
 
     model_dropout = False
 
@@ -57,7 +60,7 @@ class Policy(Objective):
         if network.tokenizer is not None:  # not when planning
             _ = self.rewards  # a reward run takes its memory before the worst pass is tried
 
-    def advantaged(self, groups: list[Example], rewards: NDArray[np.float64], passes: Passes) -> list[Example]:
+    def with_advantages(self, groups: list[Example], rewards: NDArray[np.float64], passes: Passes) -> list[Example]:
         """The examples with all that `terms` needs. `rewards` is (prompts, answers), with NaN for no score."""
         raise NotImplementedError
 
@@ -84,7 +87,7 @@ class Policy(Objective):
         """Each process scores the answers to its share of the rows, and all get everyone's."""
         job, network, rewards = self.job, self.network, passes.retrying(lambda: self.rewards)  # which may load models
         own = passes.share(rows)
-        sampled = list(range(len(rows))) if network.sharding else own  # a sharded model needs all to run it alike
+        sampled = list(range(len(rows))) if network.sharding else own  # Shards must all run the same rows.
         firsts = {row: place * copies for place, row in enumerate(own)}
         parses = getattr(network.tokenizer, "response_template", None) and job.chat_template != "plain"
         found: dict[int, tuple[Answer, Completion]] = {}
@@ -103,7 +106,7 @@ class Policy(Objective):
             )
             prompts = [rows[row].trunk.tokens for row in sampled]
             sample(network, prompts, sampling, passes, copies=copies, key=(update,), places=sampled, on_answer=ended)
-            network.device.release()  # the cache and its graph
+            network.device.release()  # This frees the KV cache and its CUDA graph.
 
         def scored() -> tuple[list[tuple[int, Answer, str]], Scored]:
             ordered = [found[index] for index in range(len(own) * copies)]
@@ -148,23 +151,27 @@ class Policy(Objective):
             self.figures["reward_std"] = float(np.mean([group.std() for group in compared]))
         self._monitor.watch(feedback, rows, self.position.updates, passes.tell)
         if self.beta:
-            groups = self._referenced(groups, passes)
+            groups = self._with_reference(groups, passes)
         elif not self.network.replaced_weights():
-            self._referenced([_branches(group, 0, 1) for group in groups[::WATCHED]], passes)
-        return self.advantaged(groups, feedback.rewards, passes)
+            self._with_reference([_branches(group, 0, 1) for group in groups[::WATCHED]], passes)
+        return self.with_advantages(groups, feedback.rewards, passes)
 
-    def _referenced(self, groups: list[Example], passes: Passes) -> list[Example]:
+    def _with_reference(self, groups: list[Example], passes: Passes) -> list[Example]:
+        """The groups, given the reference's log-probabilities. It also notes the KL among the figures."""
         with self.network.reference():
             groups = self.measured(groups, passes, lambda pack: {"reference": self.logprobs(pack)})
         sampled, reference = (np.concatenate([g.given[name] for g in groups]) for name in ("sampled", "reference"))
-        self.figures["kl"] = divergence(torch.from_numpy(sampled).double(), torch.from_numpy(reference)).mean().item()
+        self.figures["kl"] = (
+            kl_divergence(torch.from_numpy(sampled).double(), torch.from_numpy(reference)).mean().item()
+        )
         return groups
 
     def logprobs(self, pack: Pack, hidden: Tensor | None = None) -> Tensor:
+        """(answer tokens,), at the temperature that they were sampled at."""
         return self.network.logprobs(pack, hidden, temperature=self.job.temperature)[0]
 
     def old(self, pack: Pack, logprobs: Tensor) -> Tensor:
-        """Under the weights that sampled. A rollout that serves one step needs none measured: they are these."""
+        """The log-probabilities under the weights that sampled. If a rollout serves one step, they are `logprobs`."""
         return given(pack, "old", self.network) if "old" in pack.examples[0].given else logprobs.detach()
 
     @torch.no_grad()
@@ -175,7 +182,7 @@ class Policy(Objective):
 
         own = passes.share(groups)
 
-        def attempt() -> dict[int, dict[str, Any]]:  # not `passes.map`: a smaller Plan must cut the groups afresh
+        def attempt() -> dict[int, dict[str, Any]]:  # Unlike in `passes.map`, a smaller Plan cuts the groups afresh.
             trees = [(number, tree) for number in own for tree in self._trees(groups[number])]
             found: list[dict[str, NDArray[np.float32]]] = [{} for _ in trees]
             for indices, measures in passes.over([tree for _, tree in trees], measure):
@@ -231,7 +238,12 @@ class Policy(Objective):
 
     def stand_in(self, shape: Sequence[int]) -> Example:
         example = super().stand_in(shape)
-        levels = {"advantages": 1.0, "reference": -30.0, "values": 0.0, "returns": 0.0}  # no token's gradient dominates
+        levels = {
+            "advantages": 1.0,
+            "reference": -30.0,
+            "values": 0.0,
+            "returns": 0.0,
+        }  # No token's gradient dominates.
         return with_given(example, **{name: np.full(example.trained_tokens, level) for name, level in levels.items()})
 
 

@@ -17,7 +17,10 @@ VALUE_CLIP, VALUE_WEIGHT = 0.2, 0.1
 
 
 def gae(rewards: NDArray[np.floating], values: NDArray[np.floating]) -> NDArray[np.float64]:
-    """Generalised advantage estimation (Schulman et al., 2016) over one answer, after which the value is 0."""
+    """Generalised advantage estimation (Schulman et al., 2016) over one answer, after which the value is 0.
+
+    All are (tokens,).
+    """
     advantages = rewards + GAMMA * np.append(values[1:], 0.0) - values
     for t in reversed(range(len(advantages) - 1)):
         advantages[t] += GAMMA * LAMBDA * advantages[t + 1]
@@ -25,23 +28,28 @@ def gae(rewards: NDArray[np.floating], values: NDArray[np.floating]) -> NDArray[
 
 
 def value_loss(values: Tensor, old: Tensor, returns: Tensor) -> Tensor:
+    """The larger squared error, of the values and of the values clipped around the old ones. All are (tokens,)."""
     clipped = old + (values - old).clamp(-VALUE_CLIP, VALUE_CLIP)
     return torch.maximum((values - returns) ** 2, (clipped - returns) ** 2) / 2
 
 
 class Ppo(Policy):
+    """One answer to each prompt, with advantages from a value head that is trained beside the policy."""
+
     task = PPO
 
     def __init__(self, network: Network) -> None:
         super().__init__(network)
-        self.passes_per_update = self.steps + 0.4 * (1 + bool(self.beta))  # the old policy's, and the reference's
+        # The old policy and the reference each take a forward pass, which costs 0.4 of a whole one.
+        self.passes_per_update = self.steps + 0.4 * (1 + bool(self.beta))
 
     def _outputs(self, pack: Pack) -> dict[str, Tensor]:
+        """The log-probability and the value of each trained token, (tokens,) each, from one forward pass."""
         assert self.network.value_head
         hidden = self.network.hidden(pack)
         return {"old": self.logprobs(pack, hidden), "values": self.network.value_head(hidden.float())[:, 0]}
 
-    def advantaged(self, groups: list[Example], rewards: NDArray[np.float64], passes: Passes) -> list[Example]:
+    def with_advantages(self, groups: list[Example], rewards: NDArray[np.float64], passes: Passes) -> list[Example]:
         scored = np.flatnonzero(~np.isnan(rewards[:, 0]))
         if not len(scored):  # There is nothing to learn, so one answer stands in, with no gradient.
             (example,) = self.measured([min(groups, key=len)], passes, self._outputs)

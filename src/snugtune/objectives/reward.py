@@ -1,5 +1,6 @@
 """Reward models: a scalar head that should score the chosen answer above the rejected one (Bradley-Terry)."""
 
+from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from snugtune.data.pack import Pack
@@ -7,7 +8,14 @@ from snugtune.objectives.objective import Objective, Term
 from snugtune.spec.tasks import REWARD
 
 
+def reward_loss(margin: Tensor) -> Tensor:
+    """margin: (pairs,), the chosen answer's score less the rejected one's. Returns one loss for each pair."""
+    return -logsigmoid(margin)
+
+
 class Reward(Objective):
+    """Learns a score for a prompt with its answer, from pairs."""
+
     task = REWARD
     model_dropout = False
 
@@ -15,7 +23,7 @@ class Reward(Objective):
         chosen, rejected = self.network.scores(pack).view(-1, 2).unbind(1)
         margin = chosen - rejected
         return {
-            "loss": Term(-logsigmoid(margin).sum(), "rows", 1.0),
+            "loss": Term(reward_loss(margin).sum(), "rows", 1.0),
             "margin": Term(margin.sum(), "rows"),
             "accuracy": Term((margin > 0).sum(), "rows"),
         }

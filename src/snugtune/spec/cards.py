@@ -15,7 +15,7 @@ class Card:
     name: str
     memory: int  # as CUDA reports it, which is less than the figure on the box
     abilities: Abilities
-    flops: float  # sustained 16-bit matrix arithmetic per second; on a CPU, in the job's dtype
+    flops: float  # sustained 16-bit matmul FLOPs a second; on a CPU, in the job's dtype
     bandwidth: float  # bytes a second within its own memory
     link: float  # bytes a second to or from pinned host memory
     context: int  # what a process holds before its first tensor

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Plan:
+    """How a Job is fitted into memory. It decides speed and memory, and never the result."""
+
     tokens: int = 2048  # most tokens a pass; a larger example goes alone
     chunk: int = 256  # tokens whose logits exist at once
     # Each of these three counts layers from the first. A layer that is offloaded or streamed is also recomputed.
-    recomputed: int = 0  # keep only their input, and run again for the backward pass
+    recomputed: int = 0  # activation checkpointing: they keep only their input, and run again for the backward pass
     offloaded: int = 0  # that input waits in host memory
     streamed: int = 0  # their weights live in host memory
     tile: int = 0  # tokens that go through an MLP at once; 0 for all
@@ -18,9 +20,9 @@ class Plan:
     host_reward: bool = False  # a reward run's layers wait in host memory, and are streamed when it scores
     shards: int = 1  # processes that one copy of the weights and their state is spread over
     kernels: bool = False  # those that the card has passed, in place of plain PyTorch
-    compiled: bool = False  # for layers that `model.layer` does not cover
+    compiled: bool = False  # for layers that `fused.layer` does not cover
     captured: bool = False  # passes are replayed as CUDA graphs
-    sequences: int = 64  # sampled at once, each with its keys and values in the cache
+    sequences: int = 64  # sampled at once, each with its slot in the KV cache
 
     def __post_init__(self) -> None:
         if max(self.offloaded, self.streamed) > self.recomputed:

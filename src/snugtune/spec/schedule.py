@@ -18,6 +18,8 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
+    """A job's number of updates, its learning rate at each, and when it evaluates and saves."""
+
     job: Job
     rows: int | None  # None for a stream
 
