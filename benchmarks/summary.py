@@ -15,7 +15,7 @@ def summary(label, latest, left, notes):
     for stage, section in SECTIONS.items():
         found = {name: line["result"] for name, line in latest.items() if line["stage"] == stage and line["result"]}
         if found:
-            blocks += [f"## LayerWrapper `{stage}`", *section(found, latest)]
+            blocks += [f"## Stage `{stage}`", *section(found, latest)]
     wrong = [_fault(line) for line in latest.values() if line["outcome"] != "ok"]
     if wrong:
         blocks += ["## Steps that went wrong", "\n".join(wrong)]
