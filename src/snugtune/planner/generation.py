@@ -62,7 +62,7 @@ class Generation:
 
     def _trace_step(self, sequences: int, position: int) -> Profile:
         job, network = self.network.blueprint.job, self.network
-        drawer = TokenSampler(network, Sampling(1, (), job.temperature, job.top_p, job.top_k))
+        sampler = TokenSampler(network, Sampling(1, (), job.temperature, job.top_p, job.top_k))
         draft = Draft(0, np.zeros(1, np.int32), (0,))
 
         def step() -> None:
@@ -70,7 +70,7 @@ class Generation:
                 hidden = self._decoder.step([0] * sequences, [position] * sequences)
             else:  # a row of that many tokens does the same products
                 hidden = network.hidden(network.pack([Example(Span(*np.ones((2, sequences), np.int32)))]))
-            drawer.choose([draft] * sequences, network.head(job.temperature).logits(hidden))
+            sampler.choose([draft] * sequences, network.head(job.temperature).logits(hidden))
 
         return self.profiler.traced(Plan(), step, sequences)
 

@@ -64,17 +64,17 @@ class Planning:
     @cached_property
     def search(self) -> Search:
         blueprint, own = self.blueprint, self.workload.dealt(self.group.size)
-        estimator = Estimator(self.profiler, own, self.card, self.judges, self.group, self.correction)
+        estimator = Estimator(self.profiler, own, self.card, self.reward_models, self.group, self.correction)
         compiles = self.card.abilities.triton_matmul and not blueprint.job.plain
         return Search(estimator, compiles and blueprint.packed and not blueprint.fused, rough=self.rough)
 
     @cached_property
-    def judges(self) -> tuple[Estimator, ...]:
+    def reward_models(self) -> tuple[Estimator, ...]:
         """One for each run that serves as a reward."""
         runs = filter(names_a_run, rewards_of(self.blueprint.job)) if self.workload.new_tokens else ()
-        return tuple(self._judge(RewardRun.open(reward, self.blueprint.dtype)) for reward in runs)
+        return tuple(self._reward_estimator(RewardRun.open(reward, self.blueprint.dtype)) for reward in runs)
 
-    def _judge(self, run: RewardRun) -> Estimator:
+    def _reward_estimator(self, run: RewardRun) -> Estimator:
         workload = self.workload
         # Either kind scores single rows, as a classifier does.
         job, length = run.blueprint.job.but(task="classify"), min(run.length, workload.longest)

@@ -123,7 +123,7 @@ class Search:
             return
         states = [(False, False), (True, False), (True, True)] if estimator.learning else [(False, False)]
         tables = [False, True] if estimator.profiler.network.can_host_embeddings() and shape.shards == 1 else [False]
-        rewards = [False, True][floor.host_reward :] if estimator.judges else [False]
+        rewards = [False, True][floor.host_reward :] if estimator.reward_models else [False]
         for (optimizer, gradients), table, reward in product(states, tables, rewards):
             if (
                 optimizer >= floor.host_optimizer

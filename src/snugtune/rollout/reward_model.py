@@ -61,10 +61,10 @@ class RewardRun:
         return replace(self, blueprint=checked(self.blueprint, self.length)[0])
 
 
-def judge_plan(plan: Plan, judge: Network) -> Plan:
-    """How the reward run lies, given the Plan of the model being trained."""
-    layers = len(judge.stack.stages) * plan.host_reward
-    hosted = plan.host_reward and judge.can_host_embeddings()
+def reward_plan(plan: Plan, network: Network) -> Plan:
+    """Where the reward model's weights live, given the Plan of the model being trained."""
+    layers = len(network.stack.stages) * plan.host_reward
+    hosted = plan.host_reward and network.can_host_embeddings()
     return Plan(plan.tokens, recomputed=layers, streamed=layers, host_embeddings=hosted, kernels=plan.kernels)
 
 
@@ -78,10 +78,10 @@ class RewardModel:
         task = blueprint.job.task or "reward"
         self.encoder = RowEncoder(blueprint.source.tokenizer(), task, format, limits, blueprint.encoder)
         self.network = Network(blueprint, device)
-        load(self.network, judge_plan(plan, self.network))
+        load(self.network, reward_plan(plan, self.network))
 
     def place(self, plan: Plan) -> None:
-        self.network.place(judge_plan(plan, self.network))
+        self.network.place(reward_plan(plan, self.network))
 
     @torch.no_grad()
     def scores(self, rows: Sequence[Example], responses: Sequence[str]) -> list[float]:

@@ -51,7 +51,7 @@ def sample(
         for row, prompt in enumerate(prompts)
         for copy in range(copies)
     ]
-    drawer = TokenSampler(network, sampling, on_token, on_answer)
+    sampler = TokenSampler(network, sampling, on_token, on_answer)
 
     def finish() -> None:
         alike: dict[tuple[bytes, int], list[Draft]] = {}
@@ -61,9 +61,9 @@ def sample(
         if not network.blueprint.packed:
             for group in alike.values():
                 for start in range(0, len(group), network.plan.sequences):
-                    _generate(drawer, group[start : start + network.plan.sequences])
+                    _generate(sampler, group[start : start + network.plan.sequences])
         elif alike:
-            _Flight(drawer, list(alike.values())).run()
+            _Flight(sampler, list(alike.values())).run()
 
     passes.retrying(lambda: network.in_step(finish))
     return [draft.answer for draft in drafts if draft.answer]
@@ -72,19 +72,19 @@ def sample(
 class _Flight:
     """The drafts in flight fill the first slots of the cache, with no gaps."""
 
-    def __init__(self, drawer: TokenSampler, groups: list[list[Draft]]) -> None:
+    def __init__(self, sampler: TokenSampler, groups: list[list[Draft]]) -> None:
         """The drafts of a group have the same tokens so far."""
-        self.drawer, self.network, self.waiting = drawer, drawer.network, deque(groups)
+        self.sampler, self.network, self.waiting = sampler, sampler.network, deque(groups)
         count = sum(map(len, groups))
         self.slots = min(count, self.network.plan.sequences)
-        length = max(len(group[0].prompt) for group in groups) + drawer.sampling.max_new_tokens
+        length = max(len(group[0].prompt) for group in groups) + sampler.sampling.max_new_tokens
         self.decoder = Decoder(self.network, self.slots, length, count > max(self.slots, len(groups)))
         self.flying: list[Draft] = []
         # When only part of a group finds room, its prompt waits in the spare slot, and its hidden state here.
         self.spare: Tensor | None = None
 
     def run(self) -> None:
-        head, chunk = self.network.head(self.drawer.temperature), self.network.plan.chunk
+        head, chunk = self.network.head(self.sampler.temperature), self.network.plan.chunk
         while self.flying or self.waiting:
             states = []
             if self.flying:
@@ -92,10 +92,10 @@ class _Flight:
                 states.append(self.decoder.step(tokens, positions))
             hidden = torch.cat(states + self._admit())
             chosen = [
-                self.drawer.choose(self.flying[start : start + chunk], head.logits(hidden[start : start + chunk]))
+                self.sampler.choose(self.flying[start : start + chunk], head.logits(hidden[start : start + chunk]))
                 for start in range(0, len(hidden), chunk)
             ]
-            self.drawer.extend(self.flying, torch.cat(chosen))
+            self.sampler.extend(self.flying, torch.cat(chosen))
             self._retire()
 
     def _admit(self) -> list[Tensor]:
@@ -140,14 +140,14 @@ class _Flight:
                     self.flying[slot] = last
 
 
-def _generate(drawer: TokenSampler, drafts: list[Draft]) -> None:
+def _generate(sampler: TokenSampler, drafts: list[Draft]) -> None:
     """The plain path: the model's own loop and cache, on drafts with the same tokens, so that none is padded."""
-    network, device = drawer.network, drawer.network.device
+    network, device = sampler.network, sampler.network.device
 
     def impose(_: Tensor, logits: Tensor) -> Tensor:
         rows = [row for row, draft in enumerate(drafts) if draft.answer is None]
         open_drafts = [drafts[row] for row in rows]
-        drawer.extend(open_drafts, drawer.choose(open_drafts, logits[rows] / drawer.temperature))
+        sampler.extend(open_drafts, sampler.choose(open_drafts, logits[rows] / sampler.temperature))
         tokens = device.put(np.array([[draft.tokens[-1]] for draft in drafts]))
         return torch.zeros_like(logits).scatter_(1, tokens, 1.0)
 
@@ -160,7 +160,7 @@ def _generate(drawer: TokenSampler, drafts: list[Draft]) -> None:
         network.model.generate(
             tokens,
             attention_mask=torch.ones_like(tokens),
-            max_new_tokens=drawer.sampling.max_new_tokens - len(drafts[0].tokens),
+            max_new_tokens=sampler.sampling.max_new_tokens - len(drafts[0].tokens),
             do_sample=False,
             use_cache=True,
             eos_token_id=None,

@@ -46,14 +46,14 @@ class Rewards:
     def __init__(self, job: Job, dtype: torch.dtype, device: Device, plan: Plan) -> None:
         self.weights, self._job, self._group = weights_of(job), job, device.group
         self.graders: dict[int, Grader] = {}
-        self.judges: dict[int, RewardModel] = {}
+        self.models: dict[int, RewardModel] = {}
         names = []
         for place, reward in enumerate(rewards_of(job)):
             if (function := function_of(reward)) is not None:
                 self.graders[place] = Grader(function, job.run_format)
                 names.append(self.graders[place].form.name)
             else:
-                self.judges[place] = RewardModel(RewardRun.open(reward, dtype).checked(), device, plan)
+                self.models[place] = RewardModel(RewardRun.open(reward, dtype).checked(), device, plan)
                 names.append(Path(reward).absolute().name)
         self.names = distinct(names)
         self._columns: dict[str, None] = {}
@@ -61,8 +61,8 @@ class Rewards:
         self._pool: ThreadPoolExecutor | None = None
 
     def place(self, plan: Plan) -> None:
-        for judge in self.judges.values():
-            judge.place(plan)
+        for model in self.models.values():
+            model.place(plan)
 
     def takes_columns(self) -> bool:
         return any(grader.form.wanted or grader.form.takes_all for grader in self.graders.values())
@@ -97,8 +97,8 @@ class Rewards:
             return Scored(np.empty((0, len(self.names))), [], [], [])
         rows, texts = [each.row for each in answers], [each.text for each in answers]
         graded = {
-            place: Graded(retrying(partial(judge.scores, rows, texts)), Result())
-            for place, judge in self.judges.items()
+            place: Graded(retrying(partial(model.scores, rows, texts)), Result())
+            for place, model in self.models.items()
         }
         # Plain functions run one at a time, and batched async ones then run all at once.
         order = sorted(self.graders.items(), key=lambda item: (item[1].form.batched, item[1].form.is_async))
