@@ -30,6 +30,8 @@ _SOURCES = ("data", "eval_data", "reward")
 
 
 class Outcome(NamedTuple):
+    """A command's result: how to give it as JSON, how to show it on a terminal, and its exit status."""
+
     json: Callable[[], Any]
     show: Callable[[Console], object] = lambda console: None
     status: int = 0

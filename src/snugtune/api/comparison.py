@@ -26,6 +26,8 @@ _SPARE = 16 * MiB  # a cache this small is within any Plan's allowance for the a
 
 
 class Comparison:
+    """A few short rows, held out if any are, and the model's answers to them as it now stands."""
+
     def __init__(self, data: Data, network: Network, report: PlanReport) -> None:
         self.data, self.network, self.report = data, network, report
         rows = [] if data.job.eval_fraction == 0 else islice(data.held_out or data.whole, AMONG)

@@ -106,6 +106,8 @@ def _as_openai(message: Message) -> Message:
 
 
 class ExportCheck:
+    """Compares an export's tokens, config, weights and losses with its run's, before the export is kept."""
+
     def __init__(
         self, trained: Trained, blueprint: Blueprint, template: Template | None, end_tokens: tuple[int, ...]
     ) -> None:

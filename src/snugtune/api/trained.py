@@ -23,6 +23,8 @@ from snugtune.storage.source import RECORD, Source, open_folder, saved_model
 
 @dataclass(frozen=True)
 class Trained:
+    """A saved model's folder, with the job, tokenizer and prompt format that it was trained with."""
+
     folder: Path
     source: Source
 

@@ -10,6 +10,8 @@ from snugtune.data.example import Span
 
 @dataclass(frozen=True)
 class Limits:
+    """The most tokens that a row may keep."""
+
     length: int  # of a prompt and its answer
     prompt: int
     total: int | None = None  # of all the sequences of one chat together

@@ -29,6 +29,8 @@ Piece = tuple[Span, tuple[Span, ...]]  # a prompt and its answers
 
 
 class RowEncoder:
+    """Tokenises Rows for one task, marks the trained tokens, and cuts them to the limits."""
+
     def __init__(self, tokenizer: Any, task: Task, format: PromptFormat, limits: Limits, encoder: bool) -> None:
         self.tokenizer, self.task, self.format, self.limits, self.is_encoder = tokenizer, task, format, limits, encoder
         self.tokens = tokens_of(tokenizer)

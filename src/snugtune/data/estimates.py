@@ -26,6 +26,8 @@ class Estimate(NamedTuple):
 
 
 class Estimates:
+    """Bounds rows' lengths from a cache of their words' token counts."""
+
     def __init__(self, encoder: RowEncoder) -> None:
         self._encoder = encoder
         self._words: dict[str, int] = {}

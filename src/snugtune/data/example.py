@@ -12,6 +12,8 @@ from snugtune.spec.errors import rows_in_words
 
 @dataclass(frozen=True)
 class Span:
+    """Consecutive tokens with their loss mask. Both arrays are (tokens,)."""
+
     tokens: NDArray[np.int32]
     trained: NDArray[np.bool_]  # whether predicting each token counts; never the first token of a sequence
 

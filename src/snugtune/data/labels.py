@@ -15,6 +15,8 @@ from snugtune.spec.errors import InputError, nearest
 
 @dataclass(frozen=True)
 class Classes:
+    """For each class, in the order of the logits: its name, and its value in the label column."""
+
     names: tuple[str, ...]
     values: tuple[Any, ...]
 

@@ -36,6 +36,8 @@ def largest(shapes: Iterable[Shape], count: int) -> tuple[Shape, ...]:
 
 
 class Lengths:
+    """Measures a Store's rows from the longest in bytes down, to find the `count` largest in tokens."""
+
     def __init__(self, store: Store, encode: Callable[[Row], Example], encoder: RowEncoder, count: int) -> None:
         self._store, self._encode = store, encode
         self._limits = limits = encoder.limits

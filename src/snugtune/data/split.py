@@ -20,6 +20,8 @@ MAX_EPOCH = 100_000_000  # rows, where weights repeat them
 
 
 class Split(Protocol):
+    """The training or the held-out rows as Examples, whether they are stored or streamed."""
+
     @property
     def rows(self) -> int | None:
         """In an epoch. None for a stream."""

@@ -24,10 +24,14 @@ _COUNT_FAULTS_WITHIN = 200_000  # rows after the first fault, so that a large fi
 
 
 class Reader(Protocol):
+    """Turns one source's numbered records into Rows."""
+
     def read(self, number: int, record: dict[Any, Any]) -> Row: ...
 
 
 class Checked(NamedTuple):
+    """A good row, with upper bounds on the tokens of its longest sequence and of all its sequences."""
+
     row: Row
     longest: int
     total: int

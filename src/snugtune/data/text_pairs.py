@@ -10,6 +10,8 @@ BETWEEN = "\n\n"  # for a decoder, whose tokenizer has no form for pairs
 
 
 class EncodedPair(NamedTuple):
+    """Two texts joined into one sequence, and whether either had to be cut."""
+
     tokens: Span
     second: int  # where token type 1 begins, or 0 if the model has no token types
     cut: bool

@@ -29,6 +29,8 @@ LOST = "The script gives a library something that the reader does not expect, so
 
 @dataclass
 class Diagnosis:
+    """What `diagnose` returns: the causes found, the predicted peak, and the smallest change that fits."""
+
     findings: list[Finding] = field(default_factory=list)  # most important first
     peak_bytes: int | None = None  # what PyTorch would allocate on the fullest card
     fits: bool | None = None

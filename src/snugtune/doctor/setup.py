@@ -26,7 +26,7 @@ class Net:
     dtype: str = "float32"
     bits: int | None = None
     double_quant: bool = False
-    compute: str = "float32"  # of the quantised products
+    compute: str = "float32"  # of the quantised matmuls
     upcast: bool = False  # by prepare_model_for_kbit_training
     attention: str = "sdpa"
     rank: int | None = None
@@ -49,6 +49,8 @@ class Net:
 
 @dataclass(frozen=True)
 class Setup:
+    """All that decides a script's memory. Reading makes one, the rules vary it, and predicting traces it."""
+
     net: Net
     objective: str = "plain"  # the model's own loss; or dpo, reward, ppo, grpo
     batch: int = 8  # rows (pairs) in one pass on one card
@@ -58,7 +60,7 @@ class Setup:
     checkpointing: bool = False
     optimizer: str = "fused"  # a key of forecast.OPTIMIZERS
     chunked_loss: bool = False
-    cache: bool = False  # keys and values are returned while training
+    cache: bool = False  # a KV cache is returned while training
     own_loop: bool = False  # outputs outlive the backward pass, and nothing turns them into fp32
     eval_batch: int = 0  # 0 when nothing is evaluated
     eval_rows: int = 0  # rows whose logits stay on the card
@@ -97,6 +99,8 @@ class Request:
 
 @dataclass
 class Forecast:
+    """A Setup's predicted memory on the fullest card, in bytes."""
+
     phases: dict[str, int] = field(default_factory=dict)
     parts: dict[str, int] = field(default_factory=dict)  # at the peak
     requests: list[Request] = field(default_factory=list)

@@ -25,6 +25,8 @@ OFFSETS = "DCP_SHARDING_INFO"  # where torch's distributed checkpoint looks for 
 
 @dataclass
 class Progress:
+    """Where a run stands. Each checkpoint holds it, and a resumed run goes on from it."""
+
     run: str = field(default_factory=lambda: uuid4().hex)  # names it to trackers across resumes
     step: int = 0
     evaluated: int = -1  # the step of the latest evaluation
@@ -38,6 +40,8 @@ class Progress:
 
 @dataclass
 class Checkpoints:
+    """Saves a Learner into its run's folder, restores it from there, and prunes old checkpoints."""
+
     folder: RunFolder
     learner: Learner
     save_model: Callable[[Path], None]

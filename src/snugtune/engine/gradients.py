@@ -19,7 +19,10 @@ def pieces(tensor: Tensor) -> Sequence[Tensor]:
 
 
 class Gradients:
-    """Of a sharded weight, each process holds the sum over all processes for its own rows."""
+    """Gradient accumulation: a float32 sum for each trained weight, in its shape, on the device or in host memory.
+
+    Of a sharded weight, each process holds the sum over all processes for its own rows.
+    """
 
     def __init__(self, weights: Sequence[nn.Parameter], device: Device, on_host: bool) -> None:
         self.device, self.on_host = device, on_host

@@ -14,6 +14,8 @@ def stopping_signals() -> list[signal.Signals]:
 
 
 class Interrupted(KeyboardInterrupt):
+    """A signal has stopped the run. `exit_status` is the one that a shell gives for that signal."""
+
     def __init__(self, number: int) -> None:
         super().__init__(signal.Signals(number).name)
         self.exit_status = 128 + number
@@ -23,6 +25,8 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Interrupts:
+    """Turns stopping signals into Interrupted, and holds them back while weights or files are changing."""
+
     def __init__(self, deferred: bool = False) -> None:
         """Several processes must stop at the same point: for them, a signal is `deferred` and only sets `pending`."""
         self._depth = int(deferred)

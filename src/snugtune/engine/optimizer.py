@@ -67,6 +67,8 @@ class Step:
 
 
 class Optimizer:
+    """AdamW over the trained weights. Their moments are flat tensors, on the device or in host memory."""
+
     def __init__(self, weights: dict[str, nn.Parameter], job: Job, device: Device, on_host: bool) -> None:
         self.weights, self.job, self.device, self.on_host = weights, job, device, on_host
         self.steps = 0
@@ -181,12 +183,12 @@ class Optimizer:
     @blaming("adamw")
     def _in_one_pass(self, homes: list[Tensor], grad: Tensor, step: Step, index: int, start: int) -> None:
         grad, weight, *state = (tensor.to(self.device.torch, non_blocking=True) for tensor in (grad, *homes))
-        coded = len(state) == 4
+        in_8_bits = len(state) == 4
         seed = int(np.random.SeedSequence((self.job.seed, step.number, index)).generate_state(1)[0] >> 1)
         first, second = (1 - beta**step.number for beta in BETAS)
         launch(
             "adamw.adamw", (blocks(len(weight), 4 * BYTE_BLOCK),), weight, grad, *state,
-            *(byte_values(weight.device) if coded else [None] * 4), len(weight), start, seed, 1 / step.divisor,
+            *(byte_values(weight.device) if in_8_bits else [None] * 4), len(weight), start, seed, 1 / step.divisor,
             *(1 - beta for beta in BETAS), step.rate / first, second**-0.5, EPSILON, 1 - step.rate * self._decay(index),
             BLOCKS=4, BLOCK=BYTE_BLOCK,
         )  # fmt: skip

@@ -26,6 +26,8 @@ CHUNK = 64  # rows of a stream in one message
 
 
 class Lender:
+    """The calling program's side: `fields` is the job as it can be sent, and `answer` serves what stayed behind."""
+
     def __init__(self, job: Job, scratch: Path) -> None:
         self.fields = dict(job)
         self.job, self._scratch = job, scratch

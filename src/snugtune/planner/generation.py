@@ -1,4 +1,4 @@
-"""What sampling takes: the sampler's own passes traced on `meta`, and the cache that they fill."""
+"""What sampling takes: the sampler's own passes traced on `meta`, and the KV cache that they fill."""
 
 from dataclasses import replace
 from functools import cache
@@ -12,10 +12,12 @@ from snugtune.rollout.decoder import Decoder
 from snugtune.rollout.drawing import Draft, Sampling, TokenSampler
 from snugtune.spec.plan import Plan
 
-MOST_SEQUENCES, MOST_CPU_SEQUENCES = 256, 64  # past these, products are bound by arithmetic and gain nothing
+MOST_SEQUENCES, MOST_CPU_SEQUENCES = 256, 64  # Past these, matmuls are compute-bound and gain nothing.
 
 
 class Generation:
+    """The memory and the operators of sampling: the KV cache, a prefill, and a decoding step."""
+
     def __init__(self, profiler: Profiler, workload: Workload) -> None:
         self.profiler, self.network, self.workload = profiler, profiler.network, workload
         self.packed = self.network.blueprint.packed
@@ -30,11 +32,11 @@ class Generation:
             held = self._decoder.cache.stores.items()
             sizes = [sum(x.nbytes for (at, _), pair in held if at == s.index for x in pair) for s in profiler.alike]
             self.slot = sum(sizes) // self.most
-        else:  # the model's own cache, taken to be that of attention with no shared keys
+        else:  # The model's own KV cache is taken to be that of multi-head attention, with no grouped queries.
             self.slot = 2 * len(profiler.stages) * workload.longest * self.network.embedding.weight[0].nbytes
 
     def cache_bytes(self, sequences: int) -> int:
-        """With the slot in which a prompt waits for the rest of its copies."""
+        """The KV cache: `slot` bytes a sequence, and one more slot in which a prompt waits for its other copies."""
         return self.slot * (
             sequences + (self.packed and sequences < max(self.workload.answers, self.workload.held_out))
         )
@@ -68,7 +70,7 @@ class Generation:
         def step() -> None:
             if self.packed:
                 hidden = self._decoder.step([0] * sequences, [position] * sequences)
-            else:  # a row of that many tokens does the same products
+            else:  # A row of that many tokens does the same matmuls.
                 hidden = network.hidden(network.pack([Example(Span(*np.ones((2, sequences), np.int32)))]))
             sampler.choose([draft] * sequences, network.head(job.temperature).logits(hidden))
 

@@ -17,11 +17,11 @@ BETWEEN_MACHINES = 25e9  # bytes a second
 
 @dataclass(frozen=True)
 class Holdings:
-    """Bytes in one process."""
+    """The bytes of weights, gradients and optimizer state in one process, for one number of shards."""
 
     weights: int
-    layers: np.ndarray  # the part of `weights` that each layer could leave in host memory
-    pinning: np.ndarray  # what the host then holds beyond that
+    layers: np.ndarray  # (layers,): the part of `weights` that each layer could leave in host memory
+    pinning: np.ndarray  # (layers,): what the host then holds beyond that
     trained: int
     replaced: int  # the trained weights that are not adapters
     gradients: int
@@ -50,6 +50,7 @@ def shard_counts(profiler: Profiler, group: Group) -> list[int]:
 
 
 def holdings(profiler: Profiler, card: Card, group: Group, shards: int) -> Holdings:
+    """With one copy of the weights spread over `shards` processes. 1 is data parallelism, and more is FSDP2."""
     job, trained = profiler.network.blueprint.job, list(profiler.trained.values())
     spread = {t for t in profiler.tensors if shards > 1 and t in profiler.parameters and t not in profiler.unshardable}
 

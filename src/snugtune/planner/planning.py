@@ -32,6 +32,8 @@ class Change:
 
 @dataclass(frozen=True)
 class Planning:
+    """One job on one card within one budget. It traces and searches on first use, and keeps the results."""
+
     blueprint: Blueprint
     workload: Workload
     card: Card

@@ -14,7 +14,8 @@ from snugtune.spec.sizes import MiB
 
 LEAST_TOKENS, MOST_TOKENS, MOST_CPU_TOKENS = 256, 32768, 2048
 WORTH = 0.98  # more memory must buy at least 2% of the time
-# The orders in which layers take rungs: each climbs its first group through all layers, then the next.
+# A rung is one more layer with activation checkpointing ("recomputed"), with its input offloaded to the host, or with
+# its weights streamed from there. Each ladder takes its first group of these through all layers, and then the next.
 _LADDERS = (
     (("recomputed",), ("offloaded",), ("streamed",)),
     (("recomputed", "offloaded"), ("streamed",)),
@@ -25,6 +26,8 @@ _LADDERS = (
 
 @dataclass(frozen=True)
 class Budget:
+    """The bytes that a job may use on each card, and in one machine's host memory."""
+
     card: int
     host: int
 
@@ -43,6 +46,8 @@ def _cost(estimate: Estimate) -> float:
 
 @dataclass(frozen=True)
 class Search:
+    """Tries Plans against the Estimator: each pass size, each placement, and the first rung that fits there."""
+
     estimator: Estimator
     may_compile: bool
     floor: Plan | None = None  # what this Plan keeps in host memory stays there

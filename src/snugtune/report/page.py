@@ -31,6 +31,8 @@ _SHARES = ("accuracy", "macro_f1")
 
 @dataclass
 class Page:
+    """Gathers a run's metrics as they are logged, and renders them as report.html."""
+
     job: Job
     updates: int
     report: PlanReport

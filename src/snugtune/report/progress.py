@@ -17,6 +17,8 @@ SHOWN = ("loss", "accuracy", "macro_f1", "margin", "reward", "kl")
 
 
 class Display:
+    """Shows a run's notes and metrics on standard error. All processes but the leading one are `quiet`."""
+
     def __init__(self, quiet: bool = False) -> None:
         self.console = Console(stderr=True, soft_wrap=True, quiet=quiet)
         self._on_update: Callable[[dict[str, Any]], None] = lambda line: None

@@ -17,6 +17,8 @@ NUCLEUS = 512  # top_p looks among this many tokens before it sorts them all
 
 @dataclass(frozen=True)
 class Sampling:
+    """How tokens are drawn, and when an answer stops."""
+
     max_new_tokens: int
     end_tokens: tuple[int, ...]
     temperature: float  # 0 is greedy
@@ -27,6 +29,8 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Answer:
+    """A finished sample. `tokens` and `logprobs` are (new tokens,), without the prompt."""
+
     tokens: NDArray[np.int32]  # with the end token, if it ended
     logprobs: NDArray[np.float32]  # at the temperature (1 when greedy), before top_k and top_p
     ended: bool
@@ -35,7 +39,7 @@ class Answer:
 
 @dataclass(eq=False)
 class Draft:
-    """An answer being written. It outlives the cache, so running out of memory loses none of it."""
+    """An answer being written. It outlives the KV cache, so running out of memory loses none of it."""
 
     index: int
     prompt: NDArray[np.int32]
@@ -69,6 +73,8 @@ class Draft:
 
 @dataclass(frozen=True)
 class TokenSampler:
+    """Draws each draft's next token from its logits, and finishes the drafts that have ended."""
+
     network: Network
     sampling: Sampling
     on_token: Callable[[int, int], None] | None = None
@@ -79,7 +85,7 @@ class TokenSampler:
         return self.sampling.temperature or 1.0
 
     def choose(self, drafts: Sequence[Draft], logits: Tensor) -> Tensor:
-        """(drafts, 3): each one's next token, its log-probability, the entropy. `logits` are at the temperature."""
+        """logits: (drafts, vocabulary), at the temperature. Returns (drafts, 3): token, log-probability, entropy."""
         logps = logits.log_softmax(-1)
         del logits
         chances = logps.exp()
@@ -95,6 +101,7 @@ class TokenSampler:
         return torch.cat([tokens.float(), logps.gather(1, tokens), entropy], 1)
 
     def extend(self, drafts: Sequence[Draft], chosen: Tensor) -> None:
+        """Append what `choose` gave, (drafts, 3), and tell the callbacks."""
         for draft, (token, logprob, entropy) in zip(drafts, chosen.tolist(), strict=True):
             if not isfinite(logprob):
                 raise self.network.blueprint.not_finite(
@@ -113,7 +120,10 @@ class TokenSampler:
 
 
 def likeliest(weights: Tensor, top_k: int, top_p: float) -> Tensor:
-    """Zero all but the `top_k` largest, and of those all but the fewest that hold `top_p` of their sum."""
+    """Zero all but the `top_k` largest, and of those all but the fewest that hold `top_p` of their sum.
+
+    weights: (rows, vocabulary) probabilities, which are changed in place.
+    """
     size = weights.shape[1]
     if not top_k and top_p == 1:
         return weights
@@ -127,7 +137,7 @@ def likeliest(weights: Tensor, top_k: int, top_p: float) -> Tensor:
 
 
 def draw(weights: Tensor, noise: Tensor) -> Tensor:
-    """An index a row, in proportion to `weights`, from 2 * ceil(sqrt(size)) uniform numbers a row.
+    """Draw (rows, 1) indices in proportion to weights: (rows, size). noise: (rows, 2 * ceil(sqrt(size))), uniform.
 
     Two exponential races: between blocks, then within the winner. A walk along the cumulative sum would need one
     number, but any rounding in the earlier weights would then change the token.

@@ -41,6 +41,8 @@ class Context:
 
 
 class Graded(NamedTuple):
+    """One reward's score for each answer, and whatever it logged."""
+
     scores: list[float]  # NaN where the function gave None
     logs: Result
 

@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 
 class Retries(Protocol):
+    """Whoever can repeat a piece of work under a smaller Plan when it runs out of memory."""
+
     def retrying(self, work: Callable[[], T]) -> T: ...
 
 
@@ -70,7 +72,7 @@ def sample(
 
 
 class _Flight:
-    """The drafts in flight fill the first slots of the cache, with no gaps."""
+    """Continuous batching. The drafts in flight fill the first slots of the KV cache, with no gaps."""
 
     def __init__(self, sampler: TokenSampler, groups: list[list[Draft]]) -> None:
         """The drafts of a group have the same tokens so far."""
@@ -99,7 +101,7 @@ class _Flight:
             self._retire()
 
     def _admit(self) -> list[Tensor]:
-        """Fill the free slots. Returns the newcomers' hidden states."""
+        """Prefill waiting prompts into the free slots. Returns their last hidden states, (copies, hidden) each."""
         cache, states = self.decoder.cache, []
         if self.spare is not None and len(self.flying) < self.slots:
             slots, length, rest = self._seat()
@@ -141,7 +143,7 @@ class _Flight:
 
 
 def _generate(sampler: TokenSampler, drafts: list[Draft]) -> None:
-    """The plain path: the model's own loop and cache, on drafts with the same tokens, so that none is padded."""
+    """The plain path: the model's own loop and KV cache, on drafts with the same tokens, so that none is padded."""
     network, device = sampler.network, sampler.network.device
 
     def impose(_: Tensor, logits: Tensor) -> Tensor:

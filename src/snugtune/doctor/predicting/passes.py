@@ -23,6 +23,8 @@ MAX_LAYERS = 1024
 
 @dataclass(frozen=True)
 class Weight:
+    """A parameter of the traced model: `width` bytes an element, and `copies` like it in the whole model."""
+
     shape: tuple[int, ...]  # a quantised matrix is one row of bytes
     width: int
     copies: int

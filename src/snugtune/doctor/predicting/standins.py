@@ -89,7 +89,7 @@ def _is_float(value: Any) -> bool:
 
 
 class Dequantised(torch.autograd.Function):
-    """bitsandbytes' product: the whole matrix exists for a moment in each direction, and nothing is kept."""
+    """bitsandbytes' matmul: the whole matrix exists for a moment in each direction, and nothing is kept."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, shape: tuple[int, int]) -> Tensor:
@@ -102,6 +102,8 @@ class Dequantised(torch.autograd.Function):
 
 
 class Quantised(nn.Module):
+    """Stands in for a bitsandbytes linear layer, with a weight as large as the packed values and their scales."""
+
     def __init__(self, shape: tuple[int, int], net: Net) -> None:
         super().__init__()
         self.shape, self.compute = shape, getattr(torch, net.compute)

@@ -19,6 +19,8 @@ _MAX_ALLOCATIONS = 20_000
 
 @dataclass(eq=False)
 class Allocation:
+    """One tensor that a traced pass allocates, and the part of memory that it counts towards."""
+
     size: int
     shape: tuple[int, ...]
     width: int
@@ -38,12 +40,16 @@ class Stretch:
 
 @dataclass
 class Replay:
+    """A Timeline played at the model's real depth: its peaks, its allocations, and the bytes `left` at its end."""
+
     peaks: dict[str, Counter[str]]  # for each phase, the parts at its peak
     requests: list[tuple[Allocation, list[int], str]]  # with the least and the most live before it, and its phase
     left: int
 
 
 class Timeline(Tracer):
+    """A Tracer that records allocations and frees in stretches, so that one layer's can be repeated."""
+
     def __init__(self, phase: str) -> None:
         super().__init__()
         self.stretches = [Stretch(phase)]

@@ -136,6 +136,8 @@ def is_host(device: Any) -> bool:
 
 @dataclass
 class Model:
+    """One model in a script: the call that loads it, and the LoRA config that it is given."""
+
     load: Term
     calls: list[Term]  # all that the script does to it, in order
     lora: Term | None = None

@@ -42,6 +42,8 @@ def literal(words: list[str]) -> Any:
 
 
 class Natives:
+    """Gives the results of such calls, from the launch command, the script's folder and the card."""
+
     def __init__(self, folder: Path, launch: Launch, ampere: bool, gpus: int) -> None:
         self.folder, self.launch, self.gpus = folder, launch, gpus
         self.options = Table()  # of argparse

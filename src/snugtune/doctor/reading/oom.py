@@ -31,6 +31,8 @@ _OWN_OVERHEAD = 2 * GiB  # CUDA's context, NCCL's buffers and the like rarely ta
 
 @dataclass(frozen=True)
 class Failure:
+    """The figures of an error message, in bytes. One that the message does not give is None."""
+
     out_of_memory: bool = False
     request: int | None = None
     slack: int = 0  # how far the true request may be from the printed one

@@ -167,6 +167,8 @@ def row_count(data: Any, total: int | None) -> int | None:
 
 @dataclass
 class DataFile:
+    """What was learned from the script's data file, where that lies beside it."""
+
     path: Path
     whole: bool = True  # every row was read
     exact: bool = False  # the longest row was measured with the model's tokenizer

@@ -26,6 +26,8 @@ _OPTIMIZERS = re.compile(r"(Paged|Fused)?(Adam|Lion|RMSprop|SGD|Adafactor)\w*")
 
 
 class Script:
+    """A script after reading, with its models, its trainer or own loop, and the settings that they were given."""
+
     def __init__(self, reading: Interpreter, versions: Versions, launch: Launch, gpus: int | None) -> None:
         starts = (call for call in reading.calls if call.name in ("spawn", "notebook_launcher"))
         workers = next((call.get("nprocs", "num_processes", at=2) for call in starts), None)

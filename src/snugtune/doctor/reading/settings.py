@@ -18,6 +18,8 @@ _UNTRACED = {"unsloth": "Unsloth", "deepspeed": "DeepSpeed", "lightning": "Light
 
 @dataclass(frozen=True)
 class Length:
+    """The tokens in a row of the script's worst batch, and what decides that number."""
+
     tokens: int
     limit: float  # 0 if the script's rows were tokenised elsewhere; inf if nothing limits them
     padding: Term | None = None  # the call that pads every row to `tokens`

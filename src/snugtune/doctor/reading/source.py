@@ -21,6 +21,8 @@ _SHELL_LINE = re.compile(r"(\s*)(?:(?:\w+\s*=\s*)?[!%]|pip3? install )")
 
 @dataclass
 class Source:
+    """A script's text and syntax tree. For a notebook, also where each cell begins."""
+
     path: Path
     text: str  # a notebook's code cells, joined
     tree: ast.Module
@@ -117,6 +119,8 @@ def _cells(text: str, source: Source) -> dict[int, str]:
 
 @dataclass(frozen=True)
 class Launch:
+    """What the command that starts the script says: its processes, flags and environment."""
+
     processes: int | None = None  # None when there is no command to go by
     flags: dict[str, list[str]] = field(default_factory=dict)  # the script's own, with "_" for "-"
     positional: tuple[str, ...] = ()

@@ -29,6 +29,8 @@ class Table(dict[Any, Any]):
 
 @dataclass(frozen=True)
 class Context:
+    """Where in the script a call is made: its statement, and the loops, `with` blocks and conditions around it."""
+
     statement: Any = None
     loops: tuple[int, ...] = ()  # one number for each time a loop is entered
     no_grad: bool = False
@@ -39,6 +41,8 @@ class Context:
 
 @dataclass(eq=False, repr=False)
 class Term:
+    """A value that only running the script could give, as a record of how it was made."""
+
     kind: str  # name (imported or undefined), call, member (attribute or key), op, option (with no value given)
     name: str  # an op's is in angle brackets, so that no attribute or key has it
     node: Any = None
@@ -74,6 +78,8 @@ class Term:
 
 @dataclass(eq=False, repr=False)
 class Scope:
+    """The variables of a module or of one call, within those of its `parent`."""
+
     parent: "Scope | None" = None
     names: Table = field(default_factory=Table)
     outer: set[str] = field(default_factory=set)  # declared global or nonlocal
@@ -88,6 +94,8 @@ class Scope:
 
 @dataclass(eq=False, repr=False)
 class Function:
+    """A function that the script defines, with the scope that it closes over."""
+
     node: Any
     scope: Scope
     defaults: Table
@@ -98,6 +106,8 @@ class Function:
 
 @dataclass(eq=False, repr=False)
 class Class:
+    """A class that the script defines."""
+
     name: str
     bases: list[Any]
     members: Table

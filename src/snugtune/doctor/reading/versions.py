@@ -25,6 +25,8 @@ _ARGUMENTS = r"\w*TrainingArguments|[A-Z]{3,4}Config|RewardConfig"
 
 
 class Spelling(NamedTuple):
+    """A name that only some releases of a library accept, and what to write `instead`."""
+
     library: str
     owner: str  # a pattern for the class or function; empty for an import
     words: str  # a pattern for the argument, the method (with a dot before it) or the imported name
@@ -69,6 +71,8 @@ SPELLINGS = [
 
 
 class Use(NamedTuple):
+    """A Spelling as it occurs on one line of the script."""
+
     spelling: Spelling
     word: str
     line: int
@@ -84,6 +88,8 @@ class Use(NamedTuple):
 
 @dataclass(frozen=True)
 class Versions:
+    """The library versions that a script is taken to run on, and why."""
+
     transformers: Version
     trl: Version
     peft: Version

@@ -20,6 +20,8 @@ _SPLINTERS = 0.03  # the share of a full card that lies reserved in pieces too s
 
 @dataclass(frozen=True)
 class Machine:
+    """The script's card, its size in bytes, and what other processes hold of it."""
+
     card: Card | None
     believed: int | None  # by --gpu or --memory
     capacity: int | None  # the error's figure comes first
@@ -39,6 +41,8 @@ class Machine:
 
 @dataclass
 class Case:
+    """One script with its error, machine and data. Every rule is a function of a Case."""
+
     script: Script
     failure: Failure
     machine: Machine
@@ -60,6 +64,8 @@ class Case:
 
 @dataclass
 class Finding:
+    """One cause as the user reads it: where it is, what is wrong, and the fix."""
+
     code: str
     line: int | None
     message: str
@@ -69,6 +75,8 @@ class Finding:
 
 @dataclass(frozen=True, eq=False)
 class Change:
+    """One way to lower the peak, both as new values for the Setup and as edits to the script."""
+
     text: str
     fields: dict[str, Any]  # of the Setup
     edits: list[Edit | None] = field(default_factory=list)  # None for one that cannot be written
@@ -81,6 +89,8 @@ class Change:
 
 
 class Kind(IntEnum):
+    """How much a suspect is to blame, from the most to the least."""
+
     MISTAKE = 0  # reported even when the run fits
     WASTE = 1  # memory that buys nothing
     HEAVY = 2  # a choice that stands out

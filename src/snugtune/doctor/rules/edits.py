@@ -13,6 +13,8 @@ from snugtune.doctor.reading.values import Term
 
 @dataclass(frozen=True, order=True)
 class Edit:
+    """Replaces the script's text from `start` to `end` with `text`."""
+
     start: tuple[int, int]  # (line, UTF-8 offset), as the parser counts
     end: tuple[int, int]
     text: str

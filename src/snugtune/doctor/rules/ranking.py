@@ -19,6 +19,8 @@ _MATTERS = 0.15  # of the peak; a third of that if removing the cause is enough 
 
 @dataclass(frozen=True)
 class Remedy:
+    """The smallest set of changes that fits: in words, as a diff, and with the peak that it would give."""
+
     steps: list[str]
     diff: str
     peak_bytes: int
