@@ -12,9 +12,8 @@ from snugtune.data.example import Example
 from snugtune.data.format import PromptFormat
 from snugtune.data.pack import Pack
 from snugtune.engine.runner import Runner
+from snugtune.rollout.completions import answer_text
 from snugtune.rollout.sampler import Sampling, sample
-
-_LEAD = 4  # tokens of the prompt that an answer is decoded after, since they decide its first space
 
 
 def scores(runner: Runner, examples: Sequence[Example]) -> list[Tensor]:
@@ -27,14 +26,6 @@ def scores(runner: Runner, examples: Sequence[Example]) -> list[Tensor]:
         return logits.split([len(example.branches) or 1 for example in pack.examples])
 
     return runner.map(examples, each)
-
-
-def decoded(tokenizer: Any, format: PromptFormat, prompt: NDArray[np.int32], answer: Sequence[int]) -> str:
-    options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-    lead = prompt[-_LEAD:].tolist()
-    before, whole = (tokenizer.decode(tokens, **options) for tokens in (lead, [*lead, *answer]))
-    text = whole[len(before) :] if whole.startswith(before) else tokenizer.decode(list(answer), **options)
-    return text if format.kind == "text" else text.removeprefix(" ")  # the space after "Assistant:" is the form's
 
 
 def generate(
@@ -50,8 +41,8 @@ def generate(
     shown = 0
 
     def text(index: int, tokens: Sequence[int]) -> str:
-        answer = [token for token in tokens if token not in sampling.end_tokens]
-        return decoded(runner.network.tokenizer, format, prompts[index], answer)
+        whole = answer_text(runner.network.tokenizer, tokens, sampling.end_tokens, after=prompts[index])
+        return whole if format.kind == "text" else whole.removeprefix(" ")  # The form owns the space in "Assistant: ".
 
     def show(so_far: str) -> None:
         nonlocal shown

@@ -18,7 +18,7 @@ from snugtune.data.pack import Pack
 from snugtune.model.network import Network
 from snugtune.objectives.feedback import Feedback, Monitor
 from snugtune.objectives.objective import Objective, Passes, Term, given
-from snugtune.rollout.completions import Completion
+from snugtune.rollout.completions import Completion, answer_text
 from snugtune.rollout.sampler import Answer, Sampling, sample
 from snugtune.rollout.scoring import Rewards, Scored
 from snugtune.spec.plan import Plan
@@ -94,7 +94,7 @@ class Policy(Objective):
             row = sampled[index // copies]
             if row in firsts:
                 index, ids = firsts[row] + index % copies, answer.tokens.tolist()
-                text = network.tokenizer.decode(ids[: len(ids) - answer.ended], skip_special_tokens=True)
+                text = answer_text(network.tokenizer, ids, network.end_tokens)
                 found[index] = answer, Completion(rows[row], text, ids, network.tokenizer if parses else None)
                 rewards.offer(index, found[index][1])
 

@@ -1,12 +1,31 @@
-"""A sampled answer in each of the forms that rewards take."""
+"""A sampled answer as text, and in each of the forms that rewards take."""
 
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from snugtune.data.example import Example
+
+_LEAD = 4  # tokens of the prompt that an answer is decoded after, since they decide its first space
+
+
+def answer_text(tokenizer: Any, tokens: Sequence[int], end_tokens: Collection[int], after: Any = None) -> str:
+    """An answer without its end token or any special token.
+
+    Given the prompt's tokens that it comes `after`, it is spaced exactly as it continues them, which people expect.
+    Without, it is decoded alone and by the tokenizer's defaults, which is what rewards written for TRL expect.
+    """
+    decode = partial(tokenizer.decode, skip_special_tokens=True)
+    answer = [token for token in tokens if token not in end_tokens]
+    if after is None:
+        return decode(answer)
+    lead = after[-_LEAD:].tolist()
+    decode = partial(decode, clean_up_tokenization_spaces=False)
+    before, whole = decode(lead), decode(lead + answer)
+    return whole[len(before) :] if whole.startswith(before) else decode(answer)
 
 
 @dataclass(frozen=True)
