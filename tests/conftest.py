@@ -19,6 +19,7 @@ CACHE = tempfile.TemporaryDirectory(prefix="snugtune-cache-")
 os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")))
 os.environ["XDG_CACHE_HOME"] = CACHE.name
 
+import shapes  # noqa: E402
 import tiny  # noqa: E402
 import torch  # noqa: E402
 import transformers  # noqa: E402
@@ -96,6 +97,12 @@ def simulate():
 def tiny_model(tmp_path_factory):
     """tiny_model(family, **config) is the folder of a random model, made once."""
     return cache(lambda family="llama", **changes: tiny.save(family, tmp_path_factory.mktemp(family), **changes))
+
+
+@pytest.fixture(scope="session")
+def real_shape(tmp_path_factory):
+    """real_shape(name) is a folder with the config of one of `shapes.SHAPES`, and no weights."""
+    return cache(lambda name: shapes.save(name, tmp_path_factory.mktemp("shape")))
 
 
 @pytest.fixture(scope="session")

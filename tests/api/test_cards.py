@@ -312,8 +312,8 @@ def test_a_rival_that_takes_memory_slows_the_run_and_does_not_end_it(simulate, t
     assert cards.apart(run, expected) < 2e-3
 
 
-def test_giving_up_a_kernel_replans_for_the_memory_that_its_twin_takes(shared):
-    report = snugtune.plan(model=shared / "models/Qwen/Qwen3-0.6B", max_length=4096, gpu="rtx4060", host_memory="32GiB")
+def test_giving_up_a_kernel_replans_for_the_memory_that_its_twin_takes(real_shape):
+    report = snugtune.plan(model=real_shape("Qwen3-0.6B"), max_length=4096, gpu="rtx4060", host_memory="32GiB")
     ladder, plan = Ladder(report.planning, device_for(report.planning)), report.estimate.plan
     ladder.device.kernels = ladder.device.kernels.using("logprobs", "plain")
     planning = ladder.planning

@@ -24,26 +24,26 @@ from snugtune.spec.sizes import GiB
 B = {"task": "dpo", "max_length": 4096, "max_prompt_length": 1380, "lora_dropout": 0.05}
 C = {"task": "classify", "labels": 7, "max_length": 512, "batch_size": 128, "quantize": "nf4", "lora_rank": 4}
 PROMISES = {
-    "B": ("google/gemma-2-2b", B | {"gpu": "a100-40gb", "memory": "10GiB"}),
-    "C": ("google/gemma-2b", C | {"gpu": "a100-40gb", "memory": "10GiB"}),
-    "D": ("tiiuae/falcon-7b-instruct", {"gpu": "v100-16gb", "host_memory": "12GiB", "batch_size": 16}),
-    "E on 80 GB": ("dicta-il/dictalm2.0", {"tune": "full", "gpu": "a100-80gb", "host_memory": "32GiB"}),
-    "E on 24 GB": ("dicta-il/dictalm2.0", {"tune": "full", "gpu": "rtx4090", "host_memory": "120GiB"}),
-    "8B in 4 GiB": ("meta-llama/Llama-3.1-8B", {"gpu": "h100", "memory": "4GiB"}),
-    "8B, whole context": ("meta-llama/Llama-3.1-8B", {"quantize": "nf4", "max_length": 131072, "gpu": "rtx4090"}),
-    "70B": ("meta-llama/Llama-3.1-70B", {"quantize": "nf4", "gpu": "rtx4090"}),
-    "a mixture": ("Qwen/Qwen3-30B-A3B", {"quantize": "nf4", "gpu": "rtx4090"}),
+    "B": ("gemma-2-2b", B | {"gpu": "a100-40gb", "memory": "10GiB"}),
+    "C": ("gemma-2b", C | {"gpu": "a100-40gb", "memory": "10GiB"}),
+    "D": ("falcon-7b-instruct", {"gpu": "v100-16gb", "host_memory": "12GiB", "batch_size": 16}),
+    "E on 80 GB": ("dictalm2.0", {"tune": "full", "gpu": "a100-80gb", "host_memory": "32GiB"}),
+    "E on 24 GB": ("dictalm2.0", {"tune": "full", "gpu": "rtx4090", "host_memory": "120GiB"}),
+    "8B in 4 GiB": ("Llama-3.1-8B", {"gpu": "h100", "memory": "4GiB"}),
+    "8B, whole context": ("Llama-3.1-8B", {"quantize": "nf4", "max_length": 131072, "gpu": "rtx4090"}),
+    "70B": ("Llama-3.1-70B", {"quantize": "nf4", "gpu": "rtx4090"}),
+    "a mixture": ("Qwen3-30B-A3B", {"quantize": "nf4", "gpu": "rtx4090"}),
 }
 
 
-def plan(shared, model, **fields):
-    return snugtune.plan(**{"model": shared / "models" / model, "max_length": 2048, "host_memory": "64GiB"} | fields)
+def plan(model, **fields):
+    return snugtune.plan(**{"model": model, "max_length": 2048, "host_memory": "64GiB"} | fields)
 
 
 @pytest.mark.parametrize("name", PROMISES)
-def test_the_promised_jobs_fit_without_a_change_to_the_job(name, shared):
+def test_the_promised_jobs_fit_without_a_change_to_the_job(name, real_shape):
     model, fields = PROMISES[name]
-    report = plan(shared, model, **fields)
+    report = plan(real_shape(model), **fields)
     assert report.fits and report.peak_bytes <= report.budget_bytes
     assert sum(report.parts.values()) == max(report.phases.values()) == report.peak_bytes
     assert report.settings["dtype"] == ("float16" if name == "D" else "bfloat16")
@@ -76,8 +76,8 @@ def test_the_peak_put_together_from_one_layer_is_that_of_the_whole_real_step(fam
         assert predicted == pytest.approx(tracer.peak, rel=0.1), rung
 
 
-def test_less_memory_is_never_faster_and_never_over_budget(shared):
-    search = plan(shared, "Qwen/Qwen3-8B", gpu="a100-80gb").planning.search
+def test_less_memory_is_never_faster_and_never_over_budget(real_shape):
+    search = plan(real_shape("Qwen3-8B"), gpu="a100-80gb").planning.search
     found = {size: search.fastest(Budget(size * GiB, 64 * GiB)) for size in (70, 30, 20, 12, 5)}
     assert all(estimate.peak <= size * GiB for size, estimate in found.items())
     seconds = [estimate.seconds for estimate in found.values()]
@@ -85,8 +85,8 @@ def test_less_memory_is_never_faster_and_never_over_budget(shared):
     assert seconds[0] < seconds[-1] and not found[70].plan.recomputed and found[5].plan.streamed
 
 
-def test_each_step_down_is_smaller_and_brings_nothing_back_to_the_card(shared):
-    report = plan(shared, "meta-llama/Llama-3.2-1B", gpu="t4")
+def test_each_step_down_is_smaller_and_brings_nothing_back_to_the_card(real_shape):
+    report = plan(real_shape("Llama-3.2-1B"), gpu="t4")
     steps = [report.estimate]
     while smaller := report.planning.search.below(steps[-1].plan, report.planning.budget):
         assert smaller.peak < steps[-1].peak and smaller.plan.streamed >= steps[-1].plan.streamed
@@ -94,8 +94,8 @@ def test_each_step_down_is_smaller_and_brings_nothing_back_to_the_card(shared):
     assert 5 < len(steps) < 40 and steps[-1].plan.streamed == 16
 
 
-def test_a_job_that_does_not_fit_says_why_and_offers_changes_that_do(shared, capsys):
-    model = shared / "models/meta-llama/Llama-3.1-8B"
+def test_a_job_that_does_not_fit_says_why_and_offers_changes_that_do(real_shape, capsys):
+    model = real_shape("Llama-3.1-8B")
     flags = f"plan --model {model} --max-length 2048 --gpu t4 --host-memory 4GiB --json"
     assert cli.run(flags.split()) == 1
     answer = json.loads(capsys.readouterr().out)
@@ -107,37 +107,37 @@ def test_a_job_that_does_not_fit_says_why_and_offers_changes_that_do(shared, cap
 @pytest.mark.parametrize(
     ("model", "gpu", "gpus", "shards"),
     [
-        ("dicta-il/dictalm2.0", "a100-80gb", 2, (1, 2)),
-        ("dicta-il/dictalm2.0", "rtx4090", 8, (8,)),
-        ("meta-llama/Llama-3.1-70B", "h100", 16, (16,)),
-        ("Qwen/Qwen3-8B", "h100", 16, (1, 8)),
+        ("dictalm2.0", "a100-80gb", 2, (1, 2)),
+        ("dictalm2.0", "rtx4090", 8, (8,)),
+        ("Llama-3.1-70B", "h100", 16, (16,)),
+        ("Qwen3-8B", "h100", 16, (1, 8)),
     ],
 )
-def test_every_weight_plans_onto_several_cards_with_its_state_on_them(model, gpu, gpus, shards, shared):
-    report = plan(shared, model, tune="full", gpu=gpu, gpus=gpus, batch_size=32)
+def test_every_weight_plans_onto_several_cards_with_its_state_on_them(model, gpu, gpus, shards, real_shape):
+    report = plan(real_shape(model), tune="full", gpu=gpu, gpus=gpus, batch_size=32)
     settings = report.settings
     assert report.fits and settings["shards"] in shards
     assert not (settings["host_optimizer"] or settings["host_gradients"] or settings["streamed"])
 
 
-def test_a_model_that_fits_is_replicated_and_traffic_counts(shared):
-    one, four = (plan(shared, "Qwen/Qwen3-0.6B", tune="full", gpu="rtx4090", gpus=gpus) for gpus in (1, 4))
+def test_a_model_that_fits_is_replicated_and_traffic_counts(real_shape):
+    one, four = (plan(real_shape("Qwen3-0.6B"), tune="full", gpu="rtx4090", gpus=gpus) for gpus in (1, 4))
     assert four.fits and four.settings["shards"] == 1
     assert one.tokens_per_second < four.tokens_per_second < 3.5 * one.tokens_per_second
 
 
-def test_plan_shows_what_fp8_would_gain_where_the_card_has_it(shared):
-    model = "meta-llama/Llama-3.1-8B"
-    plain, eight = (plan(shared, model, gpu="h100", quantize=kind) for kind in ("none", "fp8"))
+def test_plan_shows_what_fp8_would_gain_where_the_card_has_it(real_shape):
+    model = "Llama-3.1-8B"
+    plain, eight = (plan(real_shape(model), gpu="h100", quantize=kind) for kind in ("none", "fp8"))
     assert plain.to_json()["fp8"] == {"peak_bytes": eight.peak_bytes, "tokens_per_second": eight.tokens_per_second}
     assert eight.tokens_per_second > 1.3 * plain.tokens_per_second and "--quantize fp8" in str(plain)
-    older, simulated = (plan(shared, model, gpu="a100-80gb", quantize=kind) for kind in ("none", "fp8"))
+    older, simulated = (plan(real_shape(model), gpu="a100-80gb", quantize=kind) for kind in ("none", "fp8"))
     assert older.fp8 is eight.fp8 is None and "simulated" in simulated.notes[0]
     assert simulated.parts["weights"] < 0.6 * older.parts["weights"]
 
 
-def test_graphs_are_chosen_where_launches_would_take_longest(shared):
-    short, long = (plan(shared, "meta-llama/Llama-3.1-8B", gpu="h100", max_length=n) for n in (32, 2048))
+def test_graphs_are_chosen_where_launches_would_take_longest(real_shape):
+    short, long = (plan(real_shape("Llama-3.1-8B"), gpu="h100", max_length=n) for n in (32, 2048))
     assert short.settings["captured"] and not long.settings["captured"]
     assert not short.planning.search.below(short.estimate.plan, short.planning.budget).plan.captured
 
@@ -186,11 +186,11 @@ def test_pinned_shards_are_counted_at_the_powers_of_two_that_they_take(tiny_mode
     assert streamed - resident == 2 * 3 * (4 * 2**14 + 3 * 2**17 + 2 * 2**7)
 
 
-def test_a_t4_is_planned_with_element_wise_kernels_and_with_graphs_for_short_rows(shared):
-    report = plan(shared, "Qwen/Qwen3-0.6B", gpu="t4", max_length=32)
+def test_a_t4_is_planned_with_element_wise_kernels_and_with_graphs_for_short_rows(real_shape):
+    report = plan(real_shape("Qwen3-0.6B"), gpu="t4", max_length=32)
     kernels = report.planning.kernels.fast()
     assert {"norm", "rotary", "gate", "logprobs", "unpack"} <= set(kernels) and "attention" not in kernels
-    assert report.settings["captured"] and not plan(shared, "Qwen/Qwen3-0.6B", gpu="t4").settings["captured"]
+    assert report.settings["captured"] and not plan(real_shape("Qwen3-0.6B"), gpu="t4").settings["captured"]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,37 @@
+"""The shapes of real models. `plan` needs nothing of a model but a config, and only what decides sizes is here."""
+
+import json
+
+
+def _decoder(kind, hidden, mlp, layers, heads, kv_heads, vocabulary, context, **more):
+    sizes = {"hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": layers, "vocab_size": vocabulary}
+    heads = {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    return {"model_type": kind, "dtype": "bfloat16", "max_position_embeddings": context, **sizes, **heads, **more}
+
+
+def _llama3(hidden, mlp, layers, heads, factor=8.0, **more):
+    rope = {"rope_type": "llama3", "rope_theta": 5e5, "factor": factor, "original_max_position_embeddings": 8192}
+    rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    return _decoder("llama", hidden, mlp, layers, heads, 8, 128256, 131072, rope_parameters=rope, **more)
+
+
+_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+_FALCON = {"hidden_size": 4544, "num_hidden_layers": 32, "num_attention_heads": 71, "vocab_size": 65024}
+SHAPES = {
+    "Llama-3.2-1B": _llama3(2048, 8192, 16, 32, factor=32.0, tie_word_embeddings=True),
+    "Llama-3.1-8B": _llama3(4096, 14336, 32, 32),
+    "Llama-3.1-70B": _llama3(8192, 28672, 80, 64),
+    "Qwen3-0.6B": _decoder("qwen3", 1024, 3072, 28, 16, 8, 151936, 40960, head_dim=128, tie_word_embeddings=True),
+    "Qwen3-8B": _decoder("qwen3", 4096, 12288, 36, 32, 8, 151936, 40960, head_dim=128),
+    "Qwen3-30B-A3B": _decoder("qwen3_moe", 2048, 6144, 48, 32, 4, 151936, 40960, head_dim=128, **_EXPERTS),
+    "dictalm2.0": _decoder("mistral", 4096, 14336, 32, 32, 8, 33152, 32768, sliding_window=4096),
+    "gemma-2b": _decoder("gemma", 2048, 16384, 18, 8, 1, 256000, 8192, head_dim=256, hidden_act="gelu"),
+    "gemma-2-2b": _decoder("gemma2", 2304, 9216, 26, 8, 4, 256000, 8192, head_dim=256, dtype="float32"),
+    "falcon-7b-instruct": {"model_type": "falcon", "dtype": "bfloat16", "multi_query": True, **_FALCON},
+}
+
+
+def save(name, folder):
+    """Write this model's config.json, and return its folder as text."""
+    (folder / "config.json").write_text(json.dumps(SHAPES[name]))
+    return str(folder)
