@@ -29,7 +29,7 @@ def test_these_families_are_fused_and_their_siblings_share_memory(family, tiny_m
     for plan in (Plan(), Plan(recomputed=2, streamed=2)):
         network.place(plan)
         for stage in network.stack.stages:
-            assert all(joined(block).data_ptr() == block[0].data_ptr() for block in stage.fused.blocks())
+            assert all(joined(block).data_ptr() == block[0].data_ptr() for block in stage.fused.weight_groups())
 
 
 @pytest.mark.parametrize(

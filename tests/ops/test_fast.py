@@ -13,7 +13,7 @@ from snugtune.ops import fp8, quantized
 from snugtune.ops.candidates import candidates
 from snugtune.ops.logprobs import Head, token_logprobs
 from snugtune.ops.masks import token_keys
-from snugtune.ops.plain import Dropout, Frozen, GateAdapters, LogitShape, Norm, Plain, Rotation
+from snugtune.ops.plain import Dropout, GateAdapters, LinearWeight, LogitTransform, Norm, Plain, Rotation
 from snugtune.spec.kernels import Kernels
 from snugtune.tuning.bench import Bench, Trial
 from snugtune.tuning.cases import MethodCase
@@ -68,9 +68,9 @@ def assert_twins(name, *arguments):
     return arguments, copies
 
 
-def decoded(coded):
-    assert 200 < fp8.values(coded[0]).abs().amax(1).min() <= 448
-    return fp8.values(coded[0]) * coded[1][:, None]
+def decoded(rows):
+    assert 200 < fp8.values(rows[0]).abs().amax(1).min() <= 448
+    return fp8.values(rows[0]) * rows[1][:, None]
 
 
 @pytest.mark.parametrize(("width", "offset", "trained"), [(64, 0.0, False), (576, 1.0, True)])
@@ -105,26 +105,26 @@ def test_gates(kind, noise):
     assert tiny.distance(gu, copies[1]) < torch.finfo(gu.dtype).eps
 
 
-@pytest.mark.parametrize(("rank", "siblings", "coded"), [(16, 2, False), (5, 1, False), (24, 2, True)])
-def test_the_adapted_gate_equals_autograd(rank, siblings, coded, noise, request):
-    ops, width = request.getfixturevalue("with_fp8") if coded else fast(), 208
+@pytest.mark.parametrize(("rank", "linears", "as_fp8"), [(16, 2, False), (5, 1, False), (24, 2, True)])
+def test_the_adapted_gate_equals_autograd(rank, linears, as_fp8, noise, request):
+    ops, width = request.getfixturevalue("with_fp8") if as_fp8 else fast(), 208
     halves = [noise(width, rank, size=0.2) for _ in range(2)]
-    b = torch.block_diag(*halves) if siblings == 2 else torch.cat(halves)
-    adapters = GateAdapters(noise(TOKENS, siblings * rank), b, noise(rank, width, size=0.2))
+    b = torch.block_diag(*halves) if linears == 2 else torch.cat(halves)
+    adapters = GateAdapters(noise(TOKENS, linears * rank), b, noise(rank, width, size=0.2))
     gu, grad, d_low = noise(TOKENS, 2 * width), noise(TOKENS, width), noise(TOKENS, rank)
-    scales = noise(2 * width).float().abs() if coded else None
+    scales = noise(2 * width).float().abs() if as_fp8 else None
     leaves = [x.requires_grad_() for x in exact([gu, *adapters])]
     gate, up = (leaves[0] + leaves[1] @ leaves[2].T).chunk(2, 1)
     gated = torch.nn.functional.silu(gate) * up
     down_low = gated @ leaves[3].T
     d_gu, d_first_low, d_b, d_a = torch.autograd.grad([gated, down_low], leaves, exact([grad, d_low]))
-    d_b = d_b if siblings == 1 else torch.cat([d_b[:width, :rank], d_b[width:, rank:]])
+    d_b = d_b if linears == 1 else torch.cat([d_b[:width, :rank], d_b[width:, rank:]])
 
-    found, low = ops.adapted_gate(gu, adapters, "silu", coded)
-    back = ops.adapted_gate_backward(grad, d_low, gu, adapters, "silu", scales)
+    found, low = ops.lora_gate(gu, adapters, "silu", as_fp8)
+    back = ops.lora_gate_backward(grad, d_low, gu, adapters, "silu", scales)
     close = 2 * torch.finfo(gu.dtype).eps
-    assert tiny.distance(decoded(found) if coded else found, gated) < (FP8_ERROR if coded else close)
-    assert tiny.distance(decoded(back.gu) / scales if coded else back.gu, d_gu) < (FP8_ERROR if coded else close)
+    assert tiny.distance(decoded(found) if as_fp8 else found, gated) < (FP8_ERROR if as_fp8 else close)
+    assert tiny.distance(decoded(back.gu) / scales if as_fp8 else back.gu, d_gu) < (FP8_ERROR if as_fp8 else close)
     for ours, theirs in zip((low, *back[1:]), (down_low, d_first_low, d_b, d_a, down_low), strict=True):
         assert tiny.distance(ours, theirs) < close
 
@@ -132,8 +132,8 @@ def test_the_adapted_gate_equals_autograd(rank, siblings, coded, noise, request)
 @pytest.mark.parametrize("rank", [5, 48, 80])
 def test_widening(rank, noise):
     low = noise(TOKENS, rank)
-    assert_twins("widen", noise(TOKENS, 200), low, noise(200, rank).T, noise(TOKENS, 200), None)
-    assert_twins("widen", noise(TOKENS, 200), low, noise(rank, 200), noise(200), None)
+    assert_twins("lora_up", noise(TOKENS, 200), low, noise(200, rank).T, noise(TOKENS, 200), None)
+    assert_twins("lora_up", noise(TOKENS, 200), low, noise(rank, 200), noise(200), None)
 
 
 @pytest.mark.parametrize("plain", [(), ("lora_up",), ("lora_down",), ("lora_down", "dropout"), None])
@@ -147,7 +147,7 @@ def test_dropout_has_one_mask_a_sibling_in_all_three_products_whichever_are_kern
     x, a, grad = noise(TOKENS, width), noise(2 * rank, width), noise(TOKENS, 2 * rank)
     picks = torch.eye(2).to(x)
     masks = [
-        ops.widen(torch.zeros_like(x), pick.repeat(TOKENS, 1), x.new_ones(2, width), None, dropout) for pick in picks
+        ops.lora_up(torch.zeros_like(x), pick.repeat(TOKENS, 1), x.new_ones(2, width), None, dropout) for pick in picks
     ]
     for first, second in [masks, (masks[0][1:], masks[0][:-1]), (masks[0][:, 1:], masks[0][:, :-1])]:
         assert first.float().mean().item() == pytest.approx(0.75, abs=0.015)
@@ -157,9 +157,9 @@ def test_dropout_has_one_mask_a_sibling_in_all_three_products_whichever_are_kern
         [(leaves[0] * exact(mask)) @ part.T for mask, part in zip(masks, leaves[1].chunk(2), strict=True)], 1
     )
     found = (
-        ops.narrow(x, a, dropout),
-        ops.widen(torch.zeros_like(x), grad, a, None, dropout),
-        ops.narrow_backward(grad, x, dropout),
+        ops.lora_down(x, a, dropout),
+        ops.lora_up(torch.zeros_like(x), grad, a, None, dropout),
+        ops.lora_down_backward(grad, x, dropout),
     )
     for ours, theirs in zip(found, (low, *torch.autograd.grad(low, leaves, exact(grad))), strict=True):
         assert tiny.distance(ours, theirs) < 2 * torch.finfo(x.dtype).eps
@@ -167,12 +167,12 @@ def test_dropout_has_one_mask_a_sibling_in_all_three_products_whichever_are_kern
 
 def test_fp8_codes(noise, with_fp8):
     x, weights = noise(TOKENS, 2100), noise(2100).float()
-    ours, theirs = with_fp8.coded(x, weights), Plain().coded(x, weights)
+    ours, theirs = with_fp8.quantize_fp8(x, weights), Plain().quantize_fp8(x, weights)
     assert torch.equal(ours[1], theirs[1]) and tiny.distance(decoded(ours), x * weights) < FP8_ERROR
-    normed, coded = with_fp8.norm(x, Norm(weights, 0.01, 0.0), coded=True)
-    assert tiny.distance(decoded(coded), normed) < FP8_ERROR
+    normed, rows = with_fp8.norm(x, Norm(weights, 0.01, 0.0), as_fp8=True)
+    assert tiny.distance(decoded(rows), normed) < FP8_ERROR
     codes = ours[0].view(torch.uint8)
-    assert torch.equal(with_fp8.transposed(codes), codes.T)
+    assert torch.equal(with_fp8.transpose(codes), codes.T)
 
 
 @pytest.mark.gpu
@@ -183,20 +183,21 @@ def test_the_cards_fp8_product_is_the_simulated_one(backward, dtype):
         pytest.skip("needs Ada or newer")
     torch.manual_seed(0)
     weight, x = torch.randn(2048, 2048, device="cuda") / 50, torch.randn(TOKENS, 2048, device="cuda").to(dtype)
-    frozen = Frozen(*quantized.quantize(weight, "fp8"), (2048, 2048), "fp8")
-    assert tiny.distance(*(ops.times(x, frozen, dtype, backward) for ops in (fast(), Plain()))) < 0.01
+    frozen = LinearWeight(*quantized.quantize(weight, "fp8"), (2048, 2048), "fp8")
+    assert tiny.distance(*(ops.linear(x, frozen, dtype, backward) for ops in (fast(), Plain()))) < 0.01
 
 
 @pytest.mark.parametrize("kind", ["nf4", "fp4"])
 def test_four_bit_weights(kind, noise):
     weight = noise(72, 200)
-    frozen = Frozen(*quantized.quantize(weight, kind), (72, 200), kind)
+    frozen = LinearWeight(*quantized.quantize(weight, kind), (72, 200), kind)
     assert (
-        tiny.distance(fast().unpacked(frozen, weight), Plain().unpacked(frozen, weight)) < torch.finfo(weight.dtype).eps
+        tiny.distance(fast().dequantize(frozen, weight), Plain().dequantize(frozen, weight))
+        < torch.finfo(weight.dtype).eps
     )
 
 
-@pytest.mark.parametrize(("width", "shape"), [(301, LogitShape()), (20000, LogitShape(0.5, 3.0, 0.7))])
+@pytest.mark.parametrize(("width", "shape"), [(301, LogitTransform()), (20000, LogitTransform(0.5, 3.0, 0.7))])
 def test_logprobs(width, shape, noise):
     product = noise(5, width, size=3)
     assert_twins("logprobs", product, torch.randint(width, (5,), device=product.device), shape, True, True)
@@ -206,7 +207,7 @@ def test_logits_with_room_after_them_and_an_unaligned_vocabulary_give_autograds_
     hidden, weight = noise(9, 32).requires_grad_(), noise(259, 32, size=0.3).requires_grad_()
     targets = torch.tensor([0, 258, 257, 255, 256, 3, 4, 5, 6])
     for trained in (True, False):
-        head = Head(weight.requires_grad_(trained), None, LogitShape(), fast())
+        head = Head(weight.requires_grad_(trained), None, LogitTransform(), fast())
         assert head._product(hidden).stride(0) == 272
         logps = token_logprobs(hidden, targets.to(hidden.device), head, 4)[0]
         leaves = exact([hidden, weight])
@@ -221,15 +222,15 @@ def test_logits_with_room_after_them_and_an_unaligned_vocabulary_give_autograds_
 def test_only_the_forward_fp8_matmul_accumulates_fast(noise, with_fp8, monkeypatch):
     asked, scaled_mm = [], torch._scaled_mm
     monkeypatch.setattr(torch, "_scaled_mm", lambda *a, **k: asked.append(k["use_fast_accum"]) or scaled_mm(*a, **k))
-    frozen, x = Frozen(*quantized.quantize(noise(64, 64), "fp8"), (64, 64), "fp8"), noise(TOKENS, 64)
+    frozen, x = LinearWeight(*quantized.quantize(noise(64, 64), "fp8"), (64, 64), "fp8"), noise(TOKENS, 64)
     for backward in (False, True):
-        with_fp8.times(x, frozen, x.dtype, backward)
+        with_fp8.linear(x, frozen, x.dtype, backward)
     assert asked == [True, False]
 
 
 def test_the_twin_draws_the_kernels_very_masks(noise):
     x = noise(TOKENS, 2100).abs() + 1
-    ours, twin = (ops.dropped(x, Dropout(0.3, 2**30 + 5, 2, keys(x)), 1) for ops in (fast(), Plain(on_card=True)))
+    ours, twin = (ops.apply_dropout(x, Dropout(0.3, 2**30 + 5, 2, keys(x)), 1) for ops in (fast(), Plain(on_card=True)))
     assert torch.equal(ours, twin) and (ours == 0).float().mean().item() == pytest.approx(0.3, abs=0.01)
 
 
@@ -238,11 +239,11 @@ def test_every_other_tiling_of_the_gate_and_of_lora_is_right_too(triton, noise):
     calls = {
         "gate": ("gate", (noise(TOKENS, 600), "silu")),
         "lora_up": (
-            "widen",
+            "lora_up",
             (noise(TOKENS, 200), noise(TOKENS, 16), noise(16, 200), None, Dropout(0.2, 1, 2, keys(noise(1)))),
         ),
         "lora_gate": (
-            "adapted_gate_backward",
+            "lora_gate_backward",
             (
                 noise(140, 80),
                 noise(140, 8),

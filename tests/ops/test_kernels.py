@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from snugtune.adapters.projection import Projection
 from snugtune.ops import fp8, quantized
 from snugtune.ops.logprobs import Head, token_logprobs
-from snugtune.ops.plain import Frozen, LogitShape, Plain
+from snugtune.ops.plain import LinearWeight, LogitTransform, Plain
 from snugtune.ops.rounding import round_stochastically
 from snugtune.planner.tracer import Tracer
 
@@ -23,7 +23,7 @@ def test_chunked_logprobs_equal_whole_logits(chunk, trained, cap, scale, tempera
     torch.manual_seed(0)
     hidden, targets = torch.randn(23, 8, requires_grad=True), torch.randint(50, (23,))
     weight, bias = torch.randn(50, 8, requires_grad=trained), torch.randn(50, requires_grad=trained)
-    head = Head(weight, bias, LogitShape(scale, cap, temperature), Plain())
+    head = Head(weight, bias, LogitTransform(scale, cap, temperature), Plain())
     found, entropy = token_logprobs(hidden, targets, head, chunk, entropy=True)
 
     logits = (hidden @ weight.T + bias) * scale
@@ -38,7 +38,7 @@ def test_chunked_logprobs_equal_whole_logits(chunk, trained, cap, scale, tempera
 def test_logits_never_exist_whole():
     hidden, weight = torch.randn(2048, 8, requires_grad=True), torch.randn(4096, 8)
     with Tracer("cpu") as tracer:
-        token_logprobs(hidden, torch.zeros(2048, dtype=torch.long), Head(weight, None, LogitShape(), Plain()), 32)[
+        token_logprobs(hidden, torch.zeros(2048, dtype=torch.long), Head(weight, None, LogitTransform(), Plain()), 32)[
             0
         ].sum().backward()
     assert 0 < tracer.peak < 2048 * 4096 * 4 / 16
@@ -61,7 +61,7 @@ def test_the_nf4_product_equals_bitsandbytes_and_keeps_no_dense_weight():
 def test_an_upcast_product_is_the_exact_one_rounded_once(rows, onto):
     torch.manual_seed(rows)
     a, b, start = (torch.randn(shape).bfloat16() for shape in ((rows, 2**15), (2**15, 150), (rows, 150)))
-    found = Plain(upcasts=(torch.bfloat16,)).product(a, b, start.clone() if onto else None)
+    found = Plain(upcasts=(torch.bfloat16,)).matmul(a, b, start.clone() if onto else None)
     torch.testing.assert_close(found, (a.double() @ b.double() + onto * start).bfloat16(), atol=1e-2, rtol=2**-7)
 
 
@@ -75,7 +75,7 @@ def test_an_fp8_product_is_within_its_rounding_whatever_the_size_of_each_row(see
     torch.manual_seed(seed)
     weight = torch.randn(64, 64) * 10 ** torch.empty(64, 1).uniform_(-3, -1)
     x = torch.randn(9, 64) * 10 ** torch.empty(9, 1).uniform_(-12, 6)
-    found = Plain().times(x, Frozen(*quantized.quantize(weight, "fp8"), (64, 64), "fp8"), x.dtype, backward)
+    found = Plain().linear(x, LinearWeight(*quantized.quantize(weight, "fp8"), (64, 64), "fp8"), x.dtype, backward)
     exact = x @ (weight if backward else weight.T)
     errors = (found - exact).double().norm(dim=1) / exact.double().norm(dim=1)
     assert errors.min() > 0.005 and errors.max() < 0.1

@@ -146,12 +146,12 @@ def test_a_run_survives_each_fault_in_each_kernel(kernel, fault, healthy, tiny_m
 
 @pytest.mark.parametrize("scale", [0, -1, 1.1, 2])
 def test_the_rehearsal_catches_an_adapters_term_that_the_child_could_not_see(scale, tiny_model, monkeypatch):
-    widen = Fast.widen
+    lora_up = Fast.lora_up
 
     def scaled(ops, y, low, *rest):
-        return widen(ops, y, low if ops.kernels.lora_up == "plain" else scale * low, *rest)
+        return lora_up(ops, y, low if ops.kernels.lora_up == "plain" else scale * low, *rest)
 
-    monkeypatch.setattr(Fast, "widen", scaled)
+    monkeypatch.setattr(Fast, "lora_up", scaled)
     plan, device = Plan(kernels=True), tiny.card()
     learner = tiny.learner(
         tiny_model(**cards.SMALL), "sft", plan, device, nudged=False, dtype="bfloat16", lora_dropout=0.1

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, linear
 
 from snugtune.ops import quantized
-from snugtune.ops.plain import Frozen, Plain
+from snugtune.ops.plain import LinearWeight, Plain
 
 
 @dataclass(frozen=True)
@@ -87,12 +87,12 @@ class _CodedProduct(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(codes, scales)
         ctx.shape, ctx.kind, ctx.ops = shape, kind, ops
-        return ops.times(x, Frozen(codes, scales, shape, kind), x.dtype, False)
+        return ops.linear(x, LinearWeight(codes, scales, shape, kind), x.dtype, False)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         codes, scales = ctx.saved_tensors
-        slope = ctx.ops.times(grad.contiguous(), Frozen(codes, scales, ctx.shape, ctx.kind), grad.dtype, True)
+        slope = ctx.ops.linear(grad.contiguous(), LinearWeight(codes, scales, ctx.shape, ctx.kind), grad.dtype, True)
         return slope, None, None, None, None, None
 
 

@@ -29,7 +29,7 @@ from snugtune.model.loading import load
 from snugtune.model.network import Network
 from snugtune.model.saving import write_model
 from snugtune.objectives import objective_for
-from snugtune.ops.agreement import CODED, drift, mismatch, precision
+from snugtune.ops.agreement import PRECISION_8BIT, drift, mismatch, precision
 from snugtune.ops.device import Cpu, Device
 from snugtune.ops.failures import cause_of
 from snugtune.planner.planning import Planning
@@ -216,7 +216,9 @@ class _Tiny:
         learner, expected = self._learner(rung, plan, device, self.dtype, not plan.compiled), self._expected[rung.job]
         found = _trained(learner)
         coded = dict(rung.job).keys() & {"quantize", "optimizer"}
-        unit = max(2 * CODED * bool(coded), precision(torch.bfloat16 if rung.job else self.dtype)) * sqrt(LAYERS)
+        unit = max(2 * PRECISION_8BIT * bool(coded), precision(torch.bfloat16 if rung.job else self.dtype)) * sqrt(
+            LAYERS
+        )
         off = max(abs(ours / theirs - 1) for ours, theirs in zip(found.losses, expected.losses, strict=True))
         faults = [
             *(f"{each.operation}: {each.reason}" for each in device.fallbacks),

@@ -19,7 +19,7 @@ from snugtune.data.pack import Pack
 from snugtune.engine.gradients import Gradients
 from snugtune.engine.runner import Runner
 from snugtune.objectives.objective import Objective, Term
-from snugtune.ops.agreement import CODED, drift, precision
+from snugtune.ops.agreement import PRECISION_8BIT, drift, precision
 from snugtune.ops.attention import EVEN_LENGTH
 from snugtune.ops.failures import cause_of, is_out_of_memory
 from snugtune.spec.kernels import KernelFailed, Kernels
@@ -138,7 +138,7 @@ class Rehearsal:
         """The precision of a pass: that of its dtype, less what the layers that run lose of it."""
         blueprint, stages = self.network.blueprint, self.network.stack.stages
         depth = 1 + sum(not stage.fused for stage in stages[1:])
-        return (2 * CODED if blueprint.kind == "fp8" else precision(blueprint.dtype)) * sqrt(depth)
+        return (2 * PRECISION_8BIT if blueprint.kind == "fp8" else precision(blueprint.dtype)) * sqrt(depth)
 
     @contextmanager
     def _changed(self, changes: dict[str, Any], kernels: Kernels | None) -> Iterator[None]:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from snugtune import families
-from snugtune.fused.linear import FusedLinear, JoinedAdapter, Product
+from snugtune.fused.linear import FusedAdapter, FusedLinear, LinearCall
 from snugtune.fused.steps import AfterAttention, BeforeAttention, Mlp, Normed
 from snugtune.ops.attention import Attention
 from snugtune.ops.plain import Norm, Plain, Rotation
 
-Adapters = dict[FusedLinear, JoinedAdapter]
+Adapters = dict[FusedLinear, FusedAdapter]
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Call:
 class FusedLayer:
     def __init__(self, layer: Any) -> None:
         self.attention, self.kind = layer.self_attn, families.activation_of(layer.mlp)
-        self.siblings = [FusedLinear(modules) for modules in families.siblings_of(layer)]
+        self.linears = [FusedLinear(modules) for modules in families.siblings_of(layer)]
         self.norms = families.norms_of(layer)
         self.head_norms = [
             getattr(self.attention, name) for name in ("q_norm", "k_norm") if hasattr(self.attention, name)
@@ -43,41 +43,41 @@ class FusedLayer:
             families.attention_cap(config),
         )
 
-    def serves(self) -> bool:
-        return self.kind is not None and all(each.can_join() for each in self.siblings)
+    def is_supported(self) -> bool:
+        return self.kind is not None and all(each.can_fuse() for each in self.linears)
 
-    def blocks(self) -> list[list[nn.Parameter]]:
+    def weight_groups(self) -> list[list[nn.Parameter]]:
         """The weights that should lie end to end."""
-        return [each.tensors(part) for each in self.siblings for part in each.parts]
+        return [each.tensors(part) for each in self.linears for part in each.parts]
 
-    def joined_size(self) -> int:
+    def adapter_numel(self) -> int:
         """The elements of its joined adapters."""
-        return sum(len(each.modules) * (each.rank + each.earlier_rank) * sum(each.shape) for each in self.siblings)
+        return sum(len(each.modules) * (each.rank + each.earlier_rank) * sum(each.shape) for each in self.linears)
 
     def __call__(self, hidden: Tensor, call: Call, replayed: bool = False) -> Tensor:
         """If `replayed`, the result is good only for running the backward pass from."""
         assert self.kind
         ops, shape, hidden = call.ops, hidden.shape, hidden.flatten(0, -2).contiguous()
-        qkv, out, first, second = (self._product(number, hidden, call) for number in range(4))
+        qkv_proj, o_proj, gate_up_proj, down_proj = (self._linear_call(number, hidden, call) for number in range(4))
         before, after, before_mlp, after_mlp = (module and norm_of(module) for module in self.norms)
         cos, sin = (angles.flatten(0, -2).contiguous() for angles in call.angles)
         head_norms = (norm_of(self.head_norms[0]), norm_of(self.head_norms[1])) if self.head_norms else None
-        hidden, *heads = BeforeAttention(ops, before, qkv, Rotation(cos, sin, self.heads, self.keys, head_norms))(
+        hidden, *heads = BeforeAttention(ops, before, qkv_proj, Rotation(cos, sin, self.heads, self.keys, head_norms))(
             hidden
         )
         q, k, v = (x.transpose(0, 1)[None] for x in heads)
         mixed = call.attention(q, k, v, self.attention.scaling, self.cap, 0.0).reshape(len(hidden), -1)
         del heads, q, k, v
-        hidden = AfterAttention(ops, out, after)(hidden, mixed.contiguous())
+        hidden = AfterAttention(ops, o_proj, after)(hidden, mixed.contiguous())
         del mixed
-        hidden = Mlp(ops, before_mlp, first, self.kind, second, after_mlp, call.tile, replayed)(hidden)
+        hidden = Mlp(ops, before_mlp, gate_up_proj, self.kind, down_proj, after_mlp, call.tile, replayed)(hidden)
         return torch.ops.aten._unsafe_view(hidden, shape)  # FSDP2 warns of any output that autograd knows as a view
 
-    def _product(self, number: int, like: Tensor, call: Call) -> Product:
-        siblings, held = self.siblings[number], {} if call.adapters is None else call.adapters
-        if (siblings.adapted or siblings.earlier) and siblings not in held:
-            held[siblings] = JoinedAdapter(siblings, like)
-        return Product(siblings, held.get(siblings), call.ops, like.dtype, call.seed + 4 * number, call.keys)
+    def _linear_call(self, number: int, like: Tensor, call: Call) -> LinearCall:
+        linear, held = self.linears[number], {} if call.adapters is None else call.adapters
+        if (linear.adapted or linear.earlier) and linear not in held:
+            held[linear] = FusedAdapter(linear, like)
+        return LinearCall(linear, held.get(linear), call.ops, like.dtype, call.seed + 4 * number, call.keys)
 
 
 def norm_of(module: Any) -> Norm:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugtune.fused.linear import Product, WeightGradients, add_gradient
+from snugtune.fused.linear import LinearCall, WeightGradients, add_gradient
 from snugtune.ops.fast import MOST_GATE_RANK
 from snugtune.ops.plain import Activation, GateAdapters, Norm, Plain, Rotation
 
@@ -26,7 +26,7 @@ class Step:
         if not torch.is_grad_enabled():
             return self.forward(*inputs)
         parts = self.parts()
-        trained = [weight for part in parts if isinstance(part, Product) for weight in part.siblings.trained()]
+        trained = [weight for part in parts if isinstance(part, LinearCall) for weight in part.linear.trained()]
         trained += [part.weight for part in parts if isinstance(part, Norm) and part.weight.requires_grad]
         return _Stepped.apply(self, len(inputs), *inputs, *trained)
 
@@ -44,7 +44,7 @@ class Step:
         kept, self.kept = self.kept, None
         return kept
 
-    def unnorm(self, grad: Tensor, x: Tensor, norm: Norm, add: Tensor | None = None, again: bool = False) -> Any:
+    def norm_backward(self, grad: Tensor, x: Tensor, norm: Norm, add: Tensor | None = None, again: bool = False) -> Any:
         slope, d_weight, normed = self.ops.norm_backward(grad, x, norm, add, again)
         add_gradient(self.gradients, norm.weight, d_weight)
         return (slope, normed) if again else slope
@@ -71,7 +71,7 @@ class Normed(Step):
         return self.ops.norm(x, self.norm)[0]
 
     def backward(self, grad: Tensor) -> Sequence[Tensor]:
-        return [self.unnorm(grad, self.take(), self.norm)]
+        return [self.norm_backward(grad, self.take(), self.norm)]
 
 
 @dataclass
@@ -79,17 +79,17 @@ class BeforeAttention(Step):
     """The residual passes through, so that its gradient comes back here."""
 
     norm: Norm
-    product: Product
+    qkv_proj: LinearCall
     rotation: Rotation
 
     def parts(self) -> list[Any]:
-        return [self.norm, self.product, *(self.rotation.norms or ())]
+        return [self.norm, self.qkv_proj, *(self.rotation.norms or ())]
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, ...]:
-        x, coded = self.ops.norm(hidden, self.norm, coded=self.product.fp8)
-        low = self.product.narrow(x)
-        qkv, rotation = self.product.forward(coded or x, low), self.rotation
-        del x, coded
+        x, x_fp8 = self.ops.norm(hidden, self.norm, as_fp8=self.qkv_proj.fp8)
+        low = self.qkv_proj.lora_down(x)
+        qkv, rotation = self.qkv_proj.forward(x_fp8 or x, low), self.rotation
+        del x, x_fp8
         turned = self.ops.rotate(qkv, rotation)
         self.kept = hidden, low, qkv if rotation.norms else None
         values = qkv.unflatten(1, (-1, turned.shape[2]))[:, -rotation.keys :]
@@ -100,29 +100,29 @@ class BeforeAttention(Step):
         grad, d_weights = self.ops.rotate_backward((dq, dk, dv), qkv, self.rotation)
         for norm, d_weight in zip(self.rotation.norms or (), d_weights, strict=False):
             add_gradient(self.gradients, norm.weight, d_weight)
-        d_low = self.product.narrow_backward(grad)
-        slope, x = self.unnorm(self.product.backward(grad, d_low), hidden, self.norm, residual, again=True)
-        self.product.learn(x, grad, low, d_low, self.gradients)
+        d_low = self.qkv_proj.lora_up_backward(grad)
+        slope, x = self.norm_backward(self.qkv_proj.backward(grad, d_low), hidden, self.norm, residual, again=True)
+        self.qkv_proj.add_grads(x, grad, low, d_low, self.gradients)
         return [slope]
 
 
 @dataclass
 class AfterAttention(Step):
-    product: Product
-    after: Norm | None  # Gemma 2 and 3 norm a branch before it joins the residual
+    o_proj: LinearCall
+    post_norm: Norm | None  # Gemma 2 and 3 norm a branch before it joins the residual
 
     def forward(self, hidden: Tensor, mixed: Tensor) -> Tensor:
-        low = self.product.narrow(mixed)
-        y = self.product.forward(mixed, low, None if self.after else hidden)
-        self.kept = mixed, low, y if self.after else None
-        return self.ops.norm(y, self.after, hidden)[0] if self.after else y
+        low = self.o_proj.lora_down(mixed)
+        y = self.o_proj.forward(mixed, low, None if self.post_norm else hidden)
+        self.kept = mixed, low, y if self.post_norm else None
+        return self.ops.norm(y, self.post_norm, hidden)[0] if self.post_norm else y
 
     def backward(self, residual: Tensor) -> Sequence[Tensor]:
         mixed, low, y = self.take()
-        grad = self.unnorm(residual, y, self.after) if self.after else residual
-        d_low = self.product.narrow_backward(grad)
-        self.product.learn(mixed, grad, low, d_low, self.gradients)
-        return residual, self.product.backward(grad, d_low)
+        grad = self.norm_backward(residual, y, self.post_norm) if self.post_norm else residual
+        d_low = self.o_proj.lora_up_backward(grad)
+        self.o_proj.add_grads(mixed, grad, low, d_low, self.gradients)
+        return residual, self.o_proj.backward(grad, d_low)
 
 
 @dataclass
@@ -130,10 +130,10 @@ class Mlp(Step):
     """In tiles, it keeps only its input, and the backward pass makes each tile's wide tensors again."""
 
     norm: Norm
-    first: Product
+    gate_up_proj: LinearCall
     kind: Activation
-    second: Product
-    after: Norm | None
+    down_proj: LinearCall
+    post_norm: Norm | None
     tile: int
     replayed: bool  # only its backward pass is wanted, so the down projection need not run
 
@@ -155,63 +155,74 @@ class Mlp(Step):
         return [self._backward(hidden, grad, inner)]
 
     def _in_tiles(self, work: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-        out, products = torch.empty_like(tensors[0]), (self.first, self.second)
-        dropouts = [product.dropout for product in products]
+        out, projections = torch.empty_like(tensors[0]), (self.gate_up_proj, self.down_proj)
+        dropouts = [projection.dropout for projection in projections]
         for start in range(0, len(out), self.tile):
-            for product, dropout in zip(products, dropouts, strict=True):
-                product.dropout = dropout and dropout.of_tile(start)
+            for projection, dropout in zip(projections, dropouts, strict=True):
+                projection.dropout = dropout and dropout.of_tile(start)
             out[start : start + self.tile] = work(*(tensor[start : start + self.tile] for tensor in tensors))
-        self.first.dropout, self.second.dropout = dropouts
+        self.gate_up_proj.dropout, self.down_proj.dropout = dropouts
         return out
 
     def _in_the_gate(self, low: Tensor | None) -> GateAdapters | None:
         """The adapters, if the gate's kernels can take their products."""
-        first, second = self.first.adapter, self.second.adapter
-        if low is None or not (first and second and self.ops.fuses_lora_gate) or first.rate or second.rate:
+        gate_up_proj, down_proj = self.gate_up_proj.adapter, self.down_proj.adapter
+        if (
+            low is None
+            or not (gate_up_proj and down_proj and self.ops.fuses_lora_gate)
+            or gate_up_proj.rate
+            or down_proj.rate
+        ):
             return None
-        return GateAdapters(low, first.b, second.a) if first.rank == second.rank <= MOST_GATE_RANK else None
+        return (
+            GateAdapters(low, gate_up_proj.b, down_proj.a)
+            if gate_up_proj.rank == down_proj.rank <= MOST_GATE_RANK
+            else None
+        )
 
     def _forward(self, hidden: Tensor, wanted: bool) -> tuple[Any, list[Any]]:
         """The output, if it is `wanted`, and what the backward pass needs."""
         ops: Any = self.ops
-        x, coded = ops.norm(hidden, self.norm, coded=self.first.fp8)
-        low = self.first.narrow(x)
+        x, x_fp8 = ops.norm(hidden, self.norm, as_fp8=self.gate_up_proj.fp8)
+        low = self.gate_up_proj.lora_down(x)
         adapters = self._in_the_gate(low)
-        gu = self.first.forward(coded or x, None if adapters else low)
-        del x, coded
-        if not (wanted or self.after):
+        gu = self.gate_up_proj.forward(x_fp8 or x, None if adapters else low)
+        del x, x_fp8
+        if not (wanted or self.post_norm):
             return None, [gu, low, None]
         if adapters:
-            gated, down_low = ops.adapted_gate(gu, adapters, self.kind, self.second.fp8)
+            gated, down_low = ops.lora_gate(gu, adapters, self.kind, self.down_proj.fp8)
         else:
             gated = ops.gate(gu, self.kind)
-            down_low = self.second.narrow(gated)
-        y = self.second.forward(gated, down_low, None if self.after else hidden)
+            down_low = self.down_proj.lora_down(gated)
+        y = self.down_proj.forward(gated, down_low, None if self.post_norm else hidden)
         del gated
-        output = ops.norm(y, self.after, hidden)[0] if self.after and wanted else y
-        return output, [gu, low, y if self.after else None]
+        output = ops.norm(y, self.post_norm, hidden)[0] if self.post_norm and wanted else y
+        return output, [gu, low, y if self.post_norm else None]
 
     def _backward(self, hidden: Tensor, residual: Tensor, inner: list[Any] | None = None) -> Tensor:
         ops: Any = self.ops
-        first, second, gradients = self.first, self.second, self.gradients
+        gate_up_proj, down_proj, gradients = self.gate_up_proj, self.down_proj, self.gradients
         inner = inner or self._forward(hidden, False)[1]
         gu, low, y = inner
         inner.clear()  # so that each is freed as soon as it has served
-        grad = self.unnorm(residual, y, self.after) if self.after else residual
-        down_d_low, adapters = second.narrow_backward(grad), self._in_the_gate(low)
-        slope = second.backward(grad, None if adapters else down_d_low)
-        if adapters and first.adapter and second.adapter:
-            scales = first.whole("scales") if first.fp8 else None
-            found = ops.adapted_gate_backward(slope, down_d_low, gu, adapters, self.kind, scales)
+        grad = self.norm_backward(residual, y, self.post_norm) if self.post_norm else residual
+        down_d_low, adapters = down_proj.lora_up_backward(grad), self._in_the_gate(low)
+        slope = down_proj.backward(grad, None if adapters else down_d_low)
+        if adapters and gate_up_proj.adapter and down_proj.adapter:
+            scales = gate_up_proj.whole("scales") if gate_up_proj.fp8 else None
+            found = ops.lora_gate_backward(slope, down_d_low, gu, adapters, self.kind, scales)
             del slope, gu
-            slope, x = self.unnorm(first.backward(found.gu, found.low), hidden, self.norm, residual, again=True)
-            second.adapter.learn(found.a, grad.T @ found.down_low, gradients)
-            first.adapter.learn(found.low.T @ x, found.b, gradients)
+            slope, x = self.norm_backward(
+                gate_up_proj.backward(found.gu, found.low), hidden, self.norm, residual, again=True
+            )
+            down_proj.adapter.add_grads(found.a, grad.T @ found.down_low, gradients)
+            gate_up_proj.adapter.add_grads(found.low.T @ x, found.b, gradients)
             return slope
         gated = ops.gate_backward(slope, gu, self.kind)
-        second.learn(gated, grad, second.narrow(gated), down_d_low, gradients)
+        down_proj.add_grads(gated, grad, down_proj.lora_down(gated), down_d_low, gradients)
         del slope, gated
-        d_low = first.narrow_backward(gu)
-        slope, x = self.unnorm(first.backward(gu, d_low), hidden, self.norm, residual, again=True)
-        first.learn(x, gu, low, d_low, gradients)
+        d_low = gate_up_proj.lora_up_backward(gu)
+        slope, x = self.norm_backward(gate_up_proj.backward(gu, d_low), hidden, self.norm, residual, again=True)
+        gate_up_proj.add_grads(x, gu, low, d_low, gradients)
         return slope

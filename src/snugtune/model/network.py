@@ -26,7 +26,7 @@ from snugtune.ops.device import Device
 from snugtune.ops.joined import parts_of
 from snugtune.ops.logprobs import Head, token_logprobs
 from snugtune.ops.masks import token_keys
-from snugtune.ops.plain import LogitShape, Plain
+from snugtune.ops.plain import LogitTransform, Plain
 from snugtune.ops.shards import local
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import SAMPLING_TASKS
@@ -321,9 +321,9 @@ class Network:
 
     def head(self, temperature: float = 1.0) -> Head:
         if not self.blueprint.chunked:
-            return Head(None, None, LogitShape(temperature=temperature), self.stack.ops)
+            return Head(None, None, LogitTransform(temperature=temperature), self.stack.ops)
         output = self.model.get_output_embeddings()
-        shape = LogitShape(*families.logit_shape(self.config), temperature)
+        shape = LogitTransform(*families.logit_shape(self.config), temperature)
         return Head(output.weight, output.bias, shape, self.stack.ops)
 
     def logprobs(

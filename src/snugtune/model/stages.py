@@ -106,8 +106,8 @@ class LayerWrapper:
         # Adapters being trained are small and stay on the device.
         self.weights = [weight for name, weight in layer.named_parameters() if "lora_" not in name]
         fused = FusedLayer(layer) if stack.fused else None
-        self.fused = fused if fused and fused.serves() else None
-        self.blocks = self.fused.blocks() if self.fused else []  # of weights that lie end to end
+        self.fused = fused if fused and fused.is_supported() else None
+        self.blocks = self.fused.weight_groups() if self.fused else []  # of weights that lie end to end
         for block in self.blocks:
             lay(block, joined(block))
         taken = {weight for block in self.blocks for weight in block}

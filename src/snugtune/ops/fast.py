@@ -13,12 +13,12 @@ from snugtune.ops.failures import blaming
 from snugtune.ops.kernels import blocks, launch, padded
 from snugtune.ops.plain import (
     Activation,
-    Coded,
     Dropout,
-    Frozen,
+    Fp8Rows,
     GateAdapters,
     GateGradients,
-    LogitShape,
+    LinearWeight,
+    LogitTransform,
     Norm,
     Plain,
     Rotation,
@@ -68,9 +68,9 @@ class Fast(Plain):
 
     @serves("norm")
     def norm(
-        self, x: Tensor, norm: Norm, add: Tensor | None = None, coded: bool = False
-    ) -> tuple[Tensor, Coded | None]:
-        out, codes = torch.empty_like(x), _room(x) if coded and self.multiplies_fp8 else None
+        self, x: Tensor, norm: Norm, add: Tensor | None = None, as_fp8: bool = False
+    ) -> tuple[Tensor, Fp8Rows | None]:
+        out, codes = torch.empty_like(x), _room(x) if as_fp8 and self.multiplies_fp8 else None
         launch("norms.norm", (len(x),), x, norm.weight, add, out, *(codes or (None, None)), norm.eps, **_row(x, norm))
         return out, codes
 
@@ -121,18 +121,18 @@ class Fast(Plain):
         return grad
 
     @serves("lora_gate")
-    def adapted_gate(
-        self, gu: Tensor, adapters: GateAdapters, kind: Activation, coded: bool
-    ) -> tuple[Tensor | Coded, Tensor]:
+    def lora_gate(
+        self, gu: Tensor, adapters: GateAdapters, kind: Activation, as_fp8: bool
+    ) -> tuple[Tensor | Fp8Rows, Tensor]:
         tiling, _ = tilings.lora_gate(self.abilities, len(adapters.a))[self.kernels.lora_gate]
         grid, arguments, constants = _gate_tiles(gu, kind, adapters, tiling)
-        out, local = self._gate_room(gu, 1, grid[0], coded)
+        out, local = self._gate_room(gu, 1, grid[0], as_fp8)
         by_row = gu.new_empty(grid[0], len(gu), len(adapters.a))
         launch("gates.gate", grid, gu, *adapters, out, local, by_row, *arguments, **constants)
         return _levelled(out, local, 1, constants), by_row.sum(0)
 
     @serves("lora_gate")
-    def adapted_gate_backward(
+    def lora_gate_backward(
         self, grad: Tensor, d_low: Tensor, gu: Tensor, adapters: GateAdapters, kind: Activation, scales: Tensor | None
     ) -> GateGradients:
         _, tiling = tilings.lora_gate(self.abilities, len(adapters.a))[self.kernels.lora_gate]
@@ -148,14 +148,14 @@ class Fast(Plain):
         gradient = _levelled(out, local, 2, constants)
         return GateGradients(gradient, low, columns[:2].flatten(0, 1), columns[2].T, rows[:, 2 * rank :])
 
-    def _gate_room(self, gu: Tensor, halves: int, tiles: int, coded: bool) -> tuple[Tensor, Tensor | None]:
+    def _gate_room(self, gu: Tensor, halves: int, tiles: int, as_fp8: bool) -> tuple[Tensor, Tensor | None]:
         shape = len(gu), halves * gu.shape[1] // 2
-        if coded and self.multiplies_fp8:
+        if as_fp8 and self.multiplies_fp8:
             return gu.new_empty(shape, dtype=fp8.DTYPE), gu.new_empty(len(gu), halves * tiles, dtype=torch.float32)
         return gu if halves == 2 else gu.new_empty(shape), None
 
     @serves("dropout")
-    def dropped(self, x: Tensor, dropout: Dropout, mask: int) -> Tensor:
+    def apply_dropout(self, x: Tensor, dropout: Dropout, mask: int) -> Tensor:
         out, width = torch.empty_like(x), x.shape[1]
         block = min(2048, padded(width))
         arguments = x, out, dropout.seed + mask, dropout.keys, dropout.rate
@@ -163,15 +163,15 @@ class Fast(Plain):
         return out
 
     @serves("lora_down")
-    def narrow_dropped(self, x: Tensor, a: Tensor, dropout: Dropout) -> Tensor:
-        return _narrow_dropped(x, a, dropout, False)
+    def dropout_lora_down(self, x: Tensor, a: Tensor, dropout: Dropout) -> Tensor:
+        return _dropout_lora_down(x, a, dropout, False)
 
     @serves("lora_down")
-    def narrow_dropped_backward(self, grad: Tensor, x: Tensor, dropout: Dropout) -> Tensor:
-        return _narrow_dropped(x, grad, dropout, True).T
+    def dropout_lora_down_backward(self, grad: Tensor, x: Tensor, dropout: Dropout) -> Tensor:
+        return _dropout_lora_down(x, grad, dropout, True).T
 
     @serves("lora_up")
-    def widen(self, y: Tensor, low: Tensor, up: Tensor, add: Tensor | None, dropout: Dropout | None) -> Tensor:
+    def lora_up(self, y: Tensor, low: Tensor, up: Tensor, add: Tensor | None, dropout: Dropout | None) -> Tensor:
         rows, columns, warps, stages = tilings.lora_up(self.abilities)[self.kernels.lora_up]
         rate, seed, masks, keys = dropout or (0.0, 0, 1, None)
         rank, stride = len(up) // masks, 0 if add is None or add.ndim == 1 else add.stride(0)
@@ -184,34 +184,34 @@ class Fast(Plain):
         return y
 
     @serves("unpack")
-    def unpacked(self, weight: Frozen, user: Tensor) -> Tensor:
+    def dequantize(self, weight: LinearWeight, user: Tensor) -> Tensor:
         if weight.shape[0] * weight.shape[1] % quantized.BLOCK:
-            return Plain.unpacked(self, weight, user)
+            return Plain.dequantize(self, weight, user)
         codes, scales = weight.values.view(torch.uint8), weight.scales
         out, table = user.new_empty(weight.shape), quantized.four_bit_values(weight.kind, user.device)
         launch("codes.unpack", (blocks(len(scales), 64),), codes, scales, table, out, out.numel(), BLOCKS=64)
         return out
 
     @serves("fp8_codes")
-    def coded(self, x: Tensor, weights: Tensor | None = None) -> Coded:
+    def quantize_fp8(self, x: Tensor, weights: Tensor | None = None) -> Fp8Rows:
         codes = _room(x)
         launch("codes.quantize", (len(x),), x, weights, *codes, WIDTH=x.shape[1], BLOCK=min(2048, padded(x.shape[1])))
         return codes
 
     @serves("fp8_codes")
-    def transposed(self, codes: Tensor) -> Tensor:
+    def transpose(self, codes: Tensor) -> Tensor:
         height, width = codes.shape
         out = codes.new_empty(width, height)
         launch("codes.transpose", (blocks(height, 128), blocks(width, 128)), codes, out, height, width, SIDE=128)
         return out
 
     @serves("fp8_matmul")
-    def fp8_product(self, x: Coded, codes: Tensor, scales: Tensor, dtype: torch.dtype, backward: bool) -> Tensor:
-        return Plain.fp8_product(self, x, codes, scales, dtype, backward)  # which `multiplies_fp8` sends to the card's
+    def fp8_matmul(self, x: Fp8Rows, codes: Tensor, scales: Tensor, dtype: torch.dtype, backward: bool) -> Tensor:
+        return Plain.fp8_matmul(self, x, codes, scales, dtype, backward)  # which `multiplies_fp8` sends to the card's
 
     @serves("logprobs")
     def logprobs(
-        self, product: Tensor, targets: Tensor, shape: LogitShape, entropy: bool, slopes: bool
+        self, product: Tensor, targets: Tensor, shape: LogitTransform, entropy: bool, slopes: bool
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         logps, width = product.new_empty(len(product), dtype=torch.float32), product.shape[1]
         spreads, numbers = torch.empty_like(logps) if entropy else None, (x and float(x) for x in shape)
@@ -222,7 +222,7 @@ class Fast(Plain):
         return logps, spreads, product if slopes else None
 
 
-def _room(x: Tensor) -> Coded:
+def _room(x: Tensor) -> Fp8Rows:
     return x.new_empty(x.shape, dtype=fp8.DTYPE), x.new_empty(len(x), dtype=torch.float32)
 
 
@@ -253,7 +253,7 @@ def _gate_tiles(
     return (blocks(width, columns), blocks(len(gu), span)), (len(gu), span), constants | sizes
 
 
-def _levelled(codes: Tensor, local: Tensor | None, halves: int, constants: dict[str, Any]) -> Tensor | Coded:
+def _levelled(codes: Tensor, local: Tensor | None, halves: int, constants: dict[str, Any]) -> Tensor | Fp8Rows:
     if local is None:
         return codes
     scales, tiles = local.new_empty(len(codes)), 8192 // constants["COLUMNS"]
@@ -264,7 +264,7 @@ def _levelled(codes: Tensor, local: Tensor | None, halves: int, constants: dict[
     return codes, scales
 
 
-def _narrow_dropped(x: Tensor, other: Tensor, dropout: Dropout, over_tokens: bool) -> Tensor:
+def _dropout_lora_down(x: Tensor, other: Tensor, dropout: Dropout, over_tokens: bool) -> Tensor:
     (kept, summed), ranks = x.shape[:: -1 if over_tokens else 1], other.shape[over_tokens]
     rank = ranks // dropout.masks
     step = min(64, padded(rank, 16))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugtune.ops.plain import LogitShape, Plain
+from snugtune.ops.plain import LogitTransform, Plain
 
 ALIGNMENT = 16  # a card's fastest matmuls need sides, and distances between rows, that are multiples of this
 
@@ -16,7 +16,7 @@ ALIGNMENT = 16  # a card's fastest matmuls need sides, and distances between row
 class Head:
     weight: Tensor | None  # None when `hidden` holds the logits already
     bias: Tensor | None
-    shape: LogitShape
+    shape: LogitTransform
     ops: Plain
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ class Head:
             return hidden.clone()
         parts, vocabulary = _aligned_parts(self.weight, self.ops), len(self.weight)
         if len(parts) == 1:
-            product = self.ops.product(hidden, self.weight.T)
+            product = self.ops.matmul(hidden, self.weight.T)
         else:
             product = hidden.new_empty(len(hidden), vocabulary + -vocabulary % ALIGNMENT)[:, :vocabulary]
             for part in parts:
@@ -46,8 +46,8 @@ def _aligned_parts(weight: Tensor, ops: Plain) -> list[slice]:
 def _hidden_gradient(slopes: Tensor, weight: Tensor, ops: Plain) -> Tensor:
     """slopes @ weight"""
     first, *rest = _aligned_parts(weight, ops)
-    total = ops.product(slopes[:, first], weight[first])
-    return ops.product(slopes[:, rest[0]], weight[rest[0]], total) if rest else total
+    total = ops.matmul(slopes[:, first], weight[first])
+    return ops.matmul(slopes[:, rest[0]], weight[rest[0]], total) if rest else total
 
 
 def token_logprobs(
@@ -102,7 +102,7 @@ class _Logprobs(torch.autograd.Function):
             slopes.mul_(grad[rows, None])
             d_hidden[rows] = _hidden_gradient(slopes, weight, ctx.ops)
             for part in _aligned_parts(weight, ctx.ops):
-                ctx.ops.product(slopes[:, part].T, kept[rows], d_weight[part])
+                ctx.ops.matmul(slopes[:, part].T, kept[rows], d_weight[part])
             if d_bias is not None:
                 d_bias += slopes.sum(0)
             del slopes

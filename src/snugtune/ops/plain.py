@@ -11,7 +11,7 @@ from snugtune.ops import fp8, quantized
 from snugtune.ops.masks import survivors
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
-Coded = tuple[Tensor, Tensor]  # FP8 codes, and a scale for each row
+Fp8Rows = tuple[Tensor, Tensor]  # FP8 codes, and a scale for each row
 UPCAST = 2**21  # elements at once
 aten = torch.ops.aten
 
@@ -56,14 +56,14 @@ class GateAdapters(NamedTuple):
 
 
 class GateGradients(NamedTuple):
-    gu: Tensor | Coded
+    gu: Tensor | Fp8Rows
     low: Tensor
     b: Tensor  # (2 * width, rank): without the zeros beside the diagonal
     a: Tensor
     down_low: Tensor  # not a gradient: the gate's result times `a`, as in the forward pass
 
 
-class Frozen(NamedTuple):
+class LinearWeight(NamedTuple):
     """A weight of (outputs, inputs): as it is, or as codes of some `kind` with their scales."""
 
     values: Tensor
@@ -79,9 +79,9 @@ class Plain:
     on_card: bool = False
     multiplies_fp8: bool = False  # else the rounding is simulated
     upcasts: tuple[torch.dtype, ...] = ()  # dtypes that this CPU only emulates, many times more slowly than float32
-    fuses_lora_gate: bool = False  # whether `adapted_gate` is faster than its parts
+    fuses_lora_gate: bool = False  # whether `lora_gate` is faster than its parts
 
-    def product(self, a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
+    def matmul(self, a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
         """a @ b, added `onto` a tensor if one is given."""
         if a.dtype not in self.upcasts or len(a) == 1:
             return a @ b if onto is None else onto.addmm_(a, b)
@@ -93,12 +93,12 @@ class Plain:
     # Norms
 
     def norm(
-        self, x: Tensor, norm: Norm, add: Tensor | None = None, coded: bool = False
-    ) -> tuple[Tensor, Coded | None]:
-        """With `coded`, the result may come in FP8 as well."""
+        self, x: Tensor, norm: Norm, add: Tensor | None = None, as_fp8: bool = False
+    ) -> tuple[Tensor, Fp8Rows | None]:
+        """With `as_fp8`, the result may come in FP8 as well."""
         normed = _unit(x, norm)[0].mul_(norm.weight.float() + norm.offset).to(x.dtype)
         normed = normed if add is None else normed.add_(add)
-        return normed, self.coded(normed) if coded and self.multiplies_fp8 else None
+        return normed, self.quantize_fp8(normed) if as_fp8 and self.multiplies_fp8 else None
 
     def norm_backward(
         self, grad: Tensor, x: Tensor, norm: Norm, add: Tensor | None = None, again: bool = False
@@ -154,92 +154,92 @@ class Plain:
         up.copy_(slope)
         return grad
 
-    def adapted_gate(
-        self, gu: Tensor, adapters: GateAdapters, kind: Activation, coded: bool
-    ) -> tuple[Tensor | Coded, Tensor]:
+    def lora_gate(
+        self, gu: Tensor, adapters: GateAdapters, kind: Activation, as_fp8: bool
+    ) -> tuple[Tensor | Fp8Rows, Tensor]:
         """`gate` for a `gu` that lacks its adapters' term: the result, and the result times `adapters.a`."""
-        gated = self.gate(self.product(adapters.low, _diagonal(adapters).T, gu), kind)
-        return self.coded(gated) if coded and self.multiplies_fp8 else gated, self.product(gated, adapters.a.T)
+        gated = self.gate(self.matmul(adapters.low, _diagonal(adapters).T, gu), kind)
+        return self.quantize_fp8(gated) if as_fp8 and self.multiplies_fp8 else gated, self.matmul(gated, adapters.a.T)
 
-    def adapted_gate_backward(
+    def lora_gate_backward(
         self, grad: Tensor, d_low: Tensor, gu: Tensor, adapters: GateAdapters, kind: Activation, scales: Tensor | None
     ) -> GateGradients:
         """`grad` lacks the term `d_low` times `adapters.a`. With FP8 weights' `scales`, the result may be coded."""
         low, b, a = adapters.low, _diagonal(adapters), adapters.a
-        gated = self.gate_backward(self.product(d_low, a, grad), self.product(low, b.T, gu), kind)
+        gated = self.gate_backward(self.matmul(d_low, a, grad), self.matmul(low, b.T, gu), kind)
         d_gate, d_up = gu.chunk(2, 1)
-        d_b = torch.cat([self.product(d_gate.T, low[:, : len(a)]), self.product(d_up.T, low[:, -len(a) :])])
-        d_gu = self.coded(gu, scales) if scales is not None and self.multiplies_fp8 else gu
-        return GateGradients(d_gu, self.product(gu, b), d_b, self.product(d_low.T, gated), self.product(gated, a.T))
+        d_b = torch.cat([self.matmul(d_gate.T, low[:, : len(a)]), self.matmul(d_up.T, low[:, -len(a) :])])
+        d_gu = self.quantize_fp8(gu, scales) if scales is not None and self.multiplies_fp8 else gu
+        return GateGradients(d_gu, self.matmul(gu, b), d_b, self.matmul(d_low.T, gated), self.matmul(gated, a.T))
 
     # Adapters
 
-    def dropped(self, x: Tensor, dropout: Dropout, mask: int) -> Tensor:
+    def apply_dropout(self, x: Tensor, dropout: Dropout, mask: int) -> Tensor:
         """`x` under one of the dropout's masks."""
         if dropout.keys is not None:
             return x * survivors(x, dropout.seed + mask, dropout.keys, dropout.rate)
         generator = torch.Generator().manual_seed(dropout.seed + mask)  # on a CPU, nearly twice as fast as that hash
         return torch.empty_like(x).uniform_(generator=generator).ge_(dropout.rate).mul_(x)
 
-    def narrow(self, x: Tensor, a: Tensor, dropout: Dropout | None) -> Tensor:
+    def lora_down(self, x: Tensor, a: Tensor, dropout: Dropout | None) -> Tensor:
         """x @ a.T"""
-        return self.narrow_dropped(x, a, dropout) if dropout else self.product(x, a.T)
+        return self.dropout_lora_down(x, a, dropout) if dropout else self.matmul(x, a.T)
 
-    def narrow_backward(self, grad: Tensor, x: Tensor, dropout: Dropout | None) -> Tensor:
-        """The gradient of `narrow`'s `a`."""
-        return self.narrow_dropped_backward(grad, x, dropout) if dropout else self.product(grad.T, x)
+    def lora_down_backward(self, grad: Tensor, x: Tensor, dropout: Dropout | None) -> Tensor:
+        """The gradient of `lora_down`'s `a`."""
+        return self.dropout_lora_down_backward(grad, x, dropout) if dropout else self.matmul(grad.T, x)
 
-    def narrow_dropped(self, x: Tensor, a: Tensor, dropout: Dropout) -> Tensor:
+    def dropout_lora_down(self, x: Tensor, a: Tensor, dropout: Dropout) -> Tensor:
         parts = enumerate(a.chunk(dropout.masks))
-        return torch.cat([self.product(self.dropped(x, dropout, n), part.T) for n, part in parts], 1)
+        return torch.cat([self.matmul(self.apply_dropout(x, dropout, n), part.T) for n, part in parts], 1)
 
-    def narrow_dropped_backward(self, grad: Tensor, x: Tensor, dropout: Dropout) -> Tensor:
+    def dropout_lora_down_backward(self, grad: Tensor, x: Tensor, dropout: Dropout) -> Tensor:
         parts = enumerate(grad.chunk(dropout.masks, 1))
-        return torch.cat([self.product(part.T, self.dropped(x, dropout, n)) for n, part in parts])
+        return torch.cat([self.matmul(part.T, self.apply_dropout(x, dropout, n)) for n, part in parts])
 
-    def widen(self, y: Tensor, low: Tensor, up: Tensor, add: Tensor | None, dropout: Dropout | None) -> Tensor:
+    def lora_up(self, y: Tensor, low: Tensor, up: Tensor, add: Tensor | None, dropout: Dropout | None) -> Tensor:
         """y += low @ up + add"""
         if dropout:
             for n, (left, right) in enumerate(zip(low.chunk(dropout.masks, 1), up.chunk(dropout.masks), strict=True)):
-                y.add_(self.dropped(self.product(left, right), dropout, n))
+                y.add_(self.apply_dropout(self.matmul(left, right), dropout, n))
         else:
-            self.product(low, up, y)
+            self.matmul(low, up, y)
         return y if add is None else y.add_(add)
 
     # Weights
 
-    def times(
-        self, x: Tensor | Coded, weight: Frozen, dtype: torch.dtype, backward: bool, onto: Tensor | None = None
+    def linear(
+        self, x: Tensor | Fp8Rows, weight: LinearWeight, dtype: torch.dtype, backward: bool, onto: Tensor | None = None
     ) -> Tensor:
         """x @ weight.T, or `backward` x @ weight. It can add itself `onto` a tensor, except in FP8."""
         if weight.kind == "fp8" or not isinstance(x, Tensor):
-            x = self.coded(x, weight.scales if backward else None) if isinstance(x, Tensor) else x
+            x = self.quantize_fp8(x, weight.scales if backward else None) if isinstance(x, Tensor) else x
             codes = weight.values.view(torch.uint8).view(weight.shape)
-            return self.fp8_product(x, codes, weight.scales, dtype, backward)
-        dense = self.unpacked(weight, x) if weight.kind else weight.values
-        return self.product(x, dense if backward else dense.T, onto)
+            return self.fp8_matmul(x, codes, weight.scales, dtype, backward)
+        dense = self.dequantize(weight, x) if weight.kind else weight.values
+        return self.matmul(x, dense if backward else dense.T, onto)
 
-    def unpacked(self, weight: Frozen, user: Tensor) -> Tensor:
+    def dequantize(self, weight: LinearWeight, user: Tensor) -> Tensor:
         return quantized.dequantize(*weight, user)
 
-    def coded(self, x: Tensor, weights: Tensor | None = None) -> Coded:
+    def quantize_fp8(self, x: Tensor, weights: Tensor | None = None) -> Fp8Rows:
         """`x` times a weight for each column."""
         return fp8.quantize_rows(x if weights is None else x * weights)
 
-    def transposed(self, codes: Tensor) -> Tensor:
+    def transpose(self, codes: Tensor) -> Tensor:
         return codes.T.contiguous()
 
-    def fp8_product(self, x: Coded, codes: Tensor, scales: Tensor, dtype: torch.dtype, backward: bool) -> Tensor:
+    def fp8_matmul(self, x: Fp8Rows, codes: Tensor, scales: Tensor, dtype: torch.dtype, backward: bool) -> Tensor:
         """Going `backward`, the weight's `scales` lie along the sum, so `x` was coded with them in it."""
         rows, row_scales = x[0], x[1][:, None]
         if not self.multiplies_fp8 or dtype == torch.float32:
             # Every FP8 value is exact in bfloat16. A float16 sum of them could overflow.
             exact = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
             weight = fp8.values(codes, exact)
-            product = self.product(fp8.values(rows, exact), weight if backward else weight.T).mul_(row_scales)
+            product = self.matmul(fp8.values(rows, exact), weight if backward else weight.T).mul_(row_scales)
             return (product if backward else product.mul_(scales)).to(dtype)
         if backward:  # the card needs the axis that is summed over to be the contiguous one
-            codes, scales = self.transposed(codes), scales.new_ones(codes.shape[1])
+            codes, scales = self.transpose(codes), scales.new_ones(codes.shape[1])
         weight = codes.view(fp8.DTYPE).T
         # Fast accumulation keeps fewer bits of the sum, which gradients, being mostly cancellation, cannot spare.
         return torch._scaled_mm(rows, weight, row_scales, scales[None], out_dtype=dtype, use_fast_accum=not backward)
@@ -247,7 +247,7 @@ class Plain:
     # The head
 
     def logprobs(
-        self, product: Tensor, targets: Tensor, shape: "LogitShape", entropy: bool, slopes: bool
+        self, product: Tensor, targets: Tensor, shape: "LogitTransform", entropy: bool, slopes: bool
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """log p(target); the entropy and d log p / d product, if asked for. `product` is overwritten."""
         dtype, targets, (scale, cap, temperature) = product.dtype, targets[:, None], shape
@@ -265,7 +265,7 @@ class Plain:
         return logp[:, 0], spread, slope.to(dtype)
 
 
-class LogitShape(NamedTuple):
+class LogitTransform(NamedTuple):
     """logits = cap * tanh(scale * product / cap) / temperature"""
 
     scale: float = 1.0

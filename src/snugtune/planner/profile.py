@@ -196,7 +196,7 @@ class Profiler:
         self.alike = [firsts.setdefault(_signature(stage), stage) for stage in self.stages]
         self._outputs: dict[Any, Any] = {}
         self.joined_adapters = (
-            sum(stage.fused.joined_size() for stage in self.stages if stage.fused) * blueprint.dtype.itemsize
+            sum(stage.fused.adapter_numel() for stage in self.stages if stage.fused) * blueprint.dtype.itemsize
         )
         running = list(firsts.values())
         network.skeleton.layers._modules = {str(place): stage.layer for place, stage in enumerate(running)}

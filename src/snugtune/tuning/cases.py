@@ -19,7 +19,7 @@ from snugtune.data.pack import pack
 from snugtune.engine.gradients import Gradients
 from snugtune.engine.optimizer import BYTE_BLOCK, Optimizer, byte_values
 from snugtune.ops import choice, fp8, quantized
-from snugtune.ops.agreement import CODED, precision
+from snugtune.ops.agreement import PRECISION_8BIT, precision
 from snugtune.ops.attention import Forest, additive, over_cache
 from snugtune.ops.device import Device
 from snugtune.ops.graphs import Recorder
@@ -121,7 +121,7 @@ class MethodCase(Case):
             flat = noise.integers(size, below=self.arguments[0].shape[1], dtype=leaf.dtype)
         elif leaf.dtype == torch.int32:  # dropout's keys, of either sign
             flat = noise.integers(size, below=2**31 - 1, dtype=leaf.dtype) * 2
-        elif self.method == "unpacked" and leaf.dtype == torch.uint8:
+        elif self.method == "dequantize" and leaf.dtype == torch.uint8:
             flat = noise.integers(size, below=256, dtype=leaf.dtype)
         elif leaf.dtype.itemsize == 1:
             flat = noise.normal(size, dtype=fp8.DTYPE).view(leaf.dtype)
@@ -135,10 +135,10 @@ class MethodCase(Case):
         elif isinstance(result, Tensor):
             # Log-probabilities pass through no 16-bit step. The card's FP8 matmul sums in fewer bits than float32.
             own = precision(result.dtype if self.operation == "logprobs" else dtype)
-            yield Output(result, CODED if self.operation == "fp8_matmul" else own)
+            yield Output(result, PRECISION_8BIT if self.operation == "fp8_matmul" else own)
         elif result and isinstance(result[0], Tensor) and result[0].dtype == fp8.DTYPE:
             codes, scales = result
-            yield Output(fp8.values(codes) * scales[:, None].clamp_min(0), CODED)  # no scale is below zero
+            yield Output(fp8.values(codes) * scales[:, None].clamp_min(0), PRECISION_8BIT)  # no scale is below zero
         else:
             for each in result or ():
                 yield from self._tensors(each, dtype)
@@ -146,16 +146,16 @@ class MethodCase(Case):
 
 def _with_less_weight(method: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """The same call on the first rows of its weight, since a whole one in float32 could take gigabytes."""
-    if method == "unpacked":
+    if method == "dequantize":
         weight, user = arguments
         shape = min(WEIGHT_ROWS, weight.shape[0]), weight.shape[1]
         codes, scales = quantized.sizes(shape, weight.kind)
         return weight._replace(values=weight.values[:codes], scales=weight.scales[:scales], shape=shape), user
-    if method == "fp8_product":
+    if method == "fp8_matmul":
         (rows, row_scales), codes, scales, dtype, backward = arguments
         rows = rows[:, :WEIGHT_ROWS].contiguous() if backward else rows
         return (rows, row_scales), codes[:WEIGHT_ROWS], scales[:WEIGHT_ROWS], dtype, backward
-    return (arguments[0][:WEIGHT_ROWS],) if method == "transposed" else arguments
+    return (arguments[0][:WEIGHT_ROWS],) if method == "transpose" else arguments
 
 
 @dataclass(frozen=True)
@@ -275,7 +275,7 @@ class AdamWCase(Case):
             if "scale1" in state:
                 scales = (state[name].repeat_interleave(BYTE_BLOCK)[: self.size] for name in ("scale1", "scale2"))
                 coded = zip(moments, byte_values(device.torch), scales, strict=True)
-                moments, unit = [values[codes.long()] * scale for codes, values, scale in coded], CODED
+                moments, unit = [values[codes.long()] * scale for codes, values, scale in coded], PRECISION_8BIT
             names = "the weight", "the first moment", "the second moment"
             return {name: Output(x, unit) for name, x in zip(names, (weight, *moments), strict=True)}
 
