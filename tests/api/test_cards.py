@@ -99,7 +99,7 @@ def test_a_t4_replays_graphs_with_dropout_and_no_kernel_that_multiplies(simulate
         "sft", model, tmp_path / "dropout", GRAPHS, data=rows, lora_dropout=0.5, max_steps=3, learning_rate=0
     )
     assert same.summary["settings"]["captured"] and len({line["grad_norm"] for line in same.metrics}) == 3
-    assert not {name for name, _ in simcard.launches} & {"thin.widen", "thin.narrow", "attention.forward"}
+    assert not {name for name, _ in simcard.launches} & {"lora.lora_up", "lora.lora_down", "attention.forward"}
     assert not simcard.counts["sdpa: math"]
 
 
@@ -399,7 +399,7 @@ def test_gemma_3_is_planned_in_float32_where_there_is_no_bfloat16(tiny_model):
 
 def test_check_reports_every_operation_and_rung_and_fails_on_a_planted_fault(simulate, monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    with simcard.planted("codes.unpack", 1.1):
+    with simcard.planted("quantize.dequantize_4bit", 1.1):
         report = snugtune.check()
     assert [fault.partition(":")[0] for fault in report.faults] == ["unpack (triton)"]
     assert len(report.operations) == 18 and len(report.rungs) == len(checking.RUNGS) - 1  # Inductor needs a real card

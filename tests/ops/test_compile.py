@@ -21,14 +21,14 @@ BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 SOURCES = {path.stem: ast.parse(path.read_text()) for path in Path(kernels.__file__).parent.glob("[!_]*.py")}
 MOST_SPILLED = 128  # bytes a thread
 KERNELS = {
-    "fp8_codes": {"codes.quantize", "codes.transpose", "codes.level"},
-    "unpack": {"codes.unpack"},
+    "fp8_codes": {"quantize.to_fp8", "quantize.transpose", "quantize.merge_scales"},
+    "unpack": {"quantize.dequantize_4bit"},
     "norm": {"norms.norm", "norms.norm_backward"},
     "rotary": {"norms.rotate", "norms.rotate_backward"},
     "gate": {"gates.gate", "gates.gate_backward"},
-    "dropout": {"thin.drop"},
-    "lora_down": {"thin.narrow"},
-    "lora_up": {"thin.widen"},
+    "dropout": {"lora.dropout"},
+    "lora_down": {"lora.lora_down"},
+    "lora_up": {"lora.lora_up"},
     "lora_gate": {"gates.gate", "gates.gate_backward"},
     "logprobs": {"logprobs.terms"},
     "adamw": {"adamw.adamw"},
@@ -49,13 +49,13 @@ HEADS_256 = "gemma2-2b num_hidden_layers=1 sliding_window=1024"  # with both sof
 
 NF4_DROPOUT = "quantize=nf4 lora_dropout=0.1"
 EVERY_WEIGHT = "tune=full optimizer=adamw_8bit"
-FP8 = f"{HEADS_128} quantize=fp8 lora_rank=32 only=codes,gates,norms.norm"
-# What plain LoRA leaves out. `thin.drop` serves a card with matmuls only once their kernels have been given up.
+FP8 = f"{HEADS_128} quantize=fp8 lora_rank=32 only=quantize,gates,norms.norm"
+# What plain LoRA leaves out. `lora.dropout` serves a card with matmuls only once their kernels have been given up.
 REST = (
-    f"{HEADS_64} {NF4_DROPOUT} lora_rank=32 lora_down=plain lora_up=plain only=unpack,drop,gates",
+    f"{HEADS_64} {NF4_DROPOUT} lora_rank=32 lora_down=plain lora_up=plain only=dequantize,drop,gates",
     f"{HEADS_128_NORMED} {EVERY_WEIGHT} only=adamw,rotate",
 )
-DROPOUT = f"{HEADS_96} lora_dropout=0.1 lora_targets=qkv_proj only=thin"
+DROPOUT = f"{HEADS_96} lora_dropout=0.1 lora_targets=qkv_proj only=lora"
 THREE_MASKS = "lora_dropout=0.1 lora_rank=32 lora_targets=q_proj,k_proj,v_proj"  # the most that one kernel draws
 
 
@@ -81,21 +81,21 @@ CASES = {
     "sm_89": [
         HEADS_128,
         FP8,
-        f"{HEADS_128} {THREE_MASKS} only=thin",
+        f"{HEADS_128} {THREE_MASKS} only=lora",
         *REST,
         *attention_alternatives(HEADS_128_WINDOWED),
         *alternatives("lora_gate", f"{HEADS_128} lora_rank=32", "gates"),
-        *alternatives("lora_up", HEADS_128, "widen"),
+        *alternatives("lora_up", HEADS_128, "lora_up"),
     ],
     "sm_90": [
         HEADS_128,
         FP8,
-        f"{HEADS_64} {THREE_MASKS} only=thin,attention",
+        f"{HEADS_64} {THREE_MASKS} only=lora,attention",
         f"{HEADS_256} only=attention",
         *REST,
         *attention_alternatives(HEADS_64, HEADS_128, HEADS_256),
         *alternatives("lora_gate", f"{HEADS_128} lora_rank=32", "gates"),
-        *alternatives("lora_up", HEADS_128, "widen"),
+        *alternatives("lora_up", HEADS_128, "lora_up"),
     ],
     "sm_120": [HEADS_256, FP8, DROPOUT, *REST, *attention_alternatives(HEADS_256)],
     "gfx942": [

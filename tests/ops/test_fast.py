@@ -124,7 +124,9 @@ def test_the_adapted_gate_equals_autograd(rank, linears, as_fp8, noise, request)
     back = ops.lora_gate_backward(grad, d_low, gu, adapters, "silu", scales)
     close = 2 * torch.finfo(gu.dtype).eps
     assert tiny.distance(decoded(found) if as_fp8 else found, gated) < (FP8_ERROR if as_fp8 else close)
-    assert tiny.distance(decoded(back.gu) / scales if as_fp8 else back.gu, d_gu) < (FP8_ERROR if as_fp8 else close)
+    assert tiny.distance(decoded(back.d_gate_up) / scales if as_fp8 else back.d_gate_up, d_gu) < (
+        FP8_ERROR if as_fp8 else close
+    )
     for ours, theirs in zip((low, *back[1:]), (down_low, d_first_low, d_b, d_a, down_low), strict=True):
         assert tiny.distance(ours, theirs) < close
 
@@ -208,7 +210,7 @@ def test_logits_with_room_after_them_and_an_unaligned_vocabulary_give_autograds_
     targets = torch.tensor([0, 258, 257, 255, 256, 3, 4, 5, 6])
     for trained in (True, False):
         head = Head(weight.requires_grad_(trained), None, LogitTransform(), fast())
-        assert head._product(hidden).stride(0) == 272
+        assert head._raw_logits(hidden).stride(0) == 272
         logps = token_logprobs(hidden, targets.to(hidden.device), head, 4)[0]
         leaves = exact([hidden, weight])
         expected = (leaves[0] @ leaves[1].T).log_softmax(-1).gather(1, targets[:, None])[:, 0]

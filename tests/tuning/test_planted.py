@@ -26,19 +26,19 @@ pytestmark = pytest.mark.simulated
 # Each kernel, the operations that launch it, and how many tensors it writes in the first of them.
 KERNELS = {
     "scaled_mm": (["fp8_matmul"], 1),
-    "codes.quantize": (["fp8_codes"], 2),
-    "codes.transpose": (["fp8_codes"], 1),
-    "codes.unpack": (["unpack"], 1),
+    "quantize.to_fp8": (["fp8_codes"], 2),
+    "quantize.transpose": (["fp8_codes"], 1),
+    "quantize.dequantize_4bit": (["unpack"], 1),
     "norms.norm": (["norm"], 3),
     "norms.norm_backward": (["norm"], 3),
     "norms.rotate": (["rotary"], 1),
     "norms.rotate_backward": (["rotary"], 1),
     "gates.gate": (["lora_gate", "gate"], 3),
     "gates.gate_backward": (["lora_gate", "gate"], 4),
-    "codes.level": (["lora_gate"], 2),
-    "thin.drop": (["dropout"], 1),
-    "thin.narrow": (["lora_down"], 1),
-    "thin.widen": (["lora_up"], 1),
+    "quantize.merge_scales": (["lora_gate"], 2),
+    "lora.dropout": (["dropout"], 1),
+    "lora.lora_down": (["lora_down"], 1),
+    "lora.lora_up": (["lora_up"], 1),
     "logprobs.terms": (["logprobs"], 2),
     "adamw.adamw": (["adamw"], 5),
     "attention.forward": (["attention"], 2),
@@ -124,8 +124,16 @@ def assert_survives(job, plants, healthy, model, out, monkeypatch):
 @pytest.mark.parametrize(
     ("job", "plants"),
     [
-        ("fp8", {"codes.transpose": -1, "gates.gate_backward": 1.1, "norms.rotate": "compile", "flash_varlen": 0}),
-        ("nf4", {"codes.unpack": "last tile", "thin.narrow": "crash", "norms.norm_backward": 0, "flash_varlen": -1}),
+        ("fp8", {"quantize.transpose": -1, "gates.gate_backward": 1.1, "norms.rotate": "compile", "flash_varlen": 0}),
+        (
+            "nf4",
+            {
+                "quantize.dequantize_4bit": "last tile",
+                "lora.lora_down": "crash",
+                "norms.norm_backward": 0,
+                "flash_varlen": -1,
+            },
+        ),
         ("full", {"adamw.adamw": "crash", "attention.backward_keys": "last tile", "cudnn_attention": 1.1}),
     ],
 )
@@ -139,7 +147,7 @@ def test_a_run_gives_up_just_the_broken_operations(job, plants, healthy, tiny_mo
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_a_run_survives_each_fault_in_each_kernel(kernel, fault, healthy, tiny_model, tmp_path, monkeypatch):
-    needs = {"fp8": ("scaled_mm", "codes.q", "codes.t", "codes.l", "gates."), "full": ("adamw", "cudnn")}
+    needs = {"fp8": ("scaled_mm", "quantize.t", "quantize.m", "gates."), "full": ("adamw", "cudnn")}
     job = next((job for job, prefixes in needs.items() if kernel.startswith(prefixes)), "nf4")
     assert_survives(job, {kernel: fault}, healthy, tiny_model(**cards.SMALL), tmp_path, monkeypatch)
 

@@ -1,4 +1,4 @@
-"""Llama's kind of layer, run as a few fused steps over the stock layer's own weights."""
+"""A Llama-like decoder layer, run as three fused steps over the stock layer's own weights."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -29,61 +29,73 @@ class Call:
 
 
 class FusedLayer:
+    """Runs a stock decoder layer's weights through the fused steps. It owns no weights itself.
+
+    q, k, v = rope(qkv_proj(attn_norm(hidden)))               BeforeAttention
+    hidden += o_proj(attention(q, k, v))                      AfterAttention
+    hidden += down_proj(act(gate) * up)                       Mlp, with gate, up = gate_up_proj(mlp_norm(hidden))
+    """
+
     def __init__(self, layer: Any) -> None:
-        self.attention, self.kind = layer.self_attn, families.activation_of(layer.mlp)
+        self.attention, self.activation = layer.self_attn, families.activation_of(layer.mlp)
         self.linears = [FusedLinear(modules) for modules in families.siblings_of(layer)]
+        self.qkv_proj, self.o_proj, self.gate_up_proj, self.down_proj = self.linears
         self.norms = families.norms_of(layer)
-        self.head_norms = [
-            getattr(self.attention, name) for name in ("q_norm", "k_norm") if hasattr(self.attention, name)
-        ]
+        self.qk_norms = [getattr(self.attention, x) for x in ("q_norm", "k_norm") if hasattr(self.attention, x)]
         config = self.attention.config
-        self.heads, self.keys, self.cap = (
-            config.num_attention_heads,
-            config.num_key_value_heads,
-            families.attention_cap(config),
-        )
+        self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
+        self.softcap = families.attention_cap(config)
 
     def is_supported(self) -> bool:
-        return self.kind is not None and all(each.can_fuse() for each in self.linears)
+        """Whether the kernels know this layer's activation, and each group of its projections can be fused."""
+        return self.activation is not None and all(each.can_fuse() for each in self.linears)
 
     def weight_groups(self) -> list[list[nn.Parameter]]:
-        """The weights that should lie end to end."""
+        """Return the groups of weights that should lie end to end in memory, so that fusing them copies nothing."""
         return [each.tensors(part) for each in self.linears for part in each.parts]
 
     def adapter_numel(self) -> int:
-        """The elements of its joined adapters."""
+        """Count the elements of this layer's `FusedAdapter`s."""
         return sum(len(each.modules) * (each.rank + each.earlier_rank) * sum(each.shape) for each in self.linears)
 
     def __call__(self, hidden: Tensor, call: Call, replayed: bool = False) -> Tensor:
-        """If `replayed`, the result is good only for running the backward pass from."""
-        assert self.kind
+        """hidden: (..., width). Returns the same shape.
+
+        With `replayed`, as under activation checkpointing, the result serves only to start the backward pass from.
+        """
+        assert self.activation
         ops, shape, hidden = call.ops, hidden.shape, hidden.flatten(0, -2).contiguous()
-        qkv_proj, o_proj, gate_up_proj, down_proj = (self._linear_call(number, hidden, call) for number in range(4))
-        before, after, before_mlp, after_mlp = (module and norm_of(module) for module in self.norms)
+        qkv_proj, o_proj = self._bind(self.qkv_proj, hidden, call), self._bind(self.o_proj, hidden, call)
+        gate_up_proj, down_proj = self._bind(self.gate_up_proj, hidden, call), self._bind(self.down_proj, hidden, call)
+        attn_norm, post_attn_norm, mlp_norm, post_mlp_norm = (module and norm_of(module) for module in self.norms)
         cos, sin = (angles.flatten(0, -2).contiguous() for angles in call.angles)
-        head_norms = (norm_of(self.head_norms[0]), norm_of(self.head_norms[1])) if self.head_norms else None
-        hidden, *heads = BeforeAttention(ops, before, qkv_proj, Rotation(cos, sin, self.heads, self.keys, head_norms))(
-            hidden
-        )
-        q, k, v = (x.transpose(0, 1)[None] for x in heads)
-        mixed = call.attention(q, k, v, self.attention.scaling, self.cap, 0.0).reshape(len(hidden), -1)
-        del heads, q, k, v
-        hidden = AfterAttention(ops, o_proj, after)(hidden, mixed.contiguous())
-        del mixed
-        hidden = Mlp(ops, before_mlp, gate_up_proj, self.kind, down_proj, after_mlp, call.tile, replayed)(hidden)
+        qk_norms = (norm_of(self.qk_norms[0]), norm_of(self.qk_norms[1])) if self.qk_norms else None
+        rotation = Rotation(cos, sin, self.heads, self.kv_heads, qk_norms)
+
+        hidden, *qkv = BeforeAttention(ops, attn_norm, qkv_proj, rotation)(hidden)
+        q, k, v = (x.transpose(0, 1)[None] for x in qkv)  # Each is (1, heads, tokens, head_dim).
+        attn_out = call.attention(q, k, v, self.attention.scaling, self.softcap, 0.0).reshape(len(hidden), -1)
+        del qkv, q, k, v
+        hidden = AfterAttention(ops, o_proj, post_attn_norm)(hidden, attn_out.contiguous())
+        del attn_out
+        mlp = Mlp(ops, mlp_norm, gate_up_proj, self.activation, down_proj, post_mlp_norm, call.tile, replayed)
+        hidden = mlp(hidden)
         return torch.ops.aten._unsafe_view(hidden, shape)  # FSDP2 warns of any output that autograd knows as a view
 
-    def _linear_call(self, number: int, like: Tensor, call: Call) -> LinearCall:
-        linear, held = self.linears[number], {} if call.adapters is None else call.adapters
+    def _bind(self, linear: FusedLinear, like: Tensor, call: Call) -> LinearCall:
+        """Pair a fused linear with its adapters for this call, in the dtype and on the device of `like`."""
+        held = {} if call.adapters is None else call.adapters
+        seed = call.seed + 4 * self.linears.index(linear)  # Each of its projections draws a mask from the next seed.
         if (linear.adapted or linear.earlier) and linear not in held:
             held[linear] = FusedAdapter(linear, like)
-        return LinearCall(linear, held.get(linear), call.ops, like.dtype, call.seed + 4 * number, call.keys)
+        return LinearCall(linear, held.get(linear), call.ops, like.dtype, seed, call.keys)
 
 
 def norm_of(module: Any) -> Norm:
+    """Describe a stock RMS norm module in the form that the operations take."""
     return Norm(module.weight, *families.norm_numbers(module))
 
 
 def normed(module: nn.Module, ops: Plain, hidden: Tensor) -> Tensor:
-    """For the norm that follows the last layer."""
+    """Apply the RMS norm that follows the last layer. hidden: (..., width). Returns the same shape."""
     return Normed(ops, norm_of(module))(hidden.flatten(0, -2).contiguous()).view(hidden.shape)

@@ -1,4 +1,7 @@
-"""Projections that read the same input (q, k and v; gate and up) as one product, forward and backward."""
+"""Projections that read the same input (q, k and v; gate and up), run as one matmul, forward and backward.
+
+LoRA has two matmuls: `lora_down` gives `low = x @ A.T`, and `lora_up` adds `low @ B.T` to the output.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -12,16 +15,21 @@ from snugtune.ops.joined import joined, parts_of
 from snugtune.ops.plain import Dropout, Fp8Rows, LinearWeight, Plain
 from snugtune.ops.quantized import BLOCK
 
-WeightGradients = dict[Tensor, Tensor]
+WeightGrads = dict[Tensor, Tensor]
 
 
-def add_gradient(gradients: WeightGradients, weight: Tensor, gradient: Tensor | None) -> None:
-    if gradient is not None:
-        gradients[weight] = gradients[weight].add_(gradient) if weight in gradients else gradient
+def add_grad(grads: WeightGrads, weight: Tensor, grad: Tensor | None) -> None:
+    """Add `grad` to what `grads` holds for `weight`. It has the weight's shape."""
+    if grad is not None:
+        grads[weight] = grads[weight].add_(grad) if weight in grads else grad
 
 
 class FusedLinear:
-    """Their adapters become one: the A's stacked, and the B's on a block diagonal."""
+    """Linear layers with the same input, seen as one weight of `shape` (out, in), stacked along the outputs.
+
+    `bounds` says where each module's outputs start, and `kind` how the weights are quantized. `adapted` lists the
+    modules with an adapter in training, and `earlier` those with a frozen one from an earlier run.
+    """
 
     def __init__(self, modules: Sequence[Any]) -> None:
         self.modules = modules
@@ -29,37 +37,39 @@ class FusedLinear:
         self.bounds = [0, *accumulate(module.out_features for module in modules)]
         self.shape = self.bounds[-1], modules[0].in_features
         self.parts = [name for name in ("weight", "scales", "bias") if getattr(modules[0], name, None) is not None]
-        self.adapted = [
-            (place, each) for place, each in enumerate(modules) if getattr(each, "lora_a", None) is not None
-        ]
-        self.earlier = [
-            (place, each) for place, each in enumerate(modules) if getattr(each, "earlier_a", None) is not None
-        ]
+        self.adapted = [(i, each) for i, each in enumerate(modules) if getattr(each, "lora_a", None) is not None]
+        self.earlier = [(i, each) for i, each in enumerate(modules) if getattr(each, "earlier_a", None) is not None]
         self.rank = max((len(each.lora_a) for _, each in self.adapted), default=0)
         self.earlier_rank = max((len(each.earlier_a) for _, each in self.earlier), default=0)
 
     def can_fuse(self) -> bool:
+        """Whether the modules are quantized alike, and no block of 4-bit weights would span two of them."""
         alike = all(getattr(module, "kind", None) == self.kind for module in self.modules)
         whole_blocks = not self.kind or all(bound * self.shape[1] % BLOCK == 0 for bound in self.bounds)
         # One mask would drop an earlier, frozen adapter's input along with the trained one's.
         return alike and whole_blocks and not (self.earlier and any(each.dropout for _, each in self.adapted))
 
     def tensors(self, part: str) -> list[nn.Parameter]:
-        """Looked up each time, since FSDP2 swaps them."""
+        """Return each module's "weight", "scales" or "bias". They are looked up each time, since FSDP2 swaps them."""
         return [module._parameters[part] for module in self.modules]
 
     def trained(self) -> Iterator[Tensor]:
+        """Yield the parameters that need a gradient."""
         if isinstance(self.modules[0], Projection):
             return (module._parameters[name] for _, module in self.adapted for name in ("lora_a", "lora_b"))
         return (weight for part in self.parts for weight in self.tensors(part) if weight.requires_grad)
 
 
 class FusedAdapter:
-    """The siblings' adapters as they stand, in the dtype of the products. Each sibling has `rank` ranks."""
+    """A copy of a fused linear's adapters as one, in the dtype of the matmuls.
+
+    `a` is (modules * rank, in): the A's stacked, times their scale. `b` is (out, modules * rank): the B's on a block
+    diagonal. Each module's `rank` counts its trained adapter's ranks and then its earlier adapter's.
+    """
 
     def __init__(self, linear: FusedLinear, like: Tensor) -> None:
         self.linear = linear
-        self.active = [(place, module) for place, module in linear.adapted if module.enabled]
+        self.active = [(index, module) for index, module in linear.adapted if module.enabled]
         first = self.active[0][1] if self.active else None
         self.trained_rank = linear.rank if first else 0
         self.rank = self.trained_rank + linear.earlier_rank
@@ -70,34 +80,41 @@ class FusedAdapter:
         self.a = (like.new_empty if alone else like.new_zeros)(count * self.rank, inputs)
         self.b = (like.new_empty if alone else like.new_zeros)(outputs, count * self.rank)
         with torch.no_grad():
-            for place, module in self.active:
-                a, b = self._of(place, self.a, self.b, 0, self.trained_rank)
+            for index, module in self.active:
+                a, b = self._block(index, self.a, self.b, 0, self.trained_rank)
                 torch.mul(module.lora_a, self.scale, out=a)
                 b.copy_(module.lora_b)
-            for place, module in linear.earlier:
-                a, b = self._of(place, self.a, self.b, self.trained_rank, len(module.earlier_a))
+            for index, module in linear.earlier:
+                a, b = self._block(index, self.a, self.b, self.trained_rank, len(module.earlier_a))
                 a.copy_(module.earlier_a)
                 b.copy_(module.earlier_b)
 
-    def _of(self, place: int, a: Tensor, b: Tensor, start: int, rank: int) -> tuple[Tensor, Tensor]:
+    def _block(self, index: int, a: Tensor, b: Tensor, start: int, rank: int) -> tuple[Tensor, Tensor]:
+        """Return views of one module's ranks from `start` on: (rank, in) of `a`, and (its out, rank) of `b`."""
         if len(a) == rank:
             return a, b
-        ranks, bounds = slice(place * self.rank + start, place * self.rank + start + rank), self.linear.bounds
-        return a[ranks], b[bounds[place] : bounds[place + 1], ranks]
+        ranks, bounds = slice(index * self.rank + start, index * self.rank + start + rank), self.linear.bounds
+        return a[ranks], b[bounds[index] : bounds[index + 1], ranks]
 
-    def add_grads(self, d_a: Tensor, d_b: Tensor, gradients: WeightGradients) -> None:
-        """`d_b` may have one sibling's ranks, where the zeros beside the diagonal were left out."""
+    def add_grads(self, d_a: Tensor, d_b: Tensor, grads: WeightGrads) -> None:
+        """Split the gradients of `a` and `b` among the modules' own adapters.
+
+        d_a: (modules * rank, in). d_b: (out, modules * rank), or (out, rank) without the zeros beside the diagonal.
+        """
         d_a, bounds = d_a.float().mul_(self.scale), self.linear.bounds
-        for place, module in self.active:
-            a, b = self._of(place, d_a, d_b, 0, self.trained_rank)
+        for index, module in self.active:
+            a, b = self._block(index, d_a, d_b, 0, self.trained_rank)
             if d_b.shape[1] != len(d_a):
-                b = d_b[bounds[place] : bounds[place + 1], : self.trained_rank]
-            add_gradient(gradients, module.lora_a, a)
-            add_gradient(gradients, module.lora_b, b.float())
+                b = d_b[bounds[index] : bounds[index + 1], : self.trained_rank]
+            add_grad(grads, module.lora_a, a)
+            add_grad(grads, module.lora_b, b.float())
 
 
 class LinearCall:
-    """The siblings during one call of their layer. `low` is the input times the adapters' A."""
+    """A fused linear during one call of its layer, with that call's adapters, kernels and dropout masks.
+
+    In the shapes below, `ranks` is that of all its adapters together. Without adapters, `low` and `d_low` are None.
+    """
 
     def __init__(
         self,
@@ -112,49 +129,51 @@ class LinearCall:
         self.adapter = adapter if adapter and adapter.rank else None
         self.dropout = Dropout(adapter.rate, seed, len(linear.modules), keys) if adapter and adapter.rate else None
 
-    def whole(self, part: str) -> Tensor:
+    def fused(self, part: str) -> Tensor:
+        """Return the modules' "weight", "scales" or "bias" as one tensor."""
         return joined(self.linear.tensors(part))
 
     def lora_down(self, x: Tensor) -> Tensor | None:
+        """x: (tokens, in). Returns `low`, (tokens, ranks)."""
         return self.ops.lora_down(x, self.adapter.a, self.dropout) if self.adapter else None
 
     def lora_up_backward(self, grad: Tensor) -> Tensor | None:
-        """The gradient of `low`."""
+        """grad: (tokens, out). Returns `d_low`, the gradient of `low`, (tokens, ranks)."""
         return self.ops.matmul(grad, self.adapter.b) if self.adapter else None
 
     def forward(self, x: Tensor | Fp8Rows, low: Tensor | None, add: Tensor | None = None) -> Tensor:
-        """Without `low`, the adapters' term is left out."""
+        """x: (tokens, in). Returns (tokens, out), plus the residual `add`. Without `low`, it has no LoRA term."""
         if "bias" in self.linear.parts:
-            add = self.whole("bias") if add is None else add + self.whole("bias")
+            add = self.fused("bias") if add is None else add + self.fused("bias")
         return self._matmul(x, False, low, self.adapter.b.T if self.adapter else None, add, None)
 
     def backward(self, grad: Tensor | Fp8Rows, d_low: Tensor | None) -> Tensor:
+        """grad: (tokens, out). Returns the input's gradient, (tokens, in). Without `d_low`, it has no LoRA term."""
         return self._matmul(grad, True, d_low, self.adapter.a if self.adapter else None, None, self.dropout)
 
     def _matmul(
-        self, x: Tensor | Fp8Rows, back: bool, low: Tensor | None, up: Tensor | None, add: Tensor | None,
+        self, x: Tensor | Fp8Rows, backward: bool, low: Tensor | None, up: Tensor | None, add: Tensor | None,
         dropout: Dropout | None,
     ) -> Tensor:  # fmt: skip
-        linear, values = self.linear, self.whole("weight")
-        weight = LinearWeight(values, self.whole("scales") if linear.kind else values, linear.shape, linear.kind)
+        """Multiply by the base weight, in either direction, and add `low @ up` and `add`."""
+        linear, values = self.linear, self.fused("weight")
+        weight = LinearWeight(values, self.fused("scales") if linear.kind else values, linear.shape, linear.kind)
         if low is not None and up is not None and add is None and not (dropout or self.fp8):
-            # The large product adds itself to the thin one, so the output is not read and written again.
-            return self.ops.linear(x, weight, self.dtype, back, onto=self.ops.matmul(low, up))
-        y = self.ops.linear(x, weight, self.dtype, back)
+            # The base matmul accumulates onto the LoRA term, which saves reading and writing the output again.
+            return self.ops.linear(x, weight, self.dtype, backward, onto=self.ops.matmul(low, up))
+        y = self.ops.linear(x, weight, self.dtype, backward)
         if low is not None and up is not None:
             return self.ops.lora_up(y, low, up, add, dropout)
         return y if add is None else y.add_(add)
 
-    def add_grads(
-        self, x: Tensor, grad: Tensor, low: Tensor | None, d_low: Tensor | None, gradients: WeightGradients
-    ) -> None:
-        """Add the gradients of whatever is trained."""
+    def add_grads(self, x: Tensor, grad: Tensor, low: Tensor | None, d_low: Tensor | None, grads: WeightGrads) -> None:
+        """Add the trained weights' gradients to `grads`. x: (tokens, in). grad: (tokens, out)."""
         if self.adapter and self.adapter.active and low is not None and d_low is not None:
             d_a = self.ops.lora_down_backward(d_low, x, self.dropout)
-            self.adapter.add_grads(d_a, self.ops.matmul(grad.T, low), gradients)
+            self.adapter.add_grads(d_a, self.ops.matmul(grad.T, low), grads)
         for part in self.linear.parts:
             weights = self.linear.tensors(part)
             if weights[0].requires_grad:
                 total = self.ops.matmul(grad.T, x) if part == "weight" else grad.sum(0)
-                for weight, gradient in zip(weights, parts_of(total, weights), strict=True):
-                    add_gradient(gradients, weight, gradient)
+                for weight, d_weight in zip(weights, parts_of(total, weights), strict=True):
+                    add_grad(grads, weight, d_weight)

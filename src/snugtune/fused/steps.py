@@ -1,7 +1,7 @@
 """The steps of a fused layer, each with its backward pass written out.
 
-Doing so lets a step keep only what is costly to make again, which is the products' outputs, and lets a residual's
-gradient be added inside the kernel that comes next.
+A step can then save only what is costly to recompute, which is the matmuls' outputs, and a residual's gradient can be
+added inside the next kernel. `d_x` is the gradient of `x`. `hidden` and its gradient are always (tokens, width).
 """
 
 from collections.abc import Callable, Sequence
@@ -11,16 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugtune.fused.linear import LinearCall, WeightGradients, add_gradient
+from snugtune.fused.linear import LinearCall, WeightGrads, add_grad
 from snugtune.ops.fast import MOST_GATE_RANK
 from snugtune.ops.plain import Activation, GateAdapters, Norm, Plain, Rotation
 
 
 @dataclass
 class Step:
+    """One node of the autograd graph, made anew for each call. `forward` leaves in `saved` what `backward` needs.
+
+    `backward` returns the inputs' gradients, and leaves those of the trained weights in `weight_grads`.
+    """
+
     ops: Plain
-    kept: Any = field(init=False, default=None)
-    gradients: WeightGradients = field(init=False, default_factory=dict)
+    saved: Any = field(init=False, default=None)
+    weight_grads: WeightGrads = field(init=False, default_factory=dict)
 
     def __call__(self, *inputs: Tensor) -> Any:
         if not torch.is_grad_enabled():
@@ -28,10 +33,10 @@ class Step:
         parts = self.parts()
         trained = [weight for part in parts if isinstance(part, LinearCall) for weight in part.linear.trained()]
         trained += [part.weight for part in parts if isinstance(part, Norm) and part.weight.requires_grad]
-        return _Stepped.apply(self, len(inputs), *inputs, *trained)
+        return _StepFunction.apply(self, len(inputs), *inputs, *trained)
 
     def parts(self) -> list[Any]:
-        """Among these are its products and norms."""
+        """Return the values among which `__call__` finds the step's linears and norms."""
         return list(vars(self).values())
 
     def forward(self, *inputs: Any) -> Any:
@@ -40,17 +45,26 @@ class Step:
     def backward(self, *grads: Any) -> Sequence[Tensor]:
         raise NotImplementedError
 
-    def take(self) -> Any:
-        kept, self.kept = self.kept, None
-        return kept
+    def take_saved(self) -> Any:
+        """Hand over the saved activations, so that the step no longer keeps them alive."""
+        saved, self.saved = self.saved, None
+        return saved
 
-    def norm_backward(self, grad: Tensor, x: Tensor, norm: Norm, add: Tensor | None = None, again: bool = False) -> Any:
-        slope, d_weight, normed = self.ops.norm_backward(grad, x, norm, add, again)
-        add_gradient(self.gradients, norm.weight, d_weight)
-        return (slope, normed) if again else slope
+    def norm_backward(
+        self, grad: Tensor, x: Tensor, norm: Norm, add: Tensor | None = None, recompute: bool = False
+    ) -> Any:
+        """Return the gradient of the norm's input `x` plus `add`, and with `recompute` the norm's output too.
+
+        All are (tokens, width). The gradient of the norm's weight goes to `weight_grads`.
+        """
+        d_x, d_weight, normed = self.ops.norm_backward(grad, x, norm, add, recompute)
+        add_grad(self.weight_grads, norm.weight, d_weight)
+        return (d_x, normed) if recompute else d_x
 
 
-class _Stepped(torch.autograd.Function):
+class _StepFunction(torch.autograd.Function):
+    """Shows a `Step` to autograd. Its tensors are the step's `count` inputs, and then its trained weights."""
+
     @staticmethod
     def forward(ctx: Any, step: Step, count: int, *tensors: Tensor) -> Any:
         ctx.step, ctx.trained = step, tensors[count:]
@@ -59,24 +73,26 @@ class _Stepped(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         step, ctx.step = ctx.step, None
-        return None, None, *step.backward(*map(Tensor.contiguous, grads)), *map(step.gradients.get, ctx.trained)
+        return None, None, *step.backward(*map(Tensor.contiguous, grads)), *map(step.weight_grads.get, ctx.trained)
 
 
 @dataclass
 class Normed(Step):
+    """An RMS norm alone, from (tokens, width) to the same shape."""
+
     norm: Norm
 
     def forward(self, x: Tensor) -> Tensor:
-        self.kept = x
+        self.saved = x
         return self.ops.norm(x, self.norm)[0]
 
     def backward(self, grad: Tensor) -> Sequence[Tensor]:
-        return [self.norm_backward(grad, self.take(), self.norm)]
+        return [self.norm_backward(grad, self.take_saved(), self.norm)]
 
 
 @dataclass
 class BeforeAttention(Step):
-    """The residual passes through, so that its gradient comes back here."""
+    """The norm, `qkv_proj` and rotary embeddings. The residual passes through, so that its gradient returns here."""
 
     norm: Norm
     qkv_proj: LinearCall
@@ -86,73 +102,80 @@ class BeforeAttention(Step):
         return [self.norm, self.qkv_proj, *(self.rotation.norms or ())]
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, ...]:
+        """Returns `hidden`, q as (tokens, heads, head_dim), and k and v as (tokens, kv_heads, head_dim)."""
         x, x_fp8 = self.ops.norm(hidden, self.norm, as_fp8=self.qkv_proj.fp8)
         low = self.qkv_proj.lora_down(x)
         qkv, rotation = self.qkv_proj.forward(x_fp8 or x, low), self.rotation
         del x, x_fp8
-        turned = self.ops.rotate(qkv, rotation)
-        self.kept = hidden, low, qkv if rotation.norms else None
-        values = qkv.unflatten(1, (-1, turned.shape[2]))[:, -rotation.keys :]
-        return hidden, turned[:, : rotation.heads], turned[:, rotation.heads :], values
+        qk = self.ops.rotate(qkv, rotation)
+        self.saved = hidden, low, qkv if rotation.norms else None
+        values = qkv.unflatten(1, (-1, qk.shape[2]))[:, -rotation.kv_heads :]
+        return hidden, qk[:, : rotation.heads], qk[:, rotation.heads :], values
 
     def backward(self, residual: Tensor, dq: Tensor, dk: Tensor, dv: Tensor) -> Sequence[Tensor]:
-        hidden, low, qkv = self.take()
+        hidden, low, qkv = self.take_saved()
         grad, d_weights = self.ops.rotate_backward((dq, dk, dv), qkv, self.rotation)
         for norm, d_weight in zip(self.rotation.norms or (), d_weights, strict=False):
-            add_gradient(self.gradients, norm.weight, d_weight)
+            add_grad(self.weight_grads, norm.weight, d_weight)
         d_low = self.qkv_proj.lora_up_backward(grad)
-        slope, x = self.norm_backward(self.qkv_proj.backward(grad, d_low), hidden, self.norm, residual, again=True)
-        self.qkv_proj.add_grads(x, grad, low, d_low, self.gradients)
-        return [slope]
+        d_x, x = self.norm_backward(self.qkv_proj.backward(grad, d_low), hidden, self.norm, residual, recompute=True)
+        self.qkv_proj.add_grads(x, grad, low, d_low, self.weight_grads)
+        return [d_x]
 
 
 @dataclass
 class AfterAttention(Step):
-    o_proj: LinearCall
-    post_norm: Norm | None  # Gemma 2 and 3 norm a branch before it joins the residual
+    """hidden + o_proj(attn_out), where attn_out is (tokens, heads * head_dim)."""
 
-    def forward(self, hidden: Tensor, mixed: Tensor) -> Tensor:
-        low = self.o_proj.lora_down(mixed)
-        y = self.o_proj.forward(mixed, low, None if self.post_norm else hidden)
-        self.kept = mixed, low, y if self.post_norm else None
+    o_proj: LinearCall
+    post_norm: Norm | None  # Gemma 2 and 3 normalize a branch before it joins the residual.
+
+    def forward(self, hidden: Tensor, attn_out: Tensor) -> Tensor:
+        low = self.o_proj.lora_down(attn_out)
+        y = self.o_proj.forward(attn_out, low, None if self.post_norm else hidden)
+        self.saved = attn_out, low, y if self.post_norm else None
         return self.ops.norm(y, self.post_norm, hidden)[0] if self.post_norm else y
 
     def backward(self, residual: Tensor) -> Sequence[Tensor]:
-        mixed, low, y = self.take()
+        attn_out, low, y = self.take_saved()
         grad = self.norm_backward(residual, y, self.post_norm) if self.post_norm else residual
         d_low = self.o_proj.lora_up_backward(grad)
-        self.o_proj.add_grads(mixed, grad, low, d_low, self.gradients)
+        self.o_proj.add_grads(attn_out, grad, low, d_low, self.weight_grads)
         return residual, self.o_proj.backward(grad, d_low)
 
 
 @dataclass
 class Mlp(Step):
-    """In tiles, it keeps only its input, and the backward pass makes each tile's wide tensors again."""
+    """hidden + down_proj(act(gate) * up), where gate and up are the halves of gate_up_proj(norm(hidden)).
+
+    With `tile`, it takes that many tokens at a time and saves only its input. The backward pass then recomputes each
+    tile's (tokens, 2 * mlp_width) activations.
+    """
 
     norm: Norm
     gate_up_proj: LinearCall
-    kind: Activation
+    activation: Activation
     down_proj: LinearCall
     post_norm: Norm | None
     tile: int
-    replayed: bool  # only its backward pass is wanted, so the down projection need not run
+    replayed: bool  # Only the backward pass is wanted, so `down_proj` need not run.
 
     def forward(self, hidden: Tensor) -> Tensor:
         if self.replayed:
-            self.kept = hidden, None
+            self.saved = hidden, None
             return hidden
         if 0 < self.tile < len(hidden):
-            self.kept = hidden, None
+            self.saved = hidden, None
             return self._in_tiles(lambda part: self._forward(part, True)[0], hidden)
-        output, inner = self._forward(hidden, True)
-        self.kept = hidden, inner
+        output, activations = self._forward(hidden, True)
+        self.saved = hidden, activations
         return output
 
     def backward(self, grad: Tensor) -> Sequence[Tensor]:
-        hidden, inner = self.take()
+        hidden, activations = self.take_saved()
         if 0 < self.tile < len(hidden):
             return [self._in_tiles(self._backward, hidden, grad)]
-        return [self._backward(hidden, grad, inner)]
+        return [self._backward(hidden, grad, activations)]
 
     def _in_tiles(self, work: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         out, projections = torch.empty_like(tensors[0]), (self.gate_up_proj, self.down_proj)
@@ -164,65 +187,59 @@ class Mlp(Step):
         self.gate_up_proj.dropout, self.down_proj.dropout = dropouts
         return out
 
-    def _in_the_gate(self, low: Tensor | None) -> GateAdapters | None:
-        """The adapters, if the gate's kernels can take their products."""
-        gate_up_proj, down_proj = self.gate_up_proj.adapter, self.down_proj.adapter
-        if (
-            low is None
-            or not (gate_up_proj and down_proj and self.ops.fuses_lora_gate)
-            or gate_up_proj.rate
-            or down_proj.rate
-        ):
+    def _gate_adapters(self, low: Tensor | None) -> GateAdapters | None:
+        """Return the adapters on both sides of the gate, if the gate's kernels can do their matmuls too."""
+        gate_up, down = self.gate_up_proj.adapter, self.down_proj.adapter
+        if low is None or not (gate_up and down and self.ops.fuses_lora_gate) or gate_up.rate or down.rate:
             return None
-        return (
-            GateAdapters(low, gate_up_proj.b, down_proj.a)
-            if gate_up_proj.rank == down_proj.rank <= MOST_GATE_RANK
-            else None
-        )
+        return GateAdapters(low, gate_up.b, down.a) if gate_up.rank == down.rank <= MOST_GATE_RANK else None
 
-    def _forward(self, hidden: Tensor, wanted: bool) -> tuple[Any, list[Any]]:
-        """The output, if it is `wanted`, and what the backward pass needs."""
+    def _forward(self, hidden: Tensor, with_output: bool) -> tuple[Any, list[Any]]:
+        """Return the output (None without `with_output`), and the activations that the backward pass needs.
+
+        Those are `gate_up` (tokens, 2 * mlp_width), its `low` (tokens, ranks), and the input of `post_norm`.
+        """
         ops: Any = self.ops
         x, x_fp8 = ops.norm(hidden, self.norm, as_fp8=self.gate_up_proj.fp8)
         low = self.gate_up_proj.lora_down(x)
-        adapters = self._in_the_gate(low)
-        gu = self.gate_up_proj.forward(x_fp8 or x, None if adapters else low)
+        adapters = self._gate_adapters(low)
+        gate_up = self.gate_up_proj.forward(x_fp8 or x, None if adapters else low)
         del x, x_fp8
-        if not (wanted or self.post_norm):
-            return None, [gu, low, None]
+        if not (with_output or self.post_norm):
+            return None, [gate_up, low, None]
         if adapters:
-            gated, down_low = ops.lora_gate(gu, adapters, self.kind, self.down_proj.fp8)
+            gated, down_low = ops.lora_gate(gate_up, adapters, self.activation, self.down_proj.fp8)
         else:
-            gated = ops.gate(gu, self.kind)
+            gated = ops.gate(gate_up, self.activation)
             down_low = self.down_proj.lora_down(gated)
         y = self.down_proj.forward(gated, down_low, None if self.post_norm else hidden)
         del gated
-        output = ops.norm(y, self.post_norm, hidden)[0] if self.post_norm and wanted else y
-        return output, [gu, low, y if self.post_norm else None]
+        output = ops.norm(y, self.post_norm, hidden)[0] if self.post_norm and with_output else y
+        return output, [gate_up, low, y if self.post_norm else None]
 
-    def _backward(self, hidden: Tensor, residual: Tensor, inner: list[Any] | None = None) -> Tensor:
+    def _backward(self, hidden: Tensor, residual: Tensor, activations: list[Any] | None = None) -> Tensor:
+        """Return the gradient of `hidden`, given the output's as `residual`. Missing `activations` are recomputed."""
         ops: Any = self.ops
-        gate_up_proj, down_proj, gradients = self.gate_up_proj, self.down_proj, self.gradients
-        inner = inner or self._forward(hidden, False)[1]
-        gu, low, y = inner
-        inner.clear()  # so that each is freed as soon as it has served
+        gate_up_proj, down_proj, weight_grads = self.gate_up_proj, self.down_proj, self.weight_grads
+        activations = activations or self._forward(hidden, False)[1]
+        gate_up, low, y = activations
+        activations.clear()  # Each is then freed as soon as it has been used.
         grad = self.norm_backward(residual, y, self.post_norm) if self.post_norm else residual
-        down_d_low, adapters = down_proj.lora_up_backward(grad), self._in_the_gate(low)
-        slope = down_proj.backward(grad, None if adapters else down_d_low)
+        down_d_low, adapters = down_proj.lora_up_backward(grad), self._gate_adapters(low)
+        d_x = down_proj.backward(grad, None if adapters else down_d_low)
         if adapters and gate_up_proj.adapter and down_proj.adapter:
-            scales = gate_up_proj.whole("scales") if gate_up_proj.fp8 else None
-            found = ops.lora_gate_backward(slope, down_d_low, gu, adapters, self.kind, scales)
-            del slope, gu
-            slope, x = self.norm_backward(
-                gate_up_proj.backward(found.gu, found.low), hidden, self.norm, residual, again=True
-            )
-            down_proj.adapter.add_grads(found.a, grad.T @ found.down_low, gradients)
-            gate_up_proj.adapter.add_grads(found.low.T @ x, found.b, gradients)
-            return slope
-        gated = ops.gate_backward(slope, gu, self.kind)
-        down_proj.add_grads(gated, grad, down_proj.lora_down(gated), down_d_low, gradients)
-        del slope, gated
-        d_low = gate_up_proj.lora_up_backward(gu)
-        slope, x = self.norm_backward(gate_up_proj.backward(gu, d_low), hidden, self.norm, residual, again=True)
-        gate_up_proj.add_grads(x, gu, low, d_low, gradients)
-        return slope
+            scales = gate_up_proj.fused("scales") if gate_up_proj.fp8 else None
+            gate = ops.lora_gate_backward(d_x, down_d_low, gate_up, adapters, self.activation, scales)
+            del d_x, gate_up
+            d_x = gate_up_proj.backward(gate.d_gate_up, gate.d_low)
+            d_x, x = self.norm_backward(d_x, hidden, self.norm, residual, recompute=True)
+            down_proj.adapter.add_grads(gate.d_a, grad.T @ gate.down_low, weight_grads)
+            gate_up_proj.adapter.add_grads(gate.d_low.T @ x, gate.d_b, weight_grads)
+            return d_x
+        gated = ops.gate_backward(d_x, gate_up, self.activation)
+        down_proj.add_grads(gated, grad, down_proj.lora_down(gated), down_d_low, weight_grads)
+        del d_x, gated
+        d_low = gate_up_proj.lora_up_backward(gate_up)
+        d_x, x = self.norm_backward(gate_up_proj.backward(gate_up, d_low), hidden, self.norm, residual, recompute=True)
+        gate_up_proj.add_grads(x, gate_up, low, d_low, weight_grads)
+        return d_x

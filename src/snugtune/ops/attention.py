@@ -2,7 +2,7 @@
 
 `Blocks` serves everywhere, and is the twin of the others: it cuts the pack into blocks and gives each to SDPA. `Even`
 gives rows of one length to cuDNN, `Ragged` gives any plain rows to flash attention, and `Masked` suits a CUDA graph.
-Each takes (1, heads, tokens, size) and returns (1, tokens, heads, size). `choice.attention_over` picks one for a pack.
+Each takes the shapes that `Attention` gives. `choice.attention_over` picks one for a pack.
 """
 
 import inspect
@@ -27,19 +27,28 @@ from snugtune.ops.failures import blaming
 
 EVEN_LENGTH = 512  # rows whose length is a multiple of this were cut to it, so their shape will come again
 GROUP = 96  # short rows share a masked block of up to this many tokens, to save on calls
-MASKED_BLOCK, CAPPED_BLOCK = 1024, 256  # queries at once where a mask, or the scores themselves, must exist
+MASKED_BLOCK, CAPPED_BLOCK = 1024, 256  # This many queries go at once where a mask, or the scores, must exist.
 MASK_ALIGNMENT = 16  # a card's SDPA copies any mask whose rows are not this many elements apart
 # Not cuDNN's kernel, which builds a plan for each new length.
 _ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Attention(Protocol):
+    """Attention within one pack, with an optional soft `cap` on the scores.
+
+    q: (1, heads, tokens, head_dim). k, v: (1, kv_heads, tokens, head_dim). Returns (1, tokens, heads, head_dim).
+    """
+
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class Forest:
-    """Who may see whom, as `data.pack.Pack` lays it out."""
+    """Which tokens of a pack may attend to which, as `data.pack.Pack` lays them out.
+
+    A tree is a shared prefix (its trunk) and the branches that see it. `trees` has the bounds of each one's parts.
+    `positions` and `ends` are (tokens,): a token is seen by those from itself up to its end.
+    """
 
     positions: NDArray[np.int64]
     ends: NDArray[np.int64]
@@ -48,7 +57,10 @@ class Forest:
     window: int | None  # a token sees those fewer than this many positions away
 
     def relations(self, queries: Sequence[int], keys: Sequence[int]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-        """For each (query block, key block) within these bounds: may some pair be visible, and are all surely so?"""
+        """Return whether some pair may be visible, and whether all surely are, as (query blocks, key blocks).
+
+        `queries` and `keys` are the bounds of the blocks.
+        """
 
         def extremes(values: NDArray[np.int64]) -> list[NDArray[np.int64]]:
             found = [
@@ -80,12 +92,16 @@ class Forest:
 
 
 def _sees(q: Tensor, k: Tensor, positions: Tensor, ends: Tensor, causal: bool, window: int | None) -> Tensor:
+    """q: (queries, 1) and k: (keys,) are indices in the pack. Returns the boolean mask, (queries, keys)."""
     seen = (k <= q) & (q < ends[k]) if causal else ends[q] == ends[k]
     return seen & ((positions[q] - positions[k]).abs() < window) if window else seen
 
 
 def additive(seen: Tensor, dtype: torch.dtype) -> Tensor:
-    """A mask in the form that SDPA takes as it is. From any other, every layer would make and keep its own copy."""
+    """Turn a boolean mask, (..., keys), into one of 0 and -inf with aligned rows.
+
+    SDPA takes this form as it is. From any other, every layer would make and keep its own copy.
+    """
     keys = seen.shape[-1]
     room = seen.new_zeros((*seen.shape[:-1], keys + -keys % MASK_ALIGNMENT), dtype=dtype)
     return room[..., :keys].masked_fill_(~seen, -torch.inf)
@@ -93,24 +109,24 @@ def additive(seen: Tensor, dtype: torch.dtype) -> Tensor:
 
 @dataclass(frozen=True)
 class Even:
-    """cuDNN's kernel is the fastest on Hopper, but it builds a plan for each new shape."""
+    """An `Attention` for rows of one length, through cuDNN: the fastest on Hopper, but it plans each shape anew."""
 
     length: int
     causal: bool
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float) -> Tensor:
         q, k, v = (x.squeeze(0).transpose(0, 1).unflatten(0, (-1, self.length)).transpose(1, 2) for x in (q, k, v))
-        if q.is_meta:  # which would take the quadratic path
-            mixed = torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, self.causal)[0]
+        if q.is_meta:  # On `meta`, SDPA would take the quadratic path.
+            out = torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, self.causal)[0]
         else:
             with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *_ANY_SHAPE], set_priority=True):
                 grouped = k.shape[1] != q.shape[1]
-                mixed = scaled_dot_product_attention(q, k, v, is_causal=self.causal, scale=scale, enable_gqa=grouped)
-        return mixed.transpose(1, 2).flatten(0, 1)[None]
+                out = scaled_dot_product_attention(q, k, v, is_causal=self.causal, scale=scale, enable_gqa=grouped)
+        return out.transpose(1, 2).flatten(0, 1)[None]
 
 
 class Ragged:
-    """Rows with no shared prompt and no soft cap, through torch's `varlen_attn`."""
+    """An `Attention` for rows with no shared prefix and no soft cap, through torch's `varlen_attn`."""
 
     def __init__(self, forest: Forest, device: Device) -> None:
         bounds = np.array([*(tree[0] for tree in forest.trees), forest.trees[-1][-1]], np.int32)
@@ -138,7 +154,10 @@ def _varlen() -> tuple[Any, bool]:
 
 
 class Masked:
-    """The whole pack in one call, whose shape does not depend on the rows. Its work grows with the pack's square."""
+    """An `Attention` in one SDPA call whose shape does not depend on the rows. Its work grows with tokens squared.
+
+    `table` is the (tokens, tokens) mask, flattened.
+    """
 
     def __init__(self, forest: Forest, device: Device, dtype: torch.dtype) -> None:
         self.device, places = device, torch.arange(len(forest.ends), device=device.torch)
@@ -157,6 +176,8 @@ class Masked:
 
 
 class Blocks:
+    """An `Attention` that serves anywhere. It cuts the pack into blocks, and gives SDPA each with the keys it sees."""
+
     def __init__(self, forest: Forest, device: Device, dtype: torch.dtype, capped: bool) -> None:
         self.device, self.causal = device, forest.causal
         bounds, whole = _bounds(forest, capped)
@@ -180,11 +201,11 @@ class Blocks:
         for query, keys, mask in zip(qs, self.keys, self.masks, strict=True):
             if cap:
                 arguments = (query, [ks[i] for i in keys], [vs[i] for i in keys], mask, scale, cap, dropout)
-                mixed = checkpoint(_capped, *arguments, use_reentrant=False, preserve_rng_state=dropout > 0)
+                out = checkpoint(_capped, *arguments, use_reentrant=False, preserve_rng_state=dropout > 0)
             else:
                 key, value = _joined(ks, keys, 2), _joined(vs, keys, 2)
-                mixed = fused(query, key, value, mask, self.causal and mask is None, scale, dropout, self.device)
-            outputs.append(mixed.transpose(1, 2))
+                out = fused(query, key, value, mask, self.causal and mask is None, scale, dropout, self.device)
+            outputs.append(out.transpose(1, 2))
         return _joined(outputs, range(len(outputs)), 1)
 
 
@@ -217,7 +238,10 @@ def _joined(parts: Sequence[Tensor], chosen: Sequence[int], dim: int) -> Tensor:
 def fused(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, dropout: float, device: Device
 ) -> Tensor:
-    """PyTorch's attention, called so that it takes a kernel whose memory grows with the length and not its square."""
+    """Call SDPA so that it takes a kernel whose memory grows with the length and not with its square.
+
+    q: (batch, heads, queries, head_dim). k, v: (batch, kv_heads, keys, head_dim). Returns the shape of q.
+    """
     flash = device.abilities.flash_attention and mask is None and q.dtype != torch.float32
     if device.is_card and not flash:  # the memory-efficient kernel has no groups
         k, v = _ungrouped(q, k, v)
@@ -231,7 +255,7 @@ def fused(
 
 
 def _ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """A head of keys and of values for each head of queries. Heads lie along axis 1."""
+    """Repeat k and v along axis 1, from kv_heads to the heads of q."""
     group = q.shape[1] // k.shape[1]
     return (k, v) if group == 1 else (k.repeat_interleave(group, 1), v.repeat_interleave(group, 1))
 
@@ -240,7 +264,11 @@ def over_cache(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, cap: float | None, device: Device,
     sdpa: bool,
 ) -> Tensor:  # fmt: skip
-    """One decoding step. `queries` is (rows, key heads, group, size), and the cache (rows, key heads, places, size)."""
+    """Attend to the KV cache for one decoding step. Returns the shape of `queries`.
+
+    queries: (rows, kv_heads, group, head_dim). keys, values: (rows, kv_heads, places, head_dim). mask: additive, (rows,
+    1, 1, places).
+    """
     if sdpa and not cap:
         with blaming("decode_attention") if device.is_card else nullcontext():
             return fused(queries, keys, values, mask, False, scale, 0.0, device)
@@ -252,6 +280,7 @@ def over_cache(
 def _capped(
     q: Tensor, keys: list[Tensor], values: list[Tensor], mask: Tensor, scale: float, cap: float, dropout: float
 ) -> Tensor:
+    """Attend with soft-capped scores, which SDPA lacks. Shapes are as in `fused`, with keys and values in blocks."""
     k, v = torch.cat(keys, 2), torch.cat(values, 2)
     grouped = q.reshape(1, k.shape[1], -1, q.shape[-1])
     scores = (grouped @ k.mT).view(*q.shape[:3], -1).float()

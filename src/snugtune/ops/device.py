@@ -47,7 +47,7 @@ class Transfer:
 
 
 class Device:
-    """What every device does. As it stands it serves `meta`, where nothing is held or timed."""
+    """Where a run computes, with its kernels and its memory. This base class serves `meta`, which holds nothing."""
 
     def __init__(self, name: str, abilities: Abilities = CPU, kernels: Kernels = ALL_PLAIN) -> None:
         self.torch = torch.device(name)
@@ -61,13 +61,14 @@ class Device:
         return self.abilities.card
 
     def operations(self, kernels: bool) -> Plain:
+        """Return the layer operations: through the chosen `kernels`, or else in plain PyTorch."""
         if kernels:
             return Fast.of(self.kernels, self.abilities)
         emulated = (torch.float16, torch.bfloat16)[: 1 if cpu_has_bfloat16() else 2]
         return Plain(self.is_card, upcasts=() if self.is_card else emulated)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, *, host: bool = False) -> Tensor:
-        """A tensor that lasts, here or in host memory."""
+        """Allocate a long-lived tensor, here or in host memory."""
         return torch.empty(shape, dtype=dtype, device=self.torch)
 
     def moved(self, tensor: Tensor, *, host: bool) -> Tensor:
@@ -129,7 +130,7 @@ class Device:
 
 
 class Cpu(Device):
-    """A CPU has no out-of-memory error, and glibc keeps what is freed, so the resident size is watched instead."""
+    """The CPU. It has no out-of-memory error, and glibc keeps what is freed, so its resident size is watched."""
 
     def __init__(self) -> None:
         super().__init__("cpu")

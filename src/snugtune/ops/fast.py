@@ -1,4 +1,4 @@
-"""The operations of `plain.Plain` through the kernels that were chosen for a card."""
+"""The operations of `plain.Plain`, through the kernels that were chosen for a card. `Plain` gives their shapes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from snugtune.ops.plain import (
     Dropout,
     Fp8Rows,
     GateAdapters,
-    GateGradients,
+    GateGrads,
     LinearWeight,
     LogitTransform,
     Norm,
@@ -26,14 +26,14 @@ from snugtune.ops.plain import (
 from snugtune.spec.abilities import CPU, Abilities
 from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Kernels
 
-MOST_GATE_RANK = 32  # past this, the gate's kernels would run out of registers
-NORM_ROWS = 8  # that share one partial sum of a trained norm's gradient
-PROGRAMS = 1024  # enough to keep any card busy
+MOST_GATE_RANK = 32  # Past this, the gate's kernels would run out of registers.
+NORM_ROWS = 8  # This many rows share one partial sum of a trained norm's gradient.
+PROGRAMS = 1024  # This many programs keep any card busy.
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def serves(operation: str) -> Callable[[Method], Method]:
-    """The method is this operation's kernel. Where the operation is left plain, its twin runs in its place."""
+    """Mark a method as the kernel of `operation`. Where that operation is left plain, its twin runs in its place."""
 
     def decorate(kernel: Method) -> Method:
         twin = getattr(Plain, kernel.__name__)
@@ -53,7 +53,7 @@ def serves(operation: str) -> Callable[[Method], Method]:
 
 @dataclass(frozen=True)
 class Fast(Plain):
-    """Each operation goes to its own candidate, so any one of them can be given up without the others."""
+    """Sends each operation to its own chosen kernel, so that any one can be given up without the others."""
 
     kernels: Kernels = ALL_PLAIN
     abilities: Abilities = CPU
@@ -70,26 +70,36 @@ class Fast(Plain):
     def norm(
         self, x: Tensor, norm: Norm, add: Tensor | None = None, as_fp8: bool = False
     ) -> tuple[Tensor, Fp8Rows | None]:
-        out, codes = torch.empty_like(x), _room(x) if as_fp8 and self.multiplies_fp8 else None
-        launch("norms.norm", (len(x),), x, norm.weight, add, out, *(codes or (None, None)), norm.eps, **_row(x, norm))
-        return out, codes
+        out, x_fp8 = torch.empty_like(x), _empty_fp8(x) if as_fp8 and self.multiplies_fp8 else None
+        launch(
+            "norms.norm",
+            (len(x),),
+            x,
+            norm.weight,
+            add,
+            out,
+            *(x_fp8 or (None, None)),
+            norm.eps,
+            **_norm_constants(x, norm),
+        )
+        return out, x_fp8
 
     @serves("norm")
     def norm_backward(
-        self, grad: Tensor, x: Tensor, norm: Norm, add: Tensor | None = None, again: bool = False
+        self, grad: Tensor, x: Tensor, norm: Norm, add: Tensor | None = None, recompute: bool = False
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         rows = NORM_ROWS if norm.weight.requires_grad else 1
-        groups, out, normed = blocks(len(x), rows), torch.empty_like(x), torch.empty_like(x) if again else None
+        groups, out, normed = blocks(len(x), rows), torch.empty_like(x), torch.empty_like(x) if recompute else None
         sums = x.new_empty(groups, x.shape[1], dtype=torch.float32) if norm.weight.requires_grad else None
         tensors = grad, x, norm.weight, add, out, normed, sums
-        launch("norms.norm_backward", (groups,), *tensors, len(x), norm.eps, ROWS=rows, **_row(x, norm))
+        launch("norms.norm_backward", (groups,), *tensors, len(x), norm.eps, ROWS=rows, **_norm_constants(x, norm))
         return out, None if sums is None else sums.sum(0), normed
 
     @serves("rotary")
     def rotate(self, qkv: Tensor, rotation: Rotation) -> Tensor:
-        size, heads = rotation.cos.shape[1], rotation.heads + rotation.keys
+        size, heads = rotation.cos.shape[1], rotation.heads + rotation.kv_heads
         out = qkv.new_empty(len(qkv), heads, size) if rotation.norms else qkv.unflatten(1, (-1, size))[:, :heads]
-        weights, constants = _heads(rotation)
+        weights, constants = _rope_constants(rotation)
         launch("norms.rotate", (len(qkv),), qkv, out, *weights, rotation.cos, rotation.sin, out.stride(0), **constants)
         return out
 
@@ -97,8 +107,8 @@ class Fast(Plain):
     def rotate_backward(
         self, grads: tuple[Tensor, Tensor, Tensor], qkv: Tensor | None, rotation: Rotation
     ) -> tuple[Tensor, list[Tensor | None]]:
-        (tokens, size), (weights, constants) = rotation.cos.shape, _heads(rotation)
-        out = grads[0].new_empty(tokens, (rotation.heads + 2 * rotation.keys) * size)
+        (tokens, size), (weights, constants) = rotation.cos.shape, _rope_constants(rotation)
+        out = grads[0].new_empty(tokens, (rotation.heads + 2 * rotation.kv_heads) * size)
         sums = [
             out.new_empty(tokens, size, dtype=torch.float32) if weight is not None and weight.requires_grad else None
             for weight in weights
@@ -108,58 +118,94 @@ class Fast(Plain):
         return out, [None if each is None else each.sum(0) for each in sums]
 
     @serves("gate")
-    def gate(self, gu: Tensor, kind: Activation) -> Tensor:
-        out = gu.new_empty(len(gu), gu.shape[1] // 2)
-        grid, arguments, constants = _gate_tiles(gu, kind, None, tilings.gate(self.abilities)[self.kernels.gate])
-        launch("gates.gate", grid, gu, None, None, None, out, None, None, *arguments, **constants)
+    def gate(self, gate_up: Tensor, kind: Activation) -> Tensor:
+        out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+        grid, arguments, constants = _gate_tiles(gate_up, kind, None, tilings.gate(self.abilities)[self.kernels.gate])
+        launch("gates.gate", grid, gate_up, None, None, None, out, None, None, *arguments, **constants)
         return out
 
     @serves("gate")
-    def gate_backward(self, grad: Tensor, gu: Tensor, kind: Activation) -> Tensor:
-        grid, arguments, constants = _gate_tiles(gu, kind, None, tilings.gate(self.abilities)[self.kernels.gate])
-        launch("gates.gate_backward", grid, gu, grad, *[None] * 5, gu, None, grad, None, None, *arguments, **constants)
+    def gate_backward(self, grad: Tensor, gate_up: Tensor, kind: Activation) -> Tensor:
+        grid, arguments, constants = _gate_tiles(gate_up, kind, None, tilings.gate(self.abilities)[self.kernels.gate])
+        launch(
+            "gates.gate_backward",
+            grid,
+            gate_up,
+            grad,
+            *[None] * 5,
+            gate_up,
+            None,
+            grad,
+            None,
+            None,
+            *arguments,
+            **constants,
+        )
         return grad
 
     @serves("lora_gate")
     def lora_gate(
-        self, gu: Tensor, adapters: GateAdapters, kind: Activation, as_fp8: bool
+        self, gate_up: Tensor, adapters: GateAdapters, kind: Activation, as_fp8: bool
     ) -> tuple[Tensor | Fp8Rows, Tensor]:
         tiling, _ = tilings.lora_gate(self.abilities, len(adapters.a))[self.kernels.lora_gate]
-        grid, arguments, constants = _gate_tiles(gu, kind, adapters, tiling)
-        out, local = self._gate_room(gu, 1, grid[0], as_fp8)
-        by_row = gu.new_empty(grid[0], len(gu), len(adapters.a))
-        launch("gates.gate", grid, gu, *adapters, out, local, by_row, *arguments, **constants)
-        return _levelled(out, local, 1, constants), by_row.sum(0)
+        grid, arguments, constants = _gate_tiles(gate_up, kind, adapters, tiling)
+        out, tile_scales = self._gate_outputs(gate_up, 1, grid[0], as_fp8)
+        by_row = gate_up.new_empty(grid[0], len(gate_up), len(adapters.a))
+        launch("gates.gate", grid, gate_up, *adapters, out, tile_scales, by_row, *arguments, **constants)
+        return _with_row_scales(out, tile_scales, 1, constants), by_row.sum(0)
 
     @serves("lora_gate")
     def lora_gate_backward(
-        self, grad: Tensor, d_low: Tensor, gu: Tensor, adapters: GateAdapters, kind: Activation, scales: Tensor | None
-    ) -> GateGradients:
+        self,
+        grad: Tensor,
+        d_low: Tensor,
+        gate_up: Tensor,
+        adapters: GateAdapters,
+        kind: Activation,
+        scales: Tensor | None,
+    ) -> GateGrads:
         _, tiling = tilings.lora_gate(self.abilities, len(adapters.a))[self.kernels.lora_gate]
-        grid, arguments, constants = _gate_tiles(gu, kind, adapters, tiling)
-        out, local = self._gate_room(gu, 2, grid[0], scales is not None)
+        grid, arguments, constants = _gate_tiles(gate_up, kind, adapters, tiling)
+        out, tile_scales = self._gate_outputs(gate_up, 2, grid[0], scales is not None)
         rank, width = adapters.a.shape
-        by_row = gu.new_empty(grid[0], len(gu), 3 * rank)
-        by_column = gu.new_empty(grid[1], 3, width, rank, dtype=torch.float32)
-        tensors = gu, grad, *adapters, d_low, None if local is None else scales, out, local, None, by_row, by_column
+        by_row = gate_up.new_empty(grid[0], len(gate_up), 3 * rank)
+        by_column = gate_up.new_empty(grid[1], 3, width, rank, dtype=torch.float32)
+        tensors = (
+            gate_up,
+            grad,
+            *adapters,
+            d_low,
+            None if tile_scales is None else scales,
+            out,
+            tile_scales,
+            None,
+            by_row,
+            by_column,
+        )
         launch("gates.gate_backward", grid, *tensors, *arguments, **constants)
         rows, columns = by_row.sum(0), by_column.sum(0)
         low = rows[:, : 2 * rank].contiguous() if constants["UP"] else rows[:, :rank] + rows[:, rank : 2 * rank]
-        gradient = _levelled(out, local, 2, constants)
-        return GateGradients(gradient, low, columns[:2].flatten(0, 1), columns[2].T, rows[:, 2 * rank :])
+        gradient = _with_row_scales(out, tile_scales, 2, constants)
+        return GateGrads(gradient, low, columns[:2].flatten(0, 1), columns[2].T, rows[:, 2 * rank :])
 
-    def _gate_room(self, gu: Tensor, halves: int, tiles: int, as_fp8: bool) -> tuple[Tensor, Tensor | None]:
-        shape = len(gu), halves * gu.shape[1] // 2
+    def _gate_outputs(self, gate_up: Tensor, halves: int, tiles: int, as_fp8: bool) -> tuple[Tensor, Tensor | None]:
+        """Allocate (tokens, halves * mlp_width) for a gate kernel, and for FP8 its scales, (tokens, halves * tiles).
+
+        Outside FP8, the backward pass (`halves` is 2) writes over `gate_up`.
+        """
+        shape = len(gate_up), halves * gate_up.shape[1] // 2
         if as_fp8 and self.multiplies_fp8:
-            return gu.new_empty(shape, dtype=fp8.DTYPE), gu.new_empty(len(gu), halves * tiles, dtype=torch.float32)
-        return gu if halves == 2 else gu.new_empty(shape), None
+            return gate_up.new_empty(shape, dtype=fp8.DTYPE), gate_up.new_empty(
+                len(gate_up), halves * tiles, dtype=torch.float32
+            )
+        return gate_up if halves == 2 else gate_up.new_empty(shape), None
 
     @serves("dropout")
     def apply_dropout(self, x: Tensor, dropout: Dropout, mask: int) -> Tensor:
         out, width = torch.empty_like(x), x.shape[1]
         block = min(2048, padded(width))
         arguments = x, out, dropout.seed + mask, dropout.keys, dropout.rate
-        launch("thin.drop", (len(x), blocks(width, block)), *arguments, WIDTH=width, BLOCK=block)
+        launch("lora.dropout", (len(x), blocks(width, block)), *arguments, WIDTH=width, BLOCK=block)
         return out
 
     @serves("lora_down")
@@ -176,8 +222,8 @@ class Fast(Plain):
         rate, seed, masks, keys = dropout or (0.0, 0, 1, None)
         rank, stride = len(up) // masks, 0 if add is None or add.ndim == 1 else add.stride(0)
         launch(
-            "thin.widen", (blocks(len(y), rows) * blocks(y.shape[1], columns),), y, low, up, add, stride, *up.stride(),
-            len(y), seed, keys, rate, WIDTH=y.shape[1], RANK=rank, MASKS=masks,
+            "lora.lora_up", (blocks(len(y), rows) * blocks(y.shape[1], columns),), y, low, up, add, stride,
+            *up.stride(), len(y), seed, keys, rate, WIDTH=y.shape[1], RANK=rank, MASKS=masks,
             DROPS=bool(dropout), ROWS=rows, COLUMNS=columns, RANKS=min(64, padded(rank, 16)),
             num_warps=warps, num_stages=stages,
         )  # fmt: skip
@@ -187,84 +233,102 @@ class Fast(Plain):
     def dequantize(self, weight: LinearWeight, user: Tensor) -> Tensor:
         if weight.shape[0] * weight.shape[1] % quantized.BLOCK:
             return Plain.dequantize(self, weight, user)
-        codes, scales = weight.values.view(torch.uint8), weight.scales
+        packed, scales = weight.values.view(torch.uint8), weight.scales
         out, table = user.new_empty(weight.shape), quantized.four_bit_values(weight.kind, user.device)
-        launch("codes.unpack", (blocks(len(scales), 64),), codes, scales, table, out, out.numel(), BLOCKS=64)
+        launch(
+            "quantize.dequantize_4bit", (blocks(len(scales), 64),), packed, scales, table, out, out.numel(), BLOCKS=64
+        )
         return out
 
     @serves("fp8_codes")
     def quantize_fp8(self, x: Tensor, weights: Tensor | None = None) -> Fp8Rows:
-        codes = _room(x)
-        launch("codes.quantize", (len(x),), x, weights, *codes, WIDTH=x.shape[1], BLOCK=min(2048, padded(x.shape[1])))
-        return codes
+        x_fp8 = _empty_fp8(x)
+        launch("quantize.to_fp8", (len(x),), x, weights, *x_fp8, WIDTH=x.shape[1], BLOCK=min(2048, padded(x.shape[1])))
+        return x_fp8
 
     @serves("fp8_codes")
-    def transpose(self, codes: Tensor) -> Tensor:
-        height, width = codes.shape
-        out = codes.new_empty(width, height)
-        launch("codes.transpose", (blocks(height, 128), blocks(width, 128)), codes, out, height, width, SIDE=128)
+    def transpose(self, weight_fp8: Tensor) -> Tensor:
+        height, width = weight_fp8.shape
+        out = weight_fp8.new_empty(width, height)
+        launch(
+            "quantize.transpose", (blocks(height, 128), blocks(width, 128)), weight_fp8, out, height, width, SIDE=128
+        )
         return out
 
     @serves("fp8_matmul")
-    def fp8_matmul(self, x: Fp8Rows, codes: Tensor, scales: Tensor, dtype: torch.dtype, backward: bool) -> Tensor:
-        return Plain.fp8_matmul(self, x, codes, scales, dtype, backward)  # which `multiplies_fp8` sends to the card's
+    def fp8_matmul(self, x: Fp8Rows, weight_fp8: Tensor, scales: Tensor, dtype: torch.dtype, backward: bool) -> Tensor:
+        # The twin calls the card's own kernel when `multiplies_fp8` is set.
+        return Plain.fp8_matmul(self, x, weight_fp8, scales, dtype, backward)
 
     @serves("logprobs")
     def logprobs(
-        self, product: Tensor, targets: Tensor, shape: LogitTransform, entropy: bool, slopes: bool
+        self, raw_logits: Tensor, targets: Tensor, transform: LogitTransform, entropy: bool, with_grad: bool
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        logps, width = product.new_empty(len(product), dtype=torch.float32), product.shape[1]
-        spreads, numbers = torch.empty_like(logps) if entropy else None, (x and float(x) for x in shape)
+        logps, width = raw_logits.new_empty(len(raw_logits), dtype=torch.float32), raw_logits.shape[1]
+        entropies, numbers = torch.empty_like(logps) if entropy else None, (x and float(x) for x in transform)
         launch(
-            "logprobs.terms", (len(product),), product, targets, logps, spreads, *numbers,
-            SLOPES=slopes, WIDTH=width, STRIDE=product.stride(0), BLOCK=min(16384, padded(width)), num_warps=16,
+            "logprobs.terms", (len(raw_logits),), raw_logits, targets, logps, entropies, *numbers, WITH_GRAD=with_grad,
+            WIDTH=width, STRIDE=raw_logits.stride(0), BLOCK=min(16384, padded(width)), num_warps=16,
         )  # fmt: skip
-        return logps, spreads, product if slopes else None
+        return logps, entropies, raw_logits if with_grad else None
 
 
-def _room(x: Tensor) -> Fp8Rows:
+def _empty_fp8(x: Tensor) -> Fp8Rows:
     return x.new_empty(x.shape, dtype=fp8.DTYPE), x.new_empty(len(x), dtype=torch.float32)
 
 
-def _row(x: Tensor, norm: Norm) -> dict[str, Any]:
+def _norm_constants(x: Tensor, norm: Norm) -> dict[str, Any]:
     block = padded(x.shape[1])
     return {"OFFSET": norm.offset, "WIDTH": x.shape[1], "BLOCK": block, "num_warps": min(16, max(1, block // 512))}
 
 
-def _heads(rotation: Rotation) -> tuple[list[Tensor | None], dict[str, Any]]:
-    norms, counts = rotation.norms, {"HEADS": rotation.heads, "KEYS": rotation.keys, "HALF": rotation.cos.shape[1] // 2}
+def _rope_constants(rotation: Rotation) -> tuple[list[Tensor | None], dict[str, Any]]:
+    """Return the weights of the QK-norm, or None for each, and the constants of the RoPE kernels."""
+    norms, counts = (
+        rotation.norms,
+        {"HEADS": rotation.heads, "KV_HEADS": rotation.kv_heads, "HALF": rotation.cos.shape[1] // 2},
+    )
     if not norms:
         return [None, None], counts | {"eps": 0.0, "OFFSET": 0.0}
     return [norm.weight for norm in norms], counts | {"eps": norms[0].eps, "OFFSET": norms[0].offset}
 
 
 def _span(size: int, step: int, across: int) -> int:
-    """How much of an axis one program takes, when there are `across` programs along the other."""
+    """Return how much of an axis one program takes, when there are `across` programs along the other."""
     return step * blocks(blocks(size, step), blocks(PROGRAMS, across))
 
 
 def _gate_tiles(
-    gu: Tensor, kind: Activation, adapters: GateAdapters | None, tile: tilings.Tiling
+    gate_up: Tensor, kind: Activation, adapters: GateAdapters | None, tile: tilings.Tiling
 ) -> tuple[tuple[int, int], tuple[int, int], dict[str, Any]]:
-    (rows, columns, warps, stages), width, rank = tile, gu.shape[1] // 2, len(adapters.a) if adapters else 0
-    span = _span(len(gu), rows, blocks(width, columns)) if adapters else rows
+    """Return a gate kernel's grid, its arguments (tokens, rows for each program), and its constants."""
+    (rows, columns, warps, stages), width, rank = tile, gate_up.shape[1] // 2, len(adapters.a) if adapters else 0
+    span = _span(len(gate_up), rows, blocks(width, columns)) if adapters else rows
     constants = {"KIND": kind, "WIDTH": width, "RANK": rank, "UP": adapters.b.shape[1] - rank if adapters else 0}
     sizes = {"ROWS": rows, "COLUMNS": columns, "RANKS": padded(rank, 16), "num_warps": warps, "num_stages": stages}
-    return (blocks(width, columns), blocks(len(gu), span)), (len(gu), span), constants | sizes
+    return (blocks(width, columns), blocks(len(gate_up), span)), (len(gate_up), span), constants | sizes
 
 
-def _levelled(codes: Tensor, local: Tensor | None, halves: int, constants: dict[str, Any]) -> Tensor | Fp8Rows:
-    if local is None:
-        return codes
-    scales, tiles = local.new_empty(len(codes)), 8192 // constants["COLUMNS"]
+def _with_row_scales(
+    x_fp8: Tensor, tile_scales: Tensor | None, halves: int, constants: dict[str, Any]
+) -> Tensor | Fp8Rows:
+    """Turn FP8 values with a scale for each tile into `Fp8Rows`. Without `tile_scales`, they are not FP8."""
+    if tile_scales is None:
+        return x_fp8
+    scales, tiles = tile_scales.new_empty(len(x_fp8)), 8192 // constants["COLUMNS"]
     launch(
-        "codes.level", (len(codes), blocks(local.shape[1], tiles)), codes, local, scales,
+        "quantize.merge_scales", (len(x_fp8), blocks(tile_scales.shape[1], tiles)), x_fp8, tile_scales, scales,
         WIDTH=constants["WIDTH"], HALVES=halves, COLUMNS=constants["COLUMNS"], TILES=tiles,
     )  # fmt: skip
-    return codes, scales
+    return x_fp8, scales
 
 
 def _dropout_lora_down(x: Tensor, other: Tensor, dropout: Dropout, over_tokens: bool) -> Tensor:
+    """Multiply dropout(x), (tokens, in), by `other`, summing over `in` or else `over_tokens`.
+
+    `other` is A, (ranks, in), for a result of (tokens, ranks); or the gradient, (tokens, ranks), for one of (in,
+    ranks).
+    """
     (kept, summed), ranks = x.shape[:: -1 if over_tokens else 1], other.shape[over_tokens]
     rank = ranks // dropout.masks
     step = min(64, padded(rank, 16))
@@ -272,7 +336,7 @@ def _dropout_lora_down(x: Tensor, other: Tensor, dropout: Dropout, over_tokens: 
     span = _span(summed, 64, across)
     sums = x.new_empty(blocks(summed, span), kept, ranks)
     launch(
-        "thin.narrow", (across, len(sums)), x, other, sums, len(x), span, dropout.seed, dropout.keys, dropout.rate,
+        "lora.lora_down", (across, len(sums)), x, other, sums, len(x), span, dropout.seed, dropout.keys, dropout.rate,
         WIDTH=x.shape[1], RANK=rank, MASKS=dropout.masks, OVER_TOKENS=over_tokens, KEPT=64, SUMMED=64, RANKS=step,
     )  # fmt: skip
     return sums.sum(0)

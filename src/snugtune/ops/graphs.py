@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 
 class CaptureFailed(Exception):
+    """A step could not be recorded as a CUDA graph, so it has to run without one."""
+
     pass
 
 
@@ -25,7 +27,10 @@ def _stream(device: int) -> torch.cuda.Stream:
 
 
 def refuse_waiting(step: Callable[[], object]) -> None:
-    """Run `step`, to find the usual obstacle beforehand: a capture that breaks off leaves CUDA's allocator amiss."""
+    """Run `step`, and raise CaptureFailed if it waits for the card, which no CUDA graph can hold.
+
+    This is checked beforehand because a capture that breaks off leaves CUDA's allocator in a bad state.
+    """
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -39,7 +44,7 @@ def refuse_waiting(step: Callable[[], object]) -> None:
 
 
 class Recorder:
-    """Its graphs share their memory, so replaying one overwrites what another has left there."""
+    """Records CUDA graphs. They share one memory pool, so replaying one overwrites what another has left there."""
 
     def __init__(self) -> None:
         torch.cuda.synchronize()
@@ -47,7 +52,7 @@ class Recorder:
         self.pool = torch.cuda.graph_pool_handle()
 
     def record(self, step: Callable[[], T]) -> Callable[[], T]:
-        """`step`'s kernels do not run now. Each replay returns the same object, with new values."""
+        """Capture `step` without running it. Returns its replay, which gives the same object with new values."""
         graph = torch.cuda.CUDAGraph()
         try:
             with torch.cuda.stream(_stream(torch.cuda.current_device())), ExitStack() as ending:

@@ -15,10 +15,12 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Group:
+    """This process's place among those of a run, and the collective calls between them."""
+
     rank: int = 0
     size: int = 1
     per_machine: int = 1
-    joined: bool = False  # else the others are only being planned for
+    joined: bool = False  # It is false while the other processes are only being planned for.
     buffers: int = 0  # bytes that NCCL holds on the card
 
     @property

@@ -1,4 +1,4 @@
-"""Tensors that lie end to end in memory, so that one product or one copy serves them all."""
+"""Tensors that lie end to end in memory, so that one matmul or one copy serves them all."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:
-    """`torch.cat`, with no copy where they already lie that way. No gradient passes."""
+    """Concatenate along axis 0, with no copy if the parts already lie end to end. No gradient passes."""
     first = parts[0].detach()
     if len(parts) == 1:
         return first
@@ -20,10 +20,11 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
 
 
 def parts_of(whole: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Undo `joined`: split `whole` along axis 0 into views with the lengths of those in `like`."""
     return whole.split([len(part) for part in like]) if len(like) > 1 else [whole]
 
 
 def lay(parts: Sequence[Tensor], whole: Tensor) -> None:
-    """Have `parts` take their values from `whole`. They stay the same objects."""
+    """Point `parts` at consecutive slices of `whole`, along axis 0. They stay the same objects."""
     for part, values in zip(parts, parts_of(whole, parts), strict=True):
         part.data = values

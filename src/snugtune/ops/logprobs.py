@@ -9,45 +9,49 @@ from torch import Tensor
 
 from snugtune.ops.plain import LogitTransform, Plain
 
-ALIGNMENT = 16  # a card's fastest matmuls need sides, and distances between rows, that are multiples of this
+ALIGNMENT = 16  # A card's fastest matmuls need sides and row strides that are multiples of this.
 
 
 @dataclass(frozen=True)
 class Head:
-    weight: Tensor | None  # None when `hidden` holds the logits already
+    """A model's output head: its matrix, its bias, and what is done to the logits afterwards."""
+
+    weight: Tensor | None  # (vocabulary, width), or None when `hidden` holds the logits already
     bias: Tensor | None
-    shape: LogitTransform
+    transform: LogitTransform
     ops: Plain
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Whole logits, for the few rows being sampled. No gradient passes."""
-        return self.shape.logits(self._product(hidden))
+        """hidden: (rows, width). Returns float32 (rows, vocabulary), with no gradient, for the rows being sampled."""
+        return self.transform.logits(self._raw_logits(hidden))
 
-    def _product(self, hidden: Tensor) -> Tensor:
+    def _raw_logits(self, hidden: Tensor) -> Tensor:
         if self.weight is None:
             return hidden.clone()
         parts, vocabulary = _aligned_parts(self.weight, self.ops), len(self.weight)
         if len(parts) == 1:
-            product = self.ops.matmul(hidden, self.weight.T)
+            raw = self.ops.matmul(hidden, self.weight.T)
         else:
-            product = hidden.new_empty(len(hidden), vocabulary + -vocabulary % ALIGNMENT)[:, :vocabulary]
+            raw = hidden.new_empty(len(hidden), vocabulary + -vocabulary % ALIGNMENT)[:, :vocabulary]
             for part in parts:
-                torch.mm(hidden.detach(), self.weight[part].detach().T, out=product[:, part])
-        return product if self.bias is None else product.add_(self.bias)
+                torch.mm(hidden.detach(), self.weight[part].detach().T, out=raw[:, part])
+        return raw if self.bias is None else raw.add_(self.bias)
 
 
 def _aligned_parts(weight: Tensor, ops: Plain) -> list[slice]:
-    """The vocabulary as its aligned bulk and the few tokens left over, such as added ones. Padding the matrix itself
-    would put tokens that do not exist into the softmax."""
+    """Split the vocabulary into its aligned bulk and the few tokens left over, such as added ones.
+
+    Padding the matrix instead would put tokens that do not exist into the softmax.
+    """
     bulk = len(weight) - len(weight) % ALIGNMENT
     return [slice(bulk), slice(bulk, None)] if ops.on_card and 0 < bulk < len(weight) else [slice(None)]
 
 
-def _hidden_gradient(slopes: Tensor, weight: Tensor, ops: Plain) -> Tensor:
-    """slopes @ weight"""
+def _hidden_grad(d_logits: Tensor, weight: Tensor, ops: Plain) -> Tensor:
+    """d_logits: (tokens, vocabulary). Returns d_logits @ weight, (tokens, width)."""
     first, *rest = _aligned_parts(weight, ops)
-    total = ops.matmul(slopes[:, first], weight[first])
-    return ops.matmul(slopes[:, rest[0]], weight[rest[0]], total) if rest else total
+    total = ops.matmul(d_logits[:, first], weight[first])
+    return ops.matmul(d_logits[:, rest[0]], weight[rest[0]], total) if rest else total
 
 
 def token_logprobs(
@@ -59,51 +63,59 @@ def token_logprobs(
     entropy: bool = False,
     between: Callable[[], None] = lambda: None,
 ) -> tuple[Tensor, Tensor]:
-    """log p(target) for each row of `hidden`, and each row's entropy (zeros unless asked for; it has no gradient)."""
+    """hidden: (tokens, width). targets: (tokens,). Returns log p(target) and the entropy, both float32 (tokens,).
 
-    def chunks(hidden: Tensor, slopes: bool) -> Iterator[tuple[slice, Tensor, Tensor | None, Tensor | None]]:
+    Logits exist for `chunk` tokens at a time, and `between` is called before each chunk. The entropy has no gradient,
+    and is zero unless asked for.
+    """
+
+    logprobs = head.ops.logprobs
+
+    def chunks(hidden: Tensor, with_grad: bool) -> Iterator[tuple[slice, Tensor, Tensor | None, Tensor | None]]:
         for start in range(0, len(targets), chunk):
             between()
             rows = slice(start, start + chunk)
-            yield rows, *head.ops.logprobs(head._product(hidden[rows]), targets[rows], head.shape, entropy, slopes)
+            yield rows, *logprobs(head._raw_logits(hidden[rows]), targets[rows], head.transform, entropy, with_grad)
 
     return _Logprobs.apply(hidden, head.weight, head.bias, head.ops, chunks, torch.is_grad_enabled())
 
 
 class _Logprobs(torch.autograd.Function):
+    """With a trained head, the backward pass recomputes each chunk's logits."""
+
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, ops: Plain, chunks: Any, grad: bool
     ) -> tuple[Tensor, Tensor]:
         # With a frozen head, d log p / d hidden is one row a token: work it out now and keep only that.
         ahead = grad and ctx.needs_input_grad[0] and not ctx.needs_input_grad[1]
-        logps, spreads = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
-        kept = torch.empty_like(hidden) if ahead else hidden
-        for rows, logp, spread, slopes in chunks(hidden, ahead):
+        logps, entropies = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
+        saved = torch.empty_like(hidden) if ahead else hidden
+        for rows, logp, row_entropy, d_logits in chunks(hidden, ahead):
             logps[rows] = logp
-            if spread is not None:
-                spreads[rows] = spread
+            if row_entropy is not None:
+                entropies[rows] = row_entropy
             if ahead:
-                kept[rows] = slopes if weight is None else _hidden_gradient(slopes, weight, ops)
-            del slopes
-        ctx.save_for_backward(kept, weight, bias)
+                saved[rows] = d_logits if weight is None else _hidden_grad(d_logits, weight, ops)
+            del d_logits
+        ctx.save_for_backward(saved, weight, bias)
         ctx.ops, ctx.chunks = ops, None if ahead else chunks
-        ctx.mark_non_differentiable(spreads)
-        return logps, spreads
+        ctx.mark_non_differentiable(entropies)
+        return logps, entropies
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        kept, weight, bias = ctx.saved_tensors
+        saved, weight, bias = ctx.saved_tensors
         if ctx.chunks is None:
-            return torch.mul(kept, grad[:, None], out=torch.empty_like(kept)), None, None, None, None, None
-        d_hidden, d_weight = torch.empty_like(kept), torch.zeros_like(weight)
+            return torch.mul(saved, grad[:, None], out=torch.empty_like(saved)), None, None, None, None, None
+        d_hidden, d_weight = torch.empty_like(saved), torch.zeros_like(weight)
         d_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
-        for rows, _logp, _spread, slopes in ctx.chunks(kept, True):
-            slopes.mul_(grad[rows, None])
-            d_hidden[rows] = _hidden_gradient(slopes, weight, ctx.ops)
+        for rows, _logp, _spread, d_logits in ctx.chunks(saved, True):
+            d_logits.mul_(grad[rows, None])
+            d_hidden[rows] = _hidden_grad(d_logits, weight, ctx.ops)
             for part in _aligned_parts(weight, ctx.ops):
-                ctx.ops.matmul(slopes[:, part].T, kept[rows], d_weight[part])
+                ctx.ops.matmul(d_logits[:, part].T, saved[rows], d_weight[part])
             if d_bias is not None:
-                d_bias += slopes.sum(0)
-            del slopes
+                d_bias += d_logits.sum(0)
+            del d_logits
         return d_hidden, d_weight, d_bias, None, None, None

@@ -12,9 +12,9 @@ from torch import Tensor
 def token_keys(
     tokens: NDArray[np.int64], positions: NDArray[np.int64], trees: Sequence[Sequence[int]], seed: int
 ) -> NDArray[np.int32]:
-    """For each token of a pack, a hash of `seed` and of its sequence up to there.
+    """tokens, positions: (tokens,). Returns a hash for each token, of `seed` and of its sequence up to there.
 
-    So a token has the same key in any pack, whether or not the tokens before it are shared with other rows.
+    So a token has the same key in any pack, whether or not its prefix is shared with other rows.
     """
     sums = _scrambled(_scrambled(torch.from_numpy(positions + seed).int()) + torch.from_numpy(tokens).int()).numpy()
     for tree in trees:
@@ -36,7 +36,7 @@ def survivors(like: Tensor, seed: int, keys: Tensor, rate: float) -> Tensor:
 
 
 def _scrambled(x: Tensor) -> Tensor:
-    """In place."""
+    """Mix the bits of int32 values in place, as `kernels.common.scrambled` does."""
     for shift, factor in ((16, 0x7FEB352D), (15, 0x2C1B3C6D), (16, 1)):
         x.bitwise_xor_((x >> shift).bitwise_and_((1 << 32 - shift) - 1))
         if factor != 1:

@@ -1,4 +1,4 @@
-"""A layer's operations in plain PyTorch, forward and backward. `fast.Fast` has a kernel for each."""
+"""A layer's operations in plain PyTorch, forward and backward. They are the twins of the kernels in `fast.Fast`."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -11,13 +11,13 @@ from snugtune.ops import fp8, quantized
 from snugtune.ops.masks import survivors
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
-Fp8Rows = tuple[Tensor, Tensor]  # FP8 codes, and a scale for each row
-UPCAST = 2**21  # elements at once
+Fp8Rows = tuple[Tensor, Tensor]  # FP8 values (tokens, width), and float32 scales (tokens,)
+UPCAST = 2**21  # At most this many elements of a weight are upcast to float32 at once.
 aten = torch.ops.aten
 
 
 class Norm(NamedTuple):
-    """x / rms(x) * (weight + offset)"""
+    """An RMS norm: x / rms(x) * (weight + offset), with a weight of (width,)."""
 
     weight: Tensor
     eps: float
@@ -25,46 +25,58 @@ class Norm(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    cos: Tensor  # (tokens, head size), like `sin`
+    """What rotary embeddings (RoPE) need: each token's angles, the numbers of heads, and any QK-norm."""
+
+    cos: Tensor  # (tokens, head_dim), like `sin`
     sin: Tensor
     heads: int
-    keys: int  # heads of keys, and of values
-    norms: tuple[Norm, Norm] | None  # for each head of the queries, and of the keys
+    kv_heads: int
+    norms: tuple[Norm, Norm] | None  # QK-norm, applied to each head of the queries and of the keys
 
 
 class Dropout(NamedTuple):
-    """Masks that follow from a seed, one for each run of an adapter's ranks. What survives is not rescaled."""
+    """LoRA dropout whose masks follow from a seed, so that they are never stored. What survives is not rescaled.
+
+    A fused linear has one of the `masks` for each of its projections, which is to say for each equal share of its
+    ranks.
+    """
 
     rate: float
     seed: int
     masks: int
-    keys: Tensor | None = None  # on a card, each token's own; see `masks.token_keys`
+    keys: Tensor | None = None  # (tokens,) hashes that the masks follow from on a card; see `masks.token_keys`
 
     def of_tile(self, start: int) -> "Dropout":
-        """For the tokens from `start` on."""
+        """Return the dropout for the tokens from `start` on."""
         return (
             self._replace(seed=self.seed + 16 * start) if self.keys is None else self._replace(keys=self.keys[start:])
         )
 
 
 class GateAdapters(NamedTuple):
-    """The adapters on both sides of a gate: `low` and `b` of the gate and up projections, and `a` of the down one."""
+    """The LoRA tensors on both sides of an MLP's gate: `low` and `b` of `gate_up_proj`, and `a` of `down_proj`."""
 
-    low: Tensor
-    b: Tensor
-    a: Tensor
+    low: Tensor  # (tokens, ranks), where ranks is 2 * rank if gate and up each have an adapter, and otherwise rank
+    b: Tensor  # (2 * mlp_width, ranks)
+    a: Tensor  # (rank, mlp_width)
 
 
-class GateGradients(NamedTuple):
-    gu: Tensor | Fp8Rows
-    low: Tensor
-    b: Tensor  # (2 * width, rank): without the zeros beside the diagonal
-    a: Tensor
-    down_low: Tensor  # not a gradient: the gate's result times `a`, as in the forward pass
+class GateGrads(NamedTuple):
+    """What `lora_gate_backward` returns: the gradients of `gate_up` and of the three `GateAdapters`."""
+
+    d_gate_up: Tensor | Fp8Rows  # (tokens, 2 * mlp_width)
+    d_low: Tensor  # (tokens, ranks)
+    d_b: Tensor  # (2 * mlp_width, rank), without the zeros beside the diagonal
+    d_a: Tensor  # (rank, mlp_width)
+    down_low: Tensor  # (tokens, rank): `down_proj`'s `low`, recomputed. It is not a gradient.
 
 
 class LinearWeight(NamedTuple):
-    """A weight of (outputs, inputs): as it is, or as codes of some `kind` with their scales."""
+    """A linear layer's weight of `shape` (out, in), dense or quantized.
+
+    If `kind` names a quantization, `values` holds the flat bytes and `scales` their float32 scales. Otherwise `values`
+    is the weight itself, and `scales` is not read.
+    """
 
     values: Tensor
     scales: Tensor
@@ -74,15 +86,15 @@ class LinearWeight(NamedTuple):
 
 @dataclass(frozen=True)
 class Plain:
-    """Tensors are (tokens, width)."""
+    """The operations in plain PyTorch. Tensors are (tokens, width), unless a method says otherwise."""
 
     on_card: bool = False
-    multiplies_fp8: bool = False  # else the rounding is simulated
+    multiplies_fp8: bool = False  # Without it, an FP8 matmul is simulated.
     upcasts: tuple[torch.dtype, ...] = ()  # dtypes that this CPU only emulates, many times more slowly than float32
-    fuses_lora_gate: bool = False  # whether `lora_gate` is faster than its parts
+    fuses_lora_gate: bool = False  # It is set where `lora_gate` is faster than its parts.
 
     def matmul(self, a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
-        """a @ b, added `onto` a tensor if one is given."""
+        """a: (m, k). b: (k, n). Returns a @ b, (m, n), added in place `onto` a tensor if one is given."""
         if a.dtype not in self.upcasts or len(a) == 1:
             return a @ b if onto is None else onto.addmm_(a, b)
         out, a, step = a.new_zeros(len(a), b.shape[1]) if onto is None else onto, a.float(), max(64, UPCAST // len(b))
@@ -95,110 +107,143 @@ class Plain:
     def norm(
         self, x: Tensor, norm: Norm, add: Tensor | None = None, as_fp8: bool = False
     ) -> tuple[Tensor, Fp8Rows | None]:
-        """With `as_fp8`, the result may come in FP8 as well."""
-        normed = _unit(x, norm)[0].mul_(norm.weight.float() + norm.offset).to(x.dtype)
+        """Return the RMS norm of `x` plus `add`. With `as_fp8`, return it in FP8 too, if the card multiplies FP8."""
+        normed = _normalize(x, norm)[0].mul_(norm.weight.float() + norm.offset).to(x.dtype)
         normed = normed if add is None else normed.add_(add)
         return normed, self.quantize_fp8(normed) if as_fp8 and self.multiplies_fp8 else None
 
     def norm_backward(
-        self, grad: Tensor, x: Tensor, norm: Norm, add: Tensor | None = None, again: bool = False
+        self, grad: Tensor, x: Tensor, norm: Norm, add: Tensor | None = None, recompute: bool = False
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The gradient of `x` plus `add`; the weight's, if it is trained; and with `again`, the norm's result."""
-        (unit, shrink), gain = _unit(x, norm), norm.weight.float() + norm.offset
+        """Return three tensors, of which the last two may be None.
+
+        They are the gradient of `x` plus `add`; the weight's gradient (width,), if it is trained; and with `recompute`,
+        the norm's output.
+        """
+        (unit, inv_rms), gain = _normalize(x, norm), norm.weight.float() + norm.offset
         both = grad * unit
         d_weight = both.flatten(0, -2).sum(0) if norm.weight.requires_grad else None
         along = (both @ gain)[..., None] / x.shape[-1]
-        slope = torch.mul(grad, gain, out=both).addcmul_(unit, along, value=-1).mul_(shrink).to(x.dtype)
+        d_x = torch.mul(grad, gain, out=both).addcmul_(unit, along, value=-1).mul_(inv_rms).to(x.dtype)
         del both
-        return slope if add is None else slope.add_(add), d_weight, unit.mul_(gain).to(x.dtype) if again else None
+        return d_x if add is None else d_x.add_(add), d_weight, unit.mul_(gain).to(x.dtype) if recompute else None
 
     def rotate(self, qkv: Tensor, rotation: Rotation) -> Tensor:
-        """The queries and keys, (tokens, heads, size). Without norms, they overwrite those in `qkv`."""
-        both = qkv.unflatten(1, (-1, rotation.cos.shape[1]))[:, : -rotation.keys]
+        """Apply QK-norm and RoPE. qkv: (tokens, (heads + 2 * kv_heads) * head_dim).
+
+        Returns the queries and keys, (tokens, heads + kv_heads, head_dim). Without QK-norm they overwrite those in
+        `qkv`.
+        """
+        both = qkv.unflatten(1, (-1, rotation.cos.shape[1]))[:, : -rotation.kv_heads]
         if rotation.norms:
-            parts = zip(both.split([rotation.heads, rotation.keys], 1), rotation.norms, strict=True)
+            parts = zip(both.split([rotation.heads, rotation.kv_heads], 1), rotation.norms, strict=True)
             both = torch.cat([Plain.norm(self, part, norm)[0] for part, norm in parts], 1)
-        return _turn(both, rotation, 1)
+        return _apply_rope(both, rotation, 1)
 
     def rotate_backward(
         self, grads: tuple[Tensor, Tensor, Tensor], qkv: Tensor | None, rotation: Rotation
     ) -> tuple[Tensor, list[Tensor | None]]:
-        """From those of queries, keys and values, the gradients of `qkv` (needed only with norms) and of the norms."""
-        joined, counts, d_weights = torch.cat(grads, 1), [rotation.heads, rotation.keys, rotation.keys], []
-        _turn(joined[:, : -rotation.keys], rotation, -1)
+        """grads: those of q, k and v, each (tokens, its heads, head_dim). `qkv` is needed only with QK-norm.
+
+        Returns the gradient of `qkv`, in its shape, and those of the norms' weights, each (head_dim,).
+        """
+        joined, counts, d_weights = torch.cat(grads, 1), [rotation.heads, rotation.kv_heads, rotation.kv_heads], []
+        _apply_rope(joined[:, : -rotation.kv_heads], rotation, -1)
         if rotation.norms and qkv is not None:
             raws = qkv.view(joined.shape).split(counts, 1)
             for part, raw, norm in zip(joined.split(counts, 1), raws, rotation.norms, strict=False):
-                slope, d_weight, _ = Plain.norm_backward(self, part, raw, norm)
-                part.copy_(slope)
+                d_x, d_weight, _ = Plain.norm_backward(self, part, raw, norm)
+                part.copy_(d_x)
                 d_weights.append(d_weight)
         return joined.flatten(1), d_weights
 
-    # The gate of an MLP. `gu` holds the gate's and the up projection's outputs side by side.
+    # The gate of an MLP. `gate_up` is (tokens, 2 * mlp_width): the outputs of gate and up, side by side.
 
-    def gate(self, gu: Tensor, kind: Activation) -> Tensor:
-        gate, up = gu.chunk(2, 1)
+    def gate(self, gate_up: Tensor, kind: Activation) -> Tensor:
+        """Return act(gate) * up, (tokens, mlp_width)."""
+        gate, up = gate_up.chunk(2, 1)
         return _activated(gate, kind).mul_(up)
 
-    def gate_backward(self, grad: Tensor, gu: Tensor, kind: Activation) -> Tensor:
-        """Overwrites `gu` with its gradient, and `grad` with the gate's result, which it returns."""
-        gate, up = gu.chunk(2, 1)
+    def gate_backward(self, grad: Tensor, gate_up: Tensor, kind: Activation) -> Tensor:
+        """grad: (tokens, mlp_width). Overwrites `gate_up` with its gradient.
+
+        Returns the gate's output, recomputed into the memory of `grad`.
+        """
+        gate, up = gate_up.chunk(2, 1)
         value = _activated(gate, kind)
         if kind == "silu":
             aten.silu_backward(grad, gate, grad_input=gate)
         else:
             aten.gelu_backward(grad, gate, approximate=_APPROXIMATIONS[kind], grad_input=gate)
         gate.mul_(up)
-        slope = grad * value
+        d_up = grad * value
         torch.mul(value, up, out=grad)
-        up.copy_(slope)
+        up.copy_(d_up)
         return grad
 
     def lora_gate(
-        self, gu: Tensor, adapters: GateAdapters, kind: Activation, as_fp8: bool
+        self, gate_up: Tensor, adapters: GateAdapters, kind: Activation, as_fp8: bool
     ) -> tuple[Tensor | Fp8Rows, Tensor]:
-        """`gate` for a `gu` that lacks its adapters' term: the result, and the result times `adapters.a`."""
-        gated = self.gate(self.matmul(adapters.low, _diagonal(adapters).T, gu), kind)
+        """Do `gate` with the LoRA matmuls on both sides of it. `gate_up` comes without its LoRA term.
+
+        Returns the output (tokens, mlp_width), in FP8 if asked, and `down_proj`'s `low`, (tokens, rank).
+        """
+        gated = self.gate(self.matmul(adapters.low, _block_diagonal(adapters).T, gate_up), kind)
         return self.quantize_fp8(gated) if as_fp8 and self.multiplies_fp8 else gated, self.matmul(gated, adapters.a.T)
 
     def lora_gate_backward(
-        self, grad: Tensor, d_low: Tensor, gu: Tensor, adapters: GateAdapters, kind: Activation, scales: Tensor | None
-    ) -> GateGradients:
-        """`grad` lacks the term `d_low` times `adapters.a`. With FP8 weights' `scales`, the result may be coded."""
-        low, b, a = adapters.low, _diagonal(adapters), adapters.a
-        gated = self.gate_backward(self.matmul(d_low, a, grad), self.matmul(low, b.T, gu), kind)
-        d_gate, d_up = gu.chunk(2, 1)
-        d_b = torch.cat([self.matmul(d_gate.T, low[:, : len(a)]), self.matmul(d_up.T, low[:, -len(a) :])])
-        d_gu = self.quantize_fp8(gu, scales) if scales is not None and self.multiplies_fp8 else gu
-        return GateGradients(d_gu, self.matmul(gu, b), d_b, self.matmul(d_low.T, gated), self.matmul(gated, a.T))
+        self,
+        grad: Tensor,
+        d_low: Tensor,
+        gate_up: Tensor,
+        adapters: GateAdapters,
+        kind: Activation,
+        scales: Tensor | None,
+    ) -> GateGrads:
+        """The backward pass of `lora_gate`. It may overwrite `grad` and `gate_up`, which both lack their LoRA terms.
 
-    # Adapters
+        grad: (tokens, mlp_width). d_low: (tokens, rank), of `down_proj`. Given the `scales` (2 * mlp_width,) of an FP8
+        `gate_up_proj`, the gradient of `gate_up` may come in FP8, with those scales multiplied in.
+        """
+        low, b, a = adapters.low, _block_diagonal(adapters), adapters.a
+        gated = self.gate_backward(self.matmul(d_low, a, grad), self.matmul(low, b.T, gate_up), kind)
+        d_gate, d_up = gate_up.chunk(2, 1)
+        d_b = torch.cat([self.matmul(d_gate.T, low[:, : len(a)]), self.matmul(d_up.T, low[:, -len(a) :])])
+        d_gate_up = self.quantize_fp8(gate_up, scales) if scales is not None and self.multiplies_fp8 else gate_up
+        return GateGrads(d_gate_up, self.matmul(gate_up, b), d_b, self.matmul(d_low.T, gated), self.matmul(gated, a.T))
+
+    # LoRA. `ranks` is the rank of all the adapters of a fused linear together.
 
     def apply_dropout(self, x: Tensor, dropout: Dropout, mask: int) -> Tensor:
-        """`x` under one of the dropout's masks."""
+        """Return `x` with zeros where the dropout's mask number `mask` drops it."""
         if dropout.keys is not None:
             return x * survivors(x, dropout.seed + mask, dropout.keys, dropout.rate)
-        generator = torch.Generator().manual_seed(dropout.seed + mask)  # on a CPU, nearly twice as fast as that hash
+        generator = torch.Generator().manual_seed(dropout.seed + mask)  # A CPU does this twice as fast as the hash.
         return torch.empty_like(x).uniform_(generator=generator).ge_(dropout.rate).mul_(x)
 
     def lora_down(self, x: Tensor, a: Tensor, dropout: Dropout | None) -> Tensor:
-        """x @ a.T"""
+        """x: (tokens, in). a: (ranks, in). Returns dropout(x) @ a.T, (tokens, ranks)."""
         return self.dropout_lora_down(x, a, dropout) if dropout else self.matmul(x, a.T)
 
     def lora_down_backward(self, grad: Tensor, x: Tensor, dropout: Dropout | None) -> Tensor:
-        """The gradient of `lora_down`'s `a`."""
+        """grad: (tokens, ranks). x: (tokens, in). Returns the gradient of `a`, (ranks, in)."""
         return self.dropout_lora_down_backward(grad, x, dropout) if dropout else self.matmul(grad.T, x)
 
     def dropout_lora_down(self, x: Tensor, a: Tensor, dropout: Dropout) -> Tensor:
+        """Do `lora_down` with a mask of its own for each share of the ranks."""
         parts = enumerate(a.chunk(dropout.masks))
         return torch.cat([self.matmul(self.apply_dropout(x, dropout, n), part.T) for n, part in parts], 1)
 
     def dropout_lora_down_backward(self, grad: Tensor, x: Tensor, dropout: Dropout) -> Tensor:
+        """Do `lora_down_backward` under the same masks."""
         parts = enumerate(grad.chunk(dropout.masks, 1))
         return torch.cat([self.matmul(part.T, self.apply_dropout(x, dropout, n)) for n, part in parts])
 
     def lora_up(self, y: Tensor, low: Tensor, up: Tensor, add: Tensor | None, dropout: Dropout | None) -> Tensor:
-        """y += low @ up + add"""
+        """y += dropout(low @ up) + add, in place. low: (tokens, ranks). up: (ranks, width). add: like y, or (width,).
+
+        Only the backward pass gives a `dropout`, since there `y` is the gradient of the input that was masked.
+        """
         if dropout:
             for n, (left, right) in enumerate(zip(low.chunk(dropout.masks, 1), up.chunk(dropout.masks), strict=True)):
                 y.add_(self.apply_dropout(self.matmul(left, right), dropout, n))
@@ -206,74 +251,87 @@ class Plain:
             self.matmul(low, up, y)
         return y if add is None else y.add_(add)
 
-    # Weights
+    # Dense and quantized weights
 
     def linear(
         self, x: Tensor | Fp8Rows, weight: LinearWeight, dtype: torch.dtype, backward: bool, onto: Tensor | None = None
     ) -> Tensor:
-        """x @ weight.T, or `backward` x @ weight. It can add itself `onto` a tensor, except in FP8."""
+        """Return x @ weight.T, (tokens, out), or with `backward` x @ weight, (tokens, in).
+
+        The result is added in place `onto` a tensor if one is given, which an FP8 weight does not allow.
+        """
         if weight.kind == "fp8" or not isinstance(x, Tensor):
             x = self.quantize_fp8(x, weight.scales if backward else None) if isinstance(x, Tensor) else x
-            codes = weight.values.view(torch.uint8).view(weight.shape)
-            return self.fp8_matmul(x, codes, weight.scales, dtype, backward)
+            weight_fp8 = weight.values.view(torch.uint8).view(weight.shape)
+            return self.fp8_matmul(x, weight_fp8, weight.scales, dtype, backward)
         dense = self.dequantize(weight, x) if weight.kind else weight.values
         return self.matmul(x, dense if backward else dense.T, onto)
 
     def dequantize(self, weight: LinearWeight, user: Tensor) -> Tensor:
+        """Return the dense weight, (out, in), in the dtype of `user`, the tensor that it will multiply."""
         return quantized.dequantize(*weight, user)
 
     def quantize_fp8(self, x: Tensor, weights: Tensor | None = None) -> Fp8Rows:
-        """`x` times a weight for each column."""
+        """Round `x` to FP8 with a scale for each row, after multiplying its columns by any `weights`, (width,)."""
         return fp8.quantize_rows(x if weights is None else x * weights)
 
-    def transpose(self, codes: Tensor) -> Tensor:
-        return codes.T.contiguous()
+    def transpose(self, weight_fp8: Tensor) -> Tensor:
+        """Return a contiguous (in, out) copy of an FP8 weight's (out, in) bytes."""
+        return weight_fp8.T.contiguous()
 
-    def fp8_matmul(self, x: Fp8Rows, codes: Tensor, scales: Tensor, dtype: torch.dtype, backward: bool) -> Tensor:
-        """Going `backward`, the weight's `scales` lie along the sum, so `x` was coded with them in it."""
+    def fp8_matmul(self, x: Fp8Rows, weight_fp8: Tensor, scales: Tensor, dtype: torch.dtype, backward: bool) -> Tensor:
+        """Do `linear` with both sides in FP8. weight_fp8: (out, in) bytes. scales: (out,).
+
+        The backward pass sums over `out`, so there `x` must have been quantized with `scales` multiplied in.
+        """
         rows, row_scales = x[0], x[1][:, None]
         if not self.multiplies_fp8 or dtype == torch.float32:
             # Every FP8 value is exact in bfloat16. A float16 sum of them could overflow.
             exact = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
-            weight = fp8.values(codes, exact)
-            product = self.matmul(fp8.values(rows, exact), weight if backward else weight.T).mul_(row_scales)
-            return (product if backward else product.mul_(scales)).to(dtype)
-        if backward:  # the card needs the axis that is summed over to be the contiguous one
-            codes, scales = self.transpose(codes), scales.new_ones(codes.shape[1])
-        weight = codes.view(fp8.DTYPE).T
+            weight = fp8.values(weight_fp8, exact)
+            y = self.matmul(fp8.values(rows, exact), weight if backward else weight.T).mul_(row_scales)
+            return (y if backward else y.mul_(scales)).to(dtype)
+        if backward:  # The card needs the axis that is summed over to be the contiguous one.
+            weight_fp8, scales = self.transpose(weight_fp8), scales.new_ones(weight_fp8.shape[1])
+        weight = weight_fp8.view(fp8.DTYPE).T
         # Fast accumulation keeps fewer bits of the sum, which gradients, being mostly cancellation, cannot spare.
         return torch._scaled_mm(rows, weight, row_scales, scales[None], out_dtype=dtype, use_fast_accum=not backward)
 
-    # The head
+    # The output head
 
     def logprobs(
-        self, product: Tensor, targets: Tensor, shape: "LogitTransform", entropy: bool, slopes: bool
+        self, raw_logits: Tensor, targets: Tensor, transform: "LogitTransform", entropy: bool, with_grad: bool
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """log p(target); the entropy and d log p / d product, if asked for. `product` is overwritten."""
-        dtype, targets, (scale, cap, temperature) = product.dtype, targets[:, None], shape
-        logits = shape.logits(product)
-        del product
+        """raw_logits: (tokens, vocabulary), which is overwritten. targets: (tokens,).
+
+        Returns log p(target), (tokens,); with `entropy`, the entropies, (tokens,); and with `with_grad`, the gradient
+        of each log p for its row of `raw_logits`, (tokens, vocabulary).
+        """
+        dtype, targets, (scale, cap, temperature) = raw_logits.dtype, targets[:, None], transform
+        logits = transform.logits(raw_logits)
+        del raw_logits
         logps = logits.log_softmax(-1)
         logp = logps.gather(1, targets)
-        spread = -(logps.exp() * logps).sum(-1) if entropy else None
-        if not slopes:
-            return logp[:, 0], spread, None
-        slope = logps.exp_().scatter_(1, targets, logp.expm1()).mul_(-scale / temperature)
+        entropies = -(logps.exp() * logps).sum(-1) if entropy else None
+        if not with_grad:
+            return logp[:, 0], entropies, None
+        d_logits = logps.exp_().scatter_(1, targets, logp.expm1()).mul_(-scale / temperature)
         if cap:
-            slope.mul_(logits.mul_(temperature / cap).square_().neg_().add_(1))
+            d_logits.mul_(logits.mul_(temperature / cap).square_().neg_().add_(1))
         del logits
-        return logp[:, 0], spread, slope.to(dtype)
+        return logp[:, 0], entropies, d_logits.to(dtype)
 
 
 class LogitTransform(NamedTuple):
-    """logits = cap * tanh(scale * product / cap) / temperature"""
+    """What follows the output matrix: logits = cap * tanh(scale * raw_logits / cap) / temperature."""
 
     scale: float = 1.0
     cap: float | None = None
     temperature: float = 1.0
 
-    def logits(self, product: Tensor) -> Tensor:
-        logits, (scale, cap, temperature) = product.float(), self
+    def logits(self, raw_logits: Tensor) -> Tensor:
+        """Return float32 logits of the same shape. Float32 `raw_logits` are overwritten."""
+        logits, (scale, cap, temperature) = raw_logits.float(), self
         if cap:
             return logits.mul_(scale / cap).tanh_().mul_(cap / temperature)
         return logits if scale == temperature else logits.mul_(scale / temperature)
@@ -282,8 +340,8 @@ class LogitTransform(NamedTuple):
 _APPROXIMATIONS = {"gelu": "none", "gelu_tanh": "tanh"}
 
 
-def _diagonal(adapters: GateAdapters) -> Tensor:
-    """`b` as the kernels read it: where gate and up have ranks of their own, only the blocks on its diagonal."""
+def _block_diagonal(adapters: GateAdapters) -> Tensor:
+    """Return `b` as the kernels read it: if gate and up have ranks of their own, only the blocks on its diagonal."""
     rank, (gate, up) = len(adapters.a), adapters.b.chunk(2)
     return adapters.b if adapters.b.shape[1] == rank else torch.block_diag(gate[:, :rank], up[:, rank:])
 
@@ -292,13 +350,15 @@ def _activated(x: Tensor, kind: Activation) -> Tensor:
     return silu(x) if kind == "silu" else gelu(x, approximate=_APPROXIMATIONS[kind])
 
 
-def _unit(x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+def _normalize(x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    """x: (..., width). Returns x / rms(x), and 1 / rms(x) as (..., 1), both in float32."""
     length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-    shrink = length.square_().div_(x.shape[-1]).add_(norm.eps).rsqrt_()
-    return x * shrink, shrink
+    inv_rms = length.square_().div_(x.shape[-1]).add_(norm.eps).rsqrt_()
+    return x * inv_rms, inv_rms
 
 
-def _turn(x: Tensor, rotation: Rotation, direction: int) -> Tensor:
+def _apply_rope(x: Tensor, rotation: Rotation, direction: int) -> Tensor:
+    """Rotate x, (tokens, heads, head_dim), in place. A `direction` of -1 is the backward pass."""
     (left, right), half = x.chunk(2, -1), x.shape[-1] // 2
     cos, sin = rotation.cos[:, None, :half], rotation.sin[:, None, :half]
     before = left.clone()

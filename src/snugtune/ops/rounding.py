@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def round_stochastically(exact: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
-    """float32 values as one of their two neighbours in `dtype`, the nearer one more often."""
+    """Round each float32 element to one of its two neighbours in `dtype`, the nearer one more often."""
     if dtype == torch.float32:
         return exact
     if dtype == torch.bfloat16:

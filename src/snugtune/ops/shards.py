@@ -8,12 +8,12 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This process's rows."""
+    """Return this process's rows, (its rows, ...), with no gradient."""
     return tensor._local_tensor.detach() if is_sharded(tensor) else tensor.detach()  # type: ignore[attr-defined]
 
 
 def offset(tensor: Tensor) -> int:
-    """How many elements come before this process's rows."""
+    """Count the elements that come before this process's rows."""
     if not is_sharded(tensor):
         return 0
     mesh, rows = tensor.device_mesh, len(tensor)  # type: ignore[attr-defined]

@@ -13,15 +13,19 @@ from snugtune.ops.device import Device
 from snugtune.ops.failures import blaming
 from snugtune.ops.kernels import blocks, launch
 
-SIZES = range(16, 257, 8)  # of a head
-BUSY = 512  # programs, below which the keys' gradient is also split by query head
-ADDED = 4096  # elements of a block's partial sums that one program adds up
+SIZES = range(16, 257, 8)  # These are the values of head_dim that the kernels take.
+BUSY = 512  # With fewer programs than this, the keys' gradient is also split by query head.
+ADDED = 4096  # One program adds up this many elements of a block's partial sums.
 FORWARD, QUERIES, KEYS = range(3)  # the kernels, in the order of an `AttentionTiling`
 Indices = NDArray[np.int64]
 
 
 class Tiles:
-    """Its `table` says who visits what, as `kernels.attention` reads it. All else follows from the count of tokens."""
+    """An `Attention` through our Triton kernels, for any pack.
+
+    `table` is flat int32, and lists the tiles that each program visits, in the layout that `kernels.attention`
+    describes.
+    """
 
     def __init__(self, forest: Forest, device: Device, size: int) -> None:
         self.causal, self.window = forest.causal, forest.window
@@ -42,7 +46,7 @@ class Tiles:
         torch._dynamo.maybe_mark_dynamic(self.table, 0)  # so that a compiled layer serves any pack
 
     def longest_table(self, tokens: int) -> int:
-        """At worst, every tile is a run of its own."""
+        """Return the most entries that `table` can have, which is when every tile is a run of its own."""
         runs = sum(blocks(tokens, own) * blocks(tokens, other) for own, other, *_ in self.tiling)
         return _lists(len(self.tiling), tokens, self._numbers) + 1 + 2 * runs
 
@@ -52,7 +56,11 @@ class Tiles:
 
 
 def _visits(forest: Forest, own: int, other: int, keys: bool) -> tuple[Indices, Indices, NDArray[np.bool_]]:
-    """Each visit's block, its tile, and whether it needs the mask, by block. Blocks are of queries, or of `keys`."""
+    """List the (block, tile) pairs in which some token sees another, ordered by block.
+
+    Blocks have `own` queries, or keys if `keys` is set, and tiles have `other` of the opposite kind. Returns each
+    visit's block, its tile, and whether it needs the mask, each (visits,).
+    """
     tokens = len(forest.ends)
     sides = ([*range(0, tokens, step), tokens] for step in ((other, own) if keys else (own, other)))
     some, every = (found.T if keys else found for found in forest.relations(*sides))
@@ -62,7 +70,7 @@ def _visits(forest: Forest, own: int, other: int, keys: bool) -> tuple[Indices, 
 
 
 def _spares(tokens: int, own: int) -> int:
-    """One for every two blocks of keys."""
+    """Count the spare programs of `_shared_out`: one for every two blocks of keys."""
     return tokens // (2 * own)
 
 
@@ -92,11 +100,12 @@ def _runs(lists: Indices, tiles: Indices) -> tuple[Indices, Indices]:
 
 
 def _own(kernel: int, tiling: list[int]) -> int:
+    """Return how many tokens a program of this kernel owns, from the flattened `AttentionTiling`."""
     return tiling[4 * kernel]
 
 
 def _programs(kernel: int, tokens: int, own: int) -> int:
-    """For each head."""
+    """Count the programs that this kernel runs for each head."""
     return blocks(tokens, own) + (_spares(tokens, own) if kernel == KEYS else 0)
 
 
@@ -131,7 +140,10 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, table: Tensor, scale: float, cap: float | None, window: int | None, causal: bool,
     tiling: list[int],
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """On (tokens, heads, size). It also gives each query's log-sum-exp."""
+    """q: (tokens, heads, head_dim). k, v: (tokens, kv_heads, head_dim).
+
+    Returns the output, like q, and each query's log-sum-exp, (heads, tokens).
+    """
     outputs, how = _outputs(q), (table, scale, cap, window, causal, tiling)
     with blaming("attention"):
         _launch(FORWARD, "forward", q.shape[1], [*map(_dense, (q, k, v))], [*outputs], how)
@@ -146,12 +158,12 @@ def _gradients(q: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("snugtune::attend_backward", mutates_args=())
 def _attend_backward(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, normalisers: Tensor, grad: Tensor, table: Tensor, scale: float,
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, grad: Tensor, table: Tensor, scale: float,
     cap: float | None, window: int | None, causal: bool, tiling: list[int], parts: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The keys' and values' gradients come as one tensor, (2, rows, parts, size). The spares' rows are the first."""
+    """Return dq, and partial sums of dk and dv as one (2, rows, parts, head_dim), with the spares' rows first."""
     (dq, sums), how = _gradients(q, tiling, parts), (table, scale, cap, window, causal, tiling)
-    qkv, shared = [*map(_dense, (q, k, v))], [grad.contiguous(), normalisers, torch.empty_like(normalisers)]
+    qkv, shared = [*map(_dense, (q, k, v))], [grad.contiguous(), lse, torch.empty_like(lse)]
     tokens, own = len(q), _own(KEYS, tiling)
     length = own * parts * q.shape[2]
     with blaming("attention"):
@@ -168,11 +180,11 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    q, k, v, out, normalisers, table = ctx.saved_tensors
+    q, k, v, out, lse, table = ctx.saved_tensors
     tokens, keys = k.shape[:2]
     own = _own(KEYS, ctx.how[-1])
     parts = keys if keys > 1 and isinstance(tokens, int) and keys * tokens >= BUSY * own else q.shape[1]
-    dq, sums = _attend_backward(q, k, v, out, normalisers, grad, table, *ctx.how, parts)
+    dq, sums = _attend_backward(q, k, v, out, lse, grad, table, *ctx.how, parts)
     sums = sums.narrow(1, _spares(tokens, own) * own, tokens)
     dk, dv = sums if parts == keys else sums.unflatten(2, (keys, -1)).sum(3)
     return dq, dk, dv, *[None] * 6

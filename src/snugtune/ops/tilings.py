@@ -11,7 +11,10 @@ _Table = dict[int, tuple[tuple[tuple[int, int, int, int], ...], ...]]
 
 
 class Tiling(NamedTuple):
-    """In attention, `rows` are the tokens that a program owns, and `columns` those that it visits at a time."""
+    """How a Triton kernel is launched: its tile's size, its warps, and its pipeline's stages.
+
+    In attention, `rows` are the tokens that a program owns, and `columns` those that it visits at a time.
+    """
 
     rows: int
     columns: int
@@ -20,13 +23,15 @@ class Tiling(NamedTuple):
 
 
 class AttentionTiling(NamedTuple):
+    """The tilings of attention's three kernels: the forward pass, the queries' gradient, and the keys' and values'."""
+
     forward: Tiling
-    queries: Tiling  # of the kernel for their gradient
+    queries: Tiling
     keys: Tiling
 
 
 def _named(*tilings: T) -> dict[str, T]:
-    """As candidates: triton, triton-2 and so on."""
+    """Name the tilings as candidates: triton, triton-2 and so on."""
     return {f"triton-{number}".removesuffix("-1"): tiling for number, tiling in enumerate(tilings, 1)}
 
 
@@ -84,7 +89,7 @@ _SMALL: _Table = {
 
 
 def attention(abilities: Abilities, head_size: int) -> dict[str, AttentionTiling]:
-    """Every head size has the same names."""
+    """Return attention's tilings by candidate. Every head size has the same candidates."""
     if abilities.shared_memory < 99 * KiB:
         table = _SMALL
     else:
@@ -93,22 +98,22 @@ def attention(abilities: Abilities, head_size: int) -> dict[str, AttentionTiling
 
 
 def gate(abilities: Abilities) -> dict[str, Tiling]:
-    """A square, or long stretches of a few rows."""
+    """Return the gate's tilings by candidate: a square, or long stretches of a few rows."""
     return _named(Tiling(64, 64, 4, 2), Tiling(8, 256, 4, 1))
 
 
 def lora_gate(abilities: Abilities, rank: int) -> dict[str, tuple[Tiling, Tiling]]:
-    """Forward and backward. Every rank has the same names.
+    """Return its (forward, backward) tilings by candidate. Every rank has the same candidates.
 
     All are 64 columns wide, so that their partial sums take the same memory as those that a plan has counted.
     """
     square, short, tall = Tiling(64, 64, 4, 2), Tiling(32, 64, 4, 3), Tiling(128, 64, 8, 2)
-    if abilities.warpgroup_matmul:  # which takes 64 rows at a time
+    if abilities.warpgroup_matmul:  # Such a matmul takes 64 rows at a time.
         return _named((square, square), (tall, tall))
     unpipelined = square._replace(stages=1)  # the backward pass of a high rank has no registers left to prefetch into
     return _named((square, square if rank <= 16 else unpipelined), (short, short))
 
 
 def lora_up(abilities: Abilities) -> dict[str, Tiling]:
-    """The second gives each thread twice as much, which overflows its registers where there is dropout."""
+    """Return its tilings by candidate. The second gives a thread twice as much, and spills registers with dropout."""
     return _named(Tiling(64, 128, 8, 1), Tiling(64, 128, 4, 1))

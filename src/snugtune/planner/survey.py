@@ -36,7 +36,10 @@ LEAST_LARGE, MOST_LARGE, LONGEST_ROW = 256, 4096, 16384  # tokens of the large c
 
 @dataclass(frozen=True)
 class Survey:
-    """Sizes are rounded to powers of two, so that jobs which are alike share a verdict."""
+    """Lists the cases on which a card's kernels must be checked for one job.
+
+    Sizes are rounded to powers of two, so that jobs which are alike share a verdict.
+    """
 
     profiler: Profiler
     workload: Workload

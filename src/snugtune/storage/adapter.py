@@ -39,7 +39,10 @@ _OFF: tuple[Any, ...] = (None, False, [], {})
 
 
 class Adapter:
-    """LoRA inside the layers stays beside the weights. Outside them, as on the embeddings, it is folded into them."""
+    """A saved LoRA adapter in PEFT's format. One with options that cannot be honoured is refused.
+
+    LoRA inside the layers stays beside the weights. Outside them, as on the embeddings, it is folded into them.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

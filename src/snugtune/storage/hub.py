@@ -32,6 +32,8 @@ class NoAnswer(InputError):
 
 @dataclass(frozen=True)
 class Folder:
+    """A model's files in a local folder. It is read in the same way as a `Repo`."""
+
     name: str
 
     def names(self) -> list[str]:
@@ -50,6 +52,8 @@ class Folder:
 
 @dataclass(frozen=True)
 class Repo:
+    """A model's files on the hub, pinned to one commit."""
+
     name: str
     commit: str
 

@@ -29,7 +29,10 @@ class Block:
 
 
 class Layout(Weights):
-    """`Weights` backwards. With `keeps_class`, what the base holds beyond `model`, such as a vision tower, is kept."""
+    """Maps a model's weights back to the keys and shapes of its base checkpoint, which is the inverse of `Weights`.
+
+    With `keeps_class`, what the base holds beyond `model`, such as a vision tower, is kept.
+    """
 
     def __init__(self, paths: Sequence[Path], model: Any, keeps_class: bool = False) -> None:
         super().__init__(paths, model)

@@ -31,6 +31,8 @@ Identity = dict[str, str]  # fingerprints by what they are of, and the hub's com
 
 @dataclass(frozen=True)
 class Source:
+    """Where a model comes from: its base, any adapter on top of it, and what a run has recorded about them."""
+
     base: str  # the hub id or folder that has the config and the weights
     config: Any
     adapter: Path | None = None  # a LoRA adapter that lies on top of them

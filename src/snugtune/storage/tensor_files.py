@@ -25,6 +25,8 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
 class TensorFiles:
+    """The tensors in a set of safetensors files, by key. Only their headers are read until a tensor is asked for."""
+
     def __init__(self, paths: Sequence[Path]) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.sizes: dict[str, int] = {}  # in bytes
@@ -43,7 +45,10 @@ class TensorFiles:
                 self._places[key] = path, start + entry["data_offsets"][0], entry["dtype"]
 
     def read(self, key: str, rows: slice | None = None) -> Tensor:
-        """Read, not mapped: a mapped file's pages count as the process's memory, and mapping it anew is slow."""
+        """Read a whole tensor, or some `rows` along its axis 0, into host memory.
+
+        It is not mapped: a mapped file's pages count as the process's memory, and mapping it anew is slow.
+        """
         (path, start, code), shape = self._places[key], self.shapes[key]
         if code not in _DTYPES:
             raise InputError(f"{path} holds {key} as {code}, which cannot be trained on. Use its 16-bit version.")

@@ -18,7 +18,10 @@ _QUANTIZED = ".quant_state.bitsandbytes__"
 
 
 class Weights:
-    """`model` is the stock model on `meta`. Old names, and experts stored one by one, go through its own rules."""
+    """A checkpoint's weights, under the names that `model`, the stock model on `meta`, gives them.
+
+    Old names, and MoE experts that are stored one by one, are converted by transformers' own rules.
+    """
 
     def __init__(self, paths: Sequence[Path], model: Any) -> None:
         self.files = TensorFiles(paths)

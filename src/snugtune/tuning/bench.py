@@ -28,11 +28,13 @@ class Trial:
 
     fault: str | None = None
     seconds: float | None = None  # for all the large cases, if they were timed
-    lasting: bool = True  # off where the fault may be the moment's, so that it is not remembered
+    lasting: bool = True  # It is false for a fault that may pass, which is then not cached.
 
 
 @dataclass(frozen=True)
 class Bench:
+    """Runs measurements and trials on one card. It is pickled to a `child.Child`, which calls its methods."""
+
     card: Card
     index: int  # among the visible cards
     budget: int  # bytes that it may take on the card, its own context included
@@ -43,7 +45,7 @@ class Bench:
         (ones @ ones).sum().item()  # cuBLAS's handle is part of the context
 
     def wait(self) -> None:
-        """It raises once a kernel has spoilt the context, after which nothing in this process can use the card."""
+        """Wait for the card. This raises if a kernel has corrupted the context, which this process cannot mend."""
         torch.cuda.synchronize()
 
     def _device(self, kernels: Kernels = ALL_PLAIN) -> Cuda:
@@ -72,7 +74,10 @@ class Bench:
         return replace(card, context=context, flops=flops, link=link, bandwidth=bandwidth)
 
     def trial(self, kernels: Kernels, dtype: torch.dtype, cases: Sequence[Case], timed: bool) -> Trial:
-        """`kernels` has the candidate, and those of the operations that its twin calls."""
+        """Check a candidate against its twin on each case, and time the large ones if `timed`.
+
+        `kernels` has the candidate, and those of the operations that its twin calls.
+        """
         times = []
         for case in cases:
             device = self._device(kernels)
@@ -89,7 +94,7 @@ class Bench:
                     return Trial(f"it failed ({cause_of(error)})")
                 if not case.large:
                     return Trial("there was no room on the card to check it", lasting=False)
-                timed = False  # the small cases have checked it, but part of a time would flatter it
+                timed = False  # The small cases have checked it, but a time without this case would be too low.
                 gc.collect()
         return Trial(seconds=sum(times) if timed and times else None)
 
@@ -116,7 +121,7 @@ def _noise(device: Cuda, dtype: torch.dtype, exact: bool) -> Noise:
 
 
 def _seconds(work: Callable[[], object], rounds: int = ROUNDS, each: float = ROUND_SECONDS) -> float:
-    """By the host's clock, so that launching counts wherever it is the slower part."""
+    """Time one call of `work` by the host's clock, so that launching counts wherever it is the slower part."""
 
     def timed(calls: int) -> float:
         torch.cuda.synchronize()

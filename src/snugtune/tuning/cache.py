@@ -33,7 +33,7 @@ def is_interpreted() -> bool:
 
 
 def versions(card: Card) -> dict[str, str | None]:
-    """Of whatever could change a verdict."""
+    """Return the version of everything that could change a verdict."""
     triton = driver = None
     if card.abilities.triton:
         from triton import __version__ as triton  # type: ignore[no-redef]
@@ -63,7 +63,7 @@ def _digest(value: Any) -> str:
 
 
 class CardCache:
-    """One folder for each kind of card and set of versions."""
+    """The measured rates and verdicts on disk, in one folder for each kind of card and set of versions."""
 
     def __init__(self, card: Card) -> None:
         self.identity = _digest((card.name, card.memory, card.abilities, versions(card), is_interpreted()))

@@ -27,16 +27,20 @@ from snugtune.ops.plain import Dropout
 from snugtune.spec.job import Job
 from snugtune.spec.kernels import PLAIN
 
-WEIGHT_ROWS = 320  # of a frozen weight in a small case: two tiles of any kernel, and part of a third
+WEIGHT_ROWS = 320  # A small case keeps this many rows of a weight: two tiles of any kernel, and part of a third.
 
 
 class Output(NamedTuple):
+    """One tensor that a case gave, with how closely it must match the twin's."""
+
     values: Tensor
     unit: float  # the precision that is asked of it
     floor: float = 0.0  # see `agreement.mismatch`
 
 
 class Prepared(NamedTuple):
+    """A case with its inputs on the card, ready to run."""
+
     run: Callable[[], Any]  # the work, which is what gets timed
     outputs: Callable[[Any], dict[str, Output]]  # from what `run` returned
 
@@ -50,12 +54,12 @@ class Noise:
     exact: bool  # whether this is for the float32 twin
     generator: torch.Generator
 
-    def widened(self, dtype: torch.dtype) -> torch.dtype:
+    def working_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32 if self.exact and dtype == self.dtype else dtype
 
     def normal(self, *shape: int, size: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
         values = torch.empty(shape, device=self.device.torch).normal_(std=size, generator=self.generator)
-        return values.to(dtype or self.dtype).to(self.widened(dtype or self.dtype))
+        return values.to(dtype or self.dtype).to(self.working_dtype(dtype or self.dtype))
 
     def integers(self, *shape: int, below: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device.torch).random_(below, generator=self.generator)
@@ -74,7 +78,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Blank:
-    """A tensor without its values."""
+    """A tensor's shape, strides and dtype, without its values."""
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]
@@ -84,7 +88,7 @@ class Blank:
 
 @dataclass(frozen=True)
 class MethodCase(Case):
-    """A call of one of `ops.plain.Plain`'s methods, as the survey overheard it."""
+    """A call of one of `ops.plain.Plain`'s methods, as `planner.survey` recorded it, with `Blank`s for its tensors."""
 
     method: str
     arguments: tuple[Any, ...]
@@ -94,7 +98,7 @@ class MethodCase(Case):
     def of(
         cls, operation: str, large: bool, method: str, arguments: tuple[Any, ...], options: dict[str, Any]
     ) -> "MethodCase":
-        arguments = arguments if large else _with_less_weight(method, arguments)
+        arguments = arguments if large else _with_smaller_weight(method, arguments)
         seedless = tuple(each._replace(seed=7) if isinstance(each, Dropout) else each for each in arguments)
         blanks = tree_map_only(Tensor, lambda x: Blank(tuple(x.shape), x.stride(), x.dtype, x.requires_grad), seedless)
         return cls(operation, large, method, blanks, tuple(options.items()))
@@ -105,7 +109,7 @@ class MethodCase(Case):
         method = getattr(device.operations(True), self.method)
 
         def outputs(result: Any) -> dict[str, Output]:
-            written = (result, arguments[1]) if self.method == "gate_backward" else result  # it overwrites `gu`
+            written = (result, arguments[1]) if self.method == "gate_backward" else result  # it overwrites `gate_up`
             tensors = enumerate(self._tensors(written, noise.dtype), 1)
             return {f"result {number} of {self.method}": output for number, output in tensors}
 
@@ -113,7 +117,7 @@ class MethodCase(Case):
 
     def _filled(self, leaf: Any, noise: Noise) -> Any:
         if isinstance(leaf, torch.dtype):
-            return noise.widened(leaf)
+            return noise.working_dtype(leaf)
         if not isinstance(leaf, Blank):
             return leaf
         size = max(length * stride for length, stride in zip(leaf.shape, leaf.stride, strict=True))
@@ -130,37 +134,37 @@ class MethodCase(Case):
         return flat.as_strided(leaf.shape, leaf.stride).requires_grad_(leaf.trained)
 
     def _tensors(self, result: Any, dtype: torch.dtype) -> Iterator[Output]:
-        if isinstance(result, Tensor) and result.dtype == torch.uint8:  # FP8 codes that were only moved
+        if isinstance(result, Tensor) and result.dtype == torch.uint8:  # These are FP8 bytes that were only moved.
             yield Output(fp8.values(result), precision(torch.float32))
         elif isinstance(result, Tensor):
             # Log-probabilities pass through no 16-bit step. The card's FP8 matmul sums in fewer bits than float32.
             own = precision(result.dtype if self.operation == "logprobs" else dtype)
             yield Output(result, PRECISION_8BIT if self.operation == "fp8_matmul" else own)
         elif result and isinstance(result[0], Tensor) and result[0].dtype == fp8.DTYPE:
-            codes, scales = result
-            yield Output(fp8.values(codes) * scales[:, None].clamp_min(0), PRECISION_8BIT)  # no scale is below zero
+            fp8_bytes, scales = result
+            yield Output(fp8.values(fp8_bytes) * scales[:, None].clamp_min(0), PRECISION_8BIT)  # no scale is below zero
         else:
             for each in result or ():
                 yield from self._tensors(each, dtype)
 
 
-def _with_less_weight(method: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+def _with_smaller_weight(method: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """The same call on the first rows of its weight, since a whole one in float32 could take gigabytes."""
     if method == "dequantize":
         weight, user = arguments
         shape = min(WEIGHT_ROWS, weight.shape[0]), weight.shape[1]
-        codes, scales = quantized.sizes(shape, weight.kind)
-        return weight._replace(values=weight.values[:codes], scales=weight.scales[:scales], shape=shape), user
+        size, scales = quantized.sizes(shape, weight.kind)
+        return weight._replace(values=weight.values[:size], scales=weight.scales[:scales], shape=shape), user
     if method == "fp8_matmul":
-        (rows, row_scales), codes, scales, dtype, backward = arguments
+        (rows, row_scales), fp8_bytes, scales, dtype, backward = arguments
         rows = rows[:, :WEIGHT_ROWS].contiguous() if backward else rows
-        return (rows, row_scales), codes[:WEIGHT_ROWS], scales[:WEIGHT_ROWS], dtype, backward
+        return (rows, row_scales), fp8_bytes[:WEIGHT_ROWS], scales[:WEIGHT_ROWS], dtype, backward
     return (arguments[0][:WEIGHT_ROWS],) if method == "transpose" else arguments
 
 
 @dataclass(frozen=True)
 class Heads:
-    """The attention of one kind of layer."""
+    """The shape of one kind of layer's attention: heads of `queries`, heads of `keys`, and their `size` (head_dim)."""
 
     queries: int
     keys: int
@@ -175,7 +179,7 @@ class Heads:
 
     @property
     def cap(self) -> float | None:
-        """Low enough to bend random scores."""
+        """A soft cap that is low enough to change random scores."""
         return 2.0 if self.capped else None
 
 
@@ -188,12 +192,12 @@ class AttentionCase(Case):
     backward: bool
 
     def prepare(self, noise: Noise) -> Prepared:
-        heads, device, dtype = self.heads, noise.device, noise.widened(noise.dtype)
+        heads, device, dtype = self.heads, noise.device, noise.working_dtype(noise.dtype)
         spans = [[Span(np.zeros(length, np.int32), np.zeros(length, bool)) for length in tree] for tree in self.trees]
         packed = pack([Example(trunk, tuple(branches)) for trunk, *branches in spans])
         forest = Forest(packed.positions, packed.ends, packed.trees, heads.causal, heads.window)
         captured = self.operation == "graphs" and not noise.exact
-        captured = captured and choice.can_be_captured(device, heads.size, heads.capped)  # else no Plan has graphs
+        captured = captured and choice.can_be_captured(device, heads.size, heads.capped)  # Else no Plan has graphs.
         choose = choice.captured_attention if captured else choice.attention_over
         attention = choose(forest, device, dtype, heads.size, heads.capped)
         counts = [heads.queries, heads.keys, heads.keys]
@@ -203,8 +207,8 @@ class AttentionCase(Case):
         @torch.set_grad_enabled(self.backward)
         def run() -> list[Tensor]:
             q, k, v = (x.detach().requires_grad_(self.backward) for x in qkv)
-            mixed = attention(q, k, v, heads.scale, heads.cap, 0.0)
-            return [mixed.detach(), *(torch.autograd.grad(mixed, (q, k, v), grad) if self.backward else ())]
+            out = attention(q, k, v, heads.scale, heads.cap, 0.0)
+            return [out.detach(), *(torch.autograd.grad(out, (q, k, v), grad) if self.backward else ())]
 
         def outputs(tensors: list[Tensor]) -> dict[str, Output]:
             names = "the output", "the queries' gradient", "the keys' gradient", "the values' gradient"
@@ -218,7 +222,7 @@ class AttentionCase(Case):
 
 @dataclass(frozen=True)
 class DecodeCase(Case):
-    """One token of each sequence attending to its cache. With the operation `decode_graphs`, as a CUDA graph."""
+    """One token of each sequence attending to its KV cache. With the operation `decode_graphs`, as a CUDA graph."""
 
     heads: Heads
     sequences: int
@@ -242,7 +246,7 @@ class DecodeCase(Case):
 
 
 def _replayed(run: Callable[[], Any]) -> Callable[[], Any]:
-    run()  # which compiles kernels, and has libraries make the handles that a capture cannot
+    run()  # This compiles kernels, and has libraries make the handles that a capture cannot.
     replay = Recorder().record(run)
     return partial(lambda inputs: replay(), run)  # `run` keeps alive the tensors that the graph reads
 
@@ -274,8 +278,8 @@ class AdamWCase(Case):
             moments, unit = [state["first"], state["second"]], precision(torch.bfloat16)
             if "scale1" in state:
                 scales = (state[name].repeat_interleave(BYTE_BLOCK)[: self.size] for name in ("scale1", "scale2"))
-                coded = zip(moments, byte_values(device.torch), scales, strict=True)
-                moments, unit = [values[codes.long()] * scale for codes, values, scale in coded], PRECISION_8BIT
+                stored = zip(moments, byte_values(device.torch), scales, strict=True)
+                moments, unit = [table[moment.long()] * scale for moment, table, scale in stored], PRECISION_8BIT
             names = "the weight", "the first moment", "the second moment"
             return {name: Output(x, unit) for name, x in zip(names, (weight, *moments), strict=True)}
 

@@ -33,7 +33,7 @@ class Died(Exception):
 
 
 class Child:
-    """It starts on the first request, and again after it has died."""
+    """A process that runs a `Bench`. It starts on the first request, and again after it has died."""
 
     def __init__(self, bench: Bench, say: Callable[[str], None] = print) -> None:
         self.bench, self.say = bench, say

@@ -20,7 +20,7 @@ _TIMED_FIRST = ("attention", "row_attention", "even_attention", "lora_gate", "lo
 
 @dataclass
 class Verdict:
-    """By operation, each candidate that was tried, in the order of trying. An operation with no case stays plain."""
+    """The trials of each operation's candidates, in the order of trying. An operation with no case stays plain."""
 
     timed: bool
     trials: dict[str, dict[str, Trial]] = field(default_factory=dict)

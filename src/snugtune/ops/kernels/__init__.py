@@ -27,9 +27,10 @@ def _kernel(name: str) -> Any:
 
 
 def blocks(size: int, block: int) -> int:
+    """Count the blocks that cover `size`."""
     return -(-size // block)
 
 
 def padded(size: int, least: int = 1) -> int:
-    """Triton's blocks are powers of two."""
+    """Round up to a power of two, as Triton's blocks must be."""
     return max(least, 1 << (size - 1).bit_length())

@@ -8,7 +8,7 @@ from snugtune.ops.kernels.common import Block, Number, Pointer, scrambled
 
 @triton.jit
 def _store_rounded(at: Pointer, exact: Block, inside: Block, noise: Block) -> None:
-    """As one of its two neighbours in the stored type, the nearer one more often."""
+    """Round stochastically: store one of the two neighbours in the stored type, the nearer one more often."""
     dtype: tl.constexpr = at.dtype.element_ty
     if dtype == tl.float32:
         tl.store(at, exact, inside)
@@ -27,7 +27,7 @@ def _store_rounded(at: Pointer, exact: Block, inside: Block, noise: Block) -> No
 def _store_byte(
     at: Pointer, scales: Pointer, exact: Block, inside: Block, block_inside: Block, SIGNED: tl.constexpr
 ) -> None:
-    """In bitsandbytes' dynamic code: seven decades below the block's largest, each cut twice as finely as the last."""
+    """Store in bitsandbytes' 8-bit dynamic format: seven decades, each cut twice as finely as the one below."""
     largest = tl.max(tl.abs(exact), 1)[:, None]
     tl.store(scales, largest, block_inside)
     size = tl.abs(exact) * (1 / tl.maximum(largest, 2e-38))
@@ -51,6 +51,7 @@ def adamw(
 ) -> None:  # fmt: skip
     """Rounding is keyed by `seed` and the place, counted from `offset`, so it does not depend on the pieces.
 
+    Weights, grads and moments are flat, (size,), and 8-bit moments have a scale for every BLOCK elements.
     Each rate is 1 - beta, worked out by the caller since float32 would lose its last digits.
     """
     blocks = (tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS))[:, None].to(tl.int64)

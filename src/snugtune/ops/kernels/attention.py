@@ -37,15 +37,15 @@ def _put(x: Pointer, stride: Number, rows: Block, tokens: Number, value: Block, 
 
 @triton.jit
 def _scores(
-    product: Block, queries: Block, keys: Block, table: Pointer, tokens: Number, scale: Number, cap: Number,
+    qk: Block, queries: Block, keys: Block, table: Pointer, tokens: Number, scale: Number, cap: Number,
     window: Number, CAUSAL: tl.constexpr, MASKED: tl.constexpr,
 ) -> tuple[Block, Block]:  # fmt: skip
-    """The scores, and the slope of the cap."""
+    """Return the scores of a tile of q @ k.T, and the derivative of the soft cap."""
     if cap is not None:
-        share = tanh(product * (scale / cap))
-        scores, bend = share * (cap * 1.4426950409), 1 - share * share
+        share = tanh(qk * (scale / cap))
+        scores, d_cap = share * (cap * 1.4426950409), 1 - share * share
     else:
-        scores, bend = product * (scale * 1.4426950409), 1.0
+        scores, d_cap = qk * (scale * 1.4426950409), 1.0
     if MASKED:
         ends = tl.load(table + tokens + keys, keys < tokens, 0)
         if CAUSAL:
@@ -56,56 +56,57 @@ def _scores(
             apart = tl.load(table + queries, queries < tokens, 0) - tl.load(table + keys, keys < tokens, 0)
             seen &= tl.abs(apart) < window
         scores = tl.where(seen, scores, float("-inf"))
-    return scores, bend
+    return scores, d_cap
 
 
 @triton.jit(do_not_specialize=["tokens", "lists"])
 def forward(
-    q: Pointer, k: Pointer, v: Pointer, out: Pointer, normalisers: Pointer, table: Pointer,
+    q: Pointer, k: Pointer, v: Pointer, out: Pointer, lse: Pointer, table: Pointer,
     q_stride: Number, k_stride: Number, v_stride: Number, tokens: Number, lists: Number, scale: Number, cap: Number,
     window: Number, CAUSAL: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
     OWN: tl.constexpr, OTHER: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Write the output to `out`, (tokens, HEADS, SIZE), and each query's log-sum-exp to `lse`, (HEADS, tokens)."""
     head, block = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1)  # late queries have most to do
     queries, bounds = block * OWN + tl.arange(0, OWN), table + lists + 2 * block
     k, v = k + head // GROUP * SIZE, v + head // GROUP * SIZE
     query = _rows(q + head * SIZE, q_stride, queries, tokens, SIZE, True)
     top, total = tl.full([OWN], -1e30, tl.float32), tl.zeros([OWN], tl.float32)
-    mixed = tl.zeros(query.shape, tl.float32)
+    acc = tl.zeros(query.shape, tl.float32)
     for masked in tl.static_range(2):
         for run in range(tl.load(bounds + masked), tl.load(bounds + masked + 1), 2):
             for tile in range(tl.load(table + run), tl.load(table + run + 1)):
                 keys = tile * OTHER + tl.arange(0, OTHER)
-                product = tl.dot(query, _rows(k, k_stride, keys, tokens, SIZE, masked).T)
+                qk = tl.dot(query, _rows(k, k_stride, keys, tokens, SIZE, masked).T)
                 scores, _ = _scores(
-                    product, queries[:, None], keys[None, :], table, tokens, scale, cap, window, CAUSAL, masked
+                    qk, queries[:, None], keys[None, :], table, tokens, scale, cap, window, CAUSAL, masked
                 )
                 higher = tl.maximum(top, tl.max(scores, 1))
-                weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
-                top, total = higher, total * fade + tl.sum(weights, 1)
+                weights, rescale = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
+                top, total = higher, total * rescale + tl.sum(weights, 1)
                 value = _rows(v, v_stride, keys, tokens, SIZE, masked)
-                mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None])
+                acc = tl.dot(weights.to(value.dtype), value, acc * rescale[:, None])
     total = tl.maximum(total, 1e-30)  # rows past the end see nothing
-    _put(out + head * SIZE, HEADS * SIZE, queries, tokens, mixed / total[:, None], SIZE)
-    tl.store(normalisers + head * tokens + queries, top + tl.log2(total), queries < tokens)
+    _put(out + head * SIZE, HEADS * SIZE, queries, tokens, acc / total[:, None], SIZE)
+    tl.store(lse + head * tokens + queries, top + tl.log2(total), queries < tokens)
 
 
 @triton.jit(do_not_specialize=["tokens", "lists"])
 def backward_queries(
-    q: Pointer, k: Pointer, v: Pointer, out: Pointer, grad: Pointer, normalisers: Pointer, means: Pointer, dq: Pointer,
+    q: Pointer, k: Pointer, v: Pointer, out: Pointer, grad: Pointer, lse: Pointer, means: Pointer, dq: Pointer,
     table: Pointer, q_stride: Number, k_stride: Number, v_stride: Number, tokens: Number, lists: Number, scale: Number,
     cap: Number, window: Number, CAUSAL: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
     OWN: tl.constexpr, OTHER: tl.constexpr,
 ) -> None:  # fmt: skip
-    """It also leaves in `means` each query's output times its gradient, which the keys' pass needs."""
+    """Write `dq`, (tokens, HEADS, SIZE). `means`, (HEADS, tokens), gets sum(out * grad) for `backward_keys`."""
     head, block = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1)
     queries, bounds = block * OWN + tl.arange(0, OWN), table + lists + 2 * block
     k, v = k + head // GROUP * SIZE, v + head // GROUP * SIZE
     query = _rows(q + head * SIZE, q_stride, queries, tokens, SIZE, True)
-    slope = _rows(grad + head * SIZE, HEADS * SIZE, queries, tokens, SIZE, True)
-    mean = tl.sum(slope.to(tl.float32) * _rows(out + head * SIZE, HEADS * SIZE, queries, tokens, SIZE, True), 1)
+    d_out = _rows(grad + head * SIZE, HEADS * SIZE, queries, tokens, SIZE, True)
+    mean = tl.sum(d_out.to(tl.float32) * _rows(out + head * SIZE, HEADS * SIZE, queries, tokens, SIZE, True), 1)
     tl.store(means + head * tokens + queries, mean, queries < tokens)
-    normaliser = tl.load(normalisers + head * tokens + queries, queries < tokens, 0)
+    row_lse = tl.load(lse + head * tokens + queries, queries < tokens, 0)
     total = tl.zeros(query.shape, tl.float32)
     for masked in tl.static_range(2):
         for run in range(tl.load(bounds + masked), tl.load(bounds + masked + 1), 2):
@@ -113,18 +114,18 @@ def backward_queries(
                 keys = tile * OTHER + tl.arange(0, OTHER)
                 key = _rows(k, k_stride, keys, tokens, SIZE, masked)
                 value = _rows(v, v_stride, keys, tokens, SIZE, masked)
-                product = tl.dot(query, key.T)
-                scores, bend = _scores(
-                    product, queries[:, None], keys[None, :], table, tokens, scale, cap, window, CAUSAL, masked
+                qk = tl.dot(query, key.T)
+                scores, d_cap = _scores(
+                    qk, queries[:, None], keys[None, :], table, tokens, scale, cap, window, CAUSAL, masked
                 )
-                d_scores = tl.exp2(scores - normaliser[:, None]) * (tl.dot(slope, value.T) - mean[:, None]) * bend
+                d_scores = tl.exp2(scores - row_lse[:, None]) * (tl.dot(d_out, value.T) - mean[:, None]) * d_cap
                 total = tl.dot(d_scores.to(key.dtype), key, total)
     _put(dq + head * SIZE, HEADS * SIZE, queries, tokens, total * scale, SIZE)
 
 
 @triton.jit(do_not_specialize=["tokens", "lists"])
 def backward_keys(
-    q: Pointer, k: Pointer, v: Pointer, grad: Pointer, normalisers: Pointer, means: Pointer, dk: Pointer, dv: Pointer,
+    q: Pointer, k: Pointer, v: Pointer, grad: Pointer, lse: Pointer, means: Pointer, dk: Pointer, dv: Pointer,
     table: Pointer, q_stride: Number, k_stride: Number, v_stride: Number, tokens: Number, lists: Number, scale: Number,
     cap: Number, window: Number, CAUSAL: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
     OWN: tl.constexpr, OTHER: tl.constexpr, SUMMED: tl.constexpr,
@@ -148,16 +149,16 @@ def backward_keys(
                 queries = step // SUMMED * OTHER + tl.arange(0, OTHER)
                 head = part * SUMMED + step % SUMMED
                 query = _rows(q + head * SIZE, q_stride, queries, tokens, SIZE, masked)
-                slope = _rows(grad + head * SIZE, HEADS * SIZE, queries, tokens, SIZE, masked)
-                normaliser = tl.load(normalisers + head * tokens + queries, queries < tokens, 0)
+                d_out = _rows(grad + head * SIZE, HEADS * SIZE, queries, tokens, SIZE, masked)
+                row_lse = tl.load(lse + head * tokens + queries, queries < tokens, 0)
                 mean = tl.load(means + head * tokens + queries, queries < tokens, 0)
-                product = tl.dot(key, query.T)
-                scores, bend = _scores(
-                    product, queries[None, :], keys[:, None], table, tokens, scale, cap, window, CAUSAL, masked
+                qk = tl.dot(key, query.T)
+                scores, d_cap = _scores(
+                    qk, queries[None, :], keys[:, None], table, tokens, scale, cap, window, CAUSAL, masked
                 )
-                weights = tl.exp2(scores - normaliser[None, :])
-                d_value = tl.dot(weights.to(slope.dtype), slope, d_value)
-                d_scores = weights * (tl.dot(value, slope.T) - mean[None, :]) * bend
+                weights = tl.exp2(scores - row_lse[None, :])
+                d_value = tl.dot(weights.to(d_out.dtype), d_out, d_value)
+                d_scores = weights * (tl.dot(value, d_out.T) - mean[None, :]) * d_cap
                 d_key = tl.dot(d_scores.to(query.dtype), query, d_key)
     rows, end = program * OWN + tl.arange(0, OWN), (program + 1) * OWN
     _put(dk + part * SIZE, HEADS // SUMMED * SIZE, rows, end, d_key * scale, SIZE)

@@ -1,4 +1,4 @@
-"""What several kernels use."""
+"""Types and helpers that several kernels use."""
 
 from typing import TypeAlias
 

@@ -1,4 +1,4 @@
-"""The adapters' thin products, fused with the additions and the dropout around them."""
+"""LoRA's low-rank matmuls, fused with the additions and the dropout around them."""
 
 import triton
 import triton.language as tl
@@ -7,10 +7,10 @@ from snugtune.ops.kernels.common import Number, Pointer, survives
 
 
 @triton.jit(do_not_specialize=["seed"])
-def drop(
+def dropout(
     x: Pointer, out: Pointer, seed: Number, keys: Pointer, rate: Number, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """Dropout alone, for a card that leaves the thin products to its own library."""
+    """Apply dropout alone to x, (tokens, WIDTH), for a card that leaves LoRA's matmuls to its own library."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     value = tl.load(x + row * WIDTH + columns, columns < WIDTH, 0).to(tl.float32)
     kept = survives(seed, tl.load(keys + row), columns, rate)
@@ -18,12 +18,15 @@ def drop(
 
 
 @triton.jit(do_not_specialize=["tokens", "seed"])
-def widen(
+def lora_up(
     y: Pointer, low: Pointer, up: Pointer, add: Pointer, add_stride: Number, up_by_rank: Number, up_by_column: Number,
     tokens: Number, seed: Number, keys: Pointer, rate: Number, WIDTH: tl.constexpr, RANK: tl.constexpr,
     MASKS: tl.constexpr, DROPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, RANKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """y += low @ up + add. Each of MASKS runs of RANK ranks has its own dropout."""
+    """y += low @ up + add. y: (tokens, WIDTH). low: (tokens, MASKS * RANK). up: (MASKS * RANK, WIDTH).
+
+    With DROPS, the term of each RANK ranks has a dropout mask of its own.
+    """
     rows = (tl.program_id(0) // triton.cdiv(WIDTH, COLUMNS) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
     columns = (tl.program_id(0) % triton.cdiv(WIDTH, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     inside = (rows < tokens) & (columns < WIDTH)
@@ -44,14 +47,14 @@ def widen(
 
 
 @triton.jit(do_not_specialize=["tokens", "span", "seed"])
-def narrow(
+def lora_down(
     x: Pointer, other: Pointer, out: Pointer, tokens: Number, span: Number, seed: Number, keys: Pointer, rate: Number,
     WIDTH: tl.constexpr, RANK: tl.constexpr, MASKS: tl.constexpr, OVER_TOKENS: tl.constexpr,
     KEPT: tl.constexpr, SUMMED: tl.constexpr, RANKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The dropped `x` times `other`, which is (tokens, ranks) if OVER_TOKENS and otherwise (ranks, WIDTH).
+    """Multiply dropout(x), (tokens, WIDTH), by `other`: (tokens, ranks) if OVER_TOKENS, and otherwise (ranks, WIDTH).
 
-    `out` holds a partial sum for each `span` of the axis that is summed over.
+    `out` is (spans, WIDTH or tokens, ranks): a partial sum for each `span` of the axis that is summed over.
     """
     per_mask: tl.constexpr = triton.cdiv(RANK, RANKS)
     which = tl.program_id(0) % (MASKS * per_mask)

@@ -1,4 +1,4 @@
-"""To and from FP8 and 4-bit codes."""
+"""Quantizing activations to FP8, and dequantizing 4-bit weights."""
 
 import triton
 import triton.language as tl
@@ -15,10 +15,13 @@ def _weighted(x: Pointer, weights: Pointer, columns: Block, WIDTH: tl.constexpr)
 
 
 @triton.jit
-def quantize(
-    x: Pointer, weights: Pointer, codes: Pointer, scales: Pointer, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+def to_fp8(
+    x: Pointer, weights: Pointer, quantized: Pointer, scales: Pointer, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """A row is read twice, the second time from the cache."""
+    """Round x, (tokens, WIDTH), times any `weights`, (WIDTH,), to FP8, with `scales` of (tokens,).
+
+    A row is read twice, the second time from the cache.
+    """
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     largest = tl.zeros([BLOCK], tl.float32)
     for start in range(0, WIDTH, BLOCK):
@@ -27,30 +30,34 @@ def quantize(
     tl.store(scales + row, scale)
     for start in range(0, WIDTH, BLOCK):
         value = _weighted(x + row * WIDTH, weights, start + columns, WIDTH) * (1 / scale)
-        tl.store(codes + row * WIDTH + start + columns, value.to(tl.float8e4nv), start + columns < WIDTH)
+        tl.store(quantized + row * WIDTH + start + columns, value.to(tl.float8e4nv), start + columns < WIDTH)
 
 
 @triton.jit
-def level(
-    codes: Pointer, local: Pointer, scales: Pointer, WIDTH: tl.constexpr, HALVES: tl.constexpr, COLUMNS: tl.constexpr,
-    TILES: tl.constexpr,
+def merge_scales(
+    quantized: Pointer, tile_scales: Pointer, scales: Pointer, WIDTH: tl.constexpr, HALVES: tl.constexpr,
+    COLUMNS: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Bring a row's tiles under the largest of their scales. Scales are powers of two, so only exponents change."""
+    """Bring a row's FP8 tiles under the largest of their scales. These are powers of two, so only exponents change.
+
+    quantized: (tokens, HALVES * WIDTH). tile_scales: (tokens, HALVES * tiles). scales: (tokens,).
+    """
     per_half: tl.constexpr = triton.cdiv(WIDTH, COLUMNS)
     count: tl.constexpr = HALVES * per_half
     row, every = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(count))
-    scale = tl.max(tl.load(local + row * count + every, every < count, 0))
+    scale = tl.max(tl.load(tile_scales + row * count + every, every < count, 0))
     tl.store(scales + row, scale)
     tiles = (tl.program_id(1) * TILES + tl.arange(0, TILES))[:, None]
-    ratio = tl.load(local + row * count + tiles, tiles < count, 0) * (1 / scale)
+    ratio = tl.load(tile_scales + row * count + tiles, tiles < count, 0) * (1 / scale)
     columns = tiles % per_half * COLUMNS + tl.arange(0, COLUMNS)
-    at = codes + (row * HALVES + tiles // per_half) * WIDTH + columns
+    at = quantized + (row * HALVES + tiles // per_half) * WIDTH + columns
     changed = (tiles < count) & (columns < WIDTH) & (ratio != 1)
     tl.store(at, (tl.load(at, changed).to(tl.float32) * ratio).to(tl.float8e4nv), changed)
 
 
 @triton.jit
 def transpose(x: Pointer, out: Pointer, height: Number, width: Number, SIDE: tl.constexpr) -> None:
+    """Copy x, (height, width), to `out`, (width, height)."""
     rows = (tl.program_id(0) * SIDE + tl.arange(0, SIDE))[:, None].to(tl.int64)
     columns = (tl.program_id(1) * SIDE + tl.arange(0, SIDE))[None, :].to(tl.int64)
     inside = (rows < height) & (columns < width)
@@ -58,10 +65,15 @@ def transpose(x: Pointer, out: Pointer, height: Number, width: Number, SIDE: tl.
 
 
 @triton.jit
-def unpack(codes: Pointer, scales: Pointer, table: Pointer, out: Pointer, size: Number, BLOCKS: tl.constexpr) -> None:
-    """4-bit codes, the earlier in the high half of each byte, in blocks of 64 that share a scale."""
+def dequantize_4bit(
+    quantized: Pointer, scales: Pointer, table: Pointer, out: Pointer, size: Number, BLOCKS: tl.constexpr
+) -> None:
+    """Expand `size` 4-bit weights into `out` through `table`, (16,).
+
+    The earlier weight is in the high half of each byte, and each block of 64 shares one of the `scales`.
+    """
     blocks = (tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS))[:, None].to(tl.int64)
-    pairs = tl.load(codes + blocks * 32 + tl.arange(0, 32), blocks * 64 < size, 0).to(tl.int32)
+    pairs = tl.load(quantized + blocks * 32 + tl.arange(0, 32), blocks * 64 < size, 0).to(tl.int32)
     values = tl.interleave(tl.load(table + (pairs >> 4)), tl.load(table + (pairs & 15)))
     values *= tl.load(scales + blocks, blocks * 64 < size, 0)
     tl.store(out + blocks * 64 + tl.arange(0, 64), values, blocks * 64 < size)
