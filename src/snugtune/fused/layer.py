@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from snugtune import families
@@ -11,6 +10,7 @@ from snugtune.fused.linear import FusedAdapter, FusedLinear, LinearCall
 from snugtune.fused.steps import AfterAttention, BeforeAttention, Mlp, Normed
 from snugtune.ops.attention import Attention
 from snugtune.ops.plain import Norm, Plain, Rotation
+from snugtune.private.torch import unsafe_view
 
 Adapters = dict[FusedLinear, FusedAdapter]
 
@@ -80,7 +80,7 @@ class FusedLayer:
         del attn_out
         mlp = Mlp(ops, mlp_norm, gate_up_proj, self.activation, down_proj, post_mlp_norm, call.tile, replayed)
         hidden = mlp(hidden)
-        return torch.ops.aten._unsafe_view(hidden, shape)  # FSDP2 warns of any output that autograd knows as a view
+        return unsafe_view(hidden, shape)  # FSDP2 warns of any output that autograd knows as a view
 
     def _bind(self, linear: FusedLinear, like: Tensor, call: Call) -> LinearCall:
         """Pair a fused linear with its adapters for this call, in the dtype and on the device of `like`."""

@@ -14,6 +14,7 @@ from snugtune.adapters.projection import Projection
 from snugtune.ops.joined import joined, parts_of
 from snugtune.ops.plain import Dropout, Fp8Rows, LinearWeight, Plain
 from snugtune.ops.quantized import BLOCK
+from snugtune.private.torch import parameters_of
 
 WeightGrads = dict[Tensor, Tensor]
 
@@ -51,12 +52,12 @@ class FusedLinear:
 
     def tensors(self, part: str) -> list[nn.Parameter]:
         """Return each module's "weight", "scales" or "bias". They are looked up each time, since FSDP2 swaps them."""
-        return [module._parameters[part] for module in self.modules]
+        return [parameters_of(module)[part] for module in self.modules]
 
     def trained(self) -> Iterator[Tensor]:
         """Yield the parameters that need a gradient."""
         if isinstance(self.modules[0], Projection):
-            return (module._parameters[name] for _, module in self.adapted for name in ("lora_a", "lora_b"))
+            return (parameters_of(module)[name] for _, module in self.adapted for name in ("lora_a", "lora_b"))
         return (weight for part in self.parts for weight in self.tensors(part) if weight.requires_grad)
 
 

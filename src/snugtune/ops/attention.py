@@ -24,6 +24,7 @@ from torch.utils.checkpoint import checkpoint
 
 from snugtune.ops.device import Device
 from snugtune.ops.failures import blaming
+from snugtune.private.torch import cpu_flash_attention, cudnn_attention
 
 EVEN_LENGTH = 512  # rows whose length is a multiple of this were cut to it, so their shape will come again
 GROUP = 96  # short rows share a masked block of up to this many tokens, to save on calls
@@ -117,7 +118,7 @@ class Even:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float) -> Tensor:
         q, k, v = (x.squeeze(0).transpose(0, 1).unflatten(0, (-1, self.length)).transpose(1, 2) for x in (q, k, v))
         if q.is_meta:  # On `meta`, SDPA would take the quadratic path.
-            out = torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, self.causal)[0]
+            out = cudnn_attention(q, k, v, None, True, 0.0, self.causal)[0]
         else:
             with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *_ANY_SHAPE], set_priority=True):
                 grouped = k.shape[1] != q.shape[1]
@@ -247,8 +248,7 @@ def fused(
         k, v = _ungrouped(q, k, v)
     if q.is_meta and (device.is_card or not dropout):
         # `meta` would take the quadratic path, so name a kernel that allocates what the fused ones do.
-        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        return kernel(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)[0]
+        return cpu_flash_attention(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)[0]
     return scaled_dot_product_attention(
         q, k, v, mask, dropout, causal, scale=scale, enable_gqa=k.shape[1] != q.shape[1]
     )

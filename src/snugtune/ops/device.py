@@ -18,6 +18,7 @@ from torch import Tensor
 from snugtune.ops.fast import Fast
 from snugtune.ops.group import ALONE
 from snugtune.ops.plain import Plain
+from snugtune.private.torch import allocator_settings, cpu_has_bfloat16, set_allocator_settings
 from snugtune.spec.abilities import CPU, Abilities
 from snugtune.spec.kernels import ALL_PLAIN, Fallback, Kernels
 from snugtune.spec.sizes import GiB, MiB
@@ -168,10 +169,6 @@ class Cpu(Device):
         return mark if mark > self._earlier else max(self._seen, self._process.memory_info().rss)
 
 
-def cpu_has_bfloat16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-
-
 def _high_water() -> int:
     if psutil.LINUX:
         with open("/proc/self/status") as status:  # noqa: PTH123
@@ -187,7 +184,7 @@ class Cuda(Device):
         self.context = context
         self._budget = self._earlier_peak = self._others = 0
         if _may_expand_segments():  # ragged passes fragment fixed segments badly
-            torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+            set_allocator_settings("expandable_segments:True")
 
     @cached_property
     def _side(self) -> torch.cuda.Stream:
@@ -277,8 +274,7 @@ class Cuda(Device):
 def _may_expand_segments() -> bool:
     """Not over the user's own settings, which setting any would reset; nor under WSL, where they can fail to map."""
     chosen = any(os.environ.get(f"PYTORCH_{maker}ALLOC_CONF") for maker in ("", "CUDA_", "HIP_"))
-    chosen |= bool(getattr(torch._C, "_accelerator_getAllocatorSettings", str)())  # torch 2.11 cannot be asked
-    return not chosen and psutil.LINUX and "microsoft" not in platform.release().lower()
+    return not (chosen or allocator_settings()) and psutil.LINUX and "microsoft" not in platform.release().lower()
 
 
 def _unpin(address: int, pages: mmap.mmap) -> None:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
+from snugtune.private.torch import COMPILER_MODULES
 from snugtune.spec.errors import first_line
 from snugtune.spec.kernels import KernelFailed
 
@@ -31,7 +32,7 @@ def is_from_a_compiler(error: BaseException) -> bool:
     """Triton's errors come in many types, so they are also known by where they were raised."""
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
     raised = (type(error).__module__, *(module for module in modules if module.startswith("triton")))
-    return any(module.startswith(("torch._dynamo", "torch._inductor", "triton")) for module in raised)
+    return any(module.startswith((*COMPILER_MODULES, "triton")) for module in raised)
 
 
 def cause_of(error: BaseException) -> str:

@@ -9,6 +9,7 @@ from torch.nn.functional import gelu, silu
 
 from snugtune.ops import fp8, quantized
 from snugtune.ops.masks import survivors
+from snugtune.private.torch import scaled_mm
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 Fp8Rows = tuple[Tensor, Tensor]  # FP8 values (tokens, width), and float32 scales (tokens,)
@@ -295,7 +296,7 @@ class Plain:
             weight_fp8, scales = self.transpose(weight_fp8), scales.new_ones(weight_fp8.shape[1])
         weight = weight_fp8.view(fp8.DTYPE).T
         # Fast accumulation keeps fewer bits of the sum, which gradients, being mostly cancellation, cannot spare.
-        return torch._scaled_mm(rows, weight, row_scales, scales[None], out_dtype=dtype, use_fast_accum=not backward)
+        return scaled_mm(rows, weight, row_scales, scales[None], out_dtype=dtype, use_fast_accum=not backward)
 
     # The output head
 

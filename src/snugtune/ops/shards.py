@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+from snugtune.private.torch import local_shard_of
+
 
 def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")  # importing DTensor itself would slow every start
@@ -9,7 +11,7 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def local(tensor: Tensor) -> Tensor:
     """Return this process's rows, (its rows, ...), with no gradient."""
-    return tensor._local_tensor.detach() if is_sharded(tensor) else tensor.detach()  # type: ignore[attr-defined]
+    return (local_shard_of(tensor) if is_sharded(tensor) else tensor).detach()
 
 
 def offset(tensor: Tensor) -> int:

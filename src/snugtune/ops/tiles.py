@@ -12,6 +12,7 @@ from snugtune.ops.attention import Forest
 from snugtune.ops.device import Device
 from snugtune.ops.failures import blaming
 from snugtune.ops.kernels import blocks, launch
+from snugtune.private.torch import mark_dynamic
 
 SIZES = range(16, 257, 8)  # These are the values of head_dim that the kernels take.
 BUSY = 512  # With fewer programs than this, the keys' gradient is also split by query head.
@@ -43,7 +44,7 @@ class Tiles:
         bounds = np.concatenate([[0], *sizes]).cumsum()
         table = np.concatenate([*parts, bounds + sum(map(len, parts)) + len(bounds), *runs])
         self.table = device.put(table.astype(np.int32))
-        torch._dynamo.maybe_mark_dynamic(self.table, 0)  # so that a compiled layer serves any pack
+        mark_dynamic(self.table, 0)  # so that a compiled layer serves any pack
 
     def longest_table(self, tokens: int) -> int:
         """Return the most entries that `table` can have, which is when every tile is a run of its own."""

@@ -8,9 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key, revert_weight_conversion
 
+from snugtune.private.transformers_loading import (
+    WeightRenaming,
+    get_model_conversion_mapping,
+    rename_source_key,
+    revert_weight_conversion,
+)
 from snugtune.storage.weights import Weights
 
 Slices = Callable[[str], Iterable[Tensor]]  # a weight's values, by its name in the model

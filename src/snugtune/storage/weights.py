@@ -9,9 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
+from snugtune.private.transformers_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    get_model_conversion_mapping,
+    rename_source_key,
+)
 from snugtune.storage.tensor_files import TensorFiles, row_slices
 
 _QUANTIZED = ".quant_state.bitsandbytes__"

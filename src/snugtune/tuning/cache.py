@@ -54,7 +54,8 @@ def versions(card: Card) -> dict[str, str | None]:
 def _source_digest() -> str:
     """The code that is judged, and the code that judges it, can change without a new version number."""
     package = Path(__file__).parents[1]
-    files = sorted([*package.glob("ops/**/*.py"), *package.glob("tuning/*.py"), package / "engine/optimizer.py"])
+    patterns = "ops/**/*.py", "tuning/*.py", "engine/optimizer.py", "private/torch.py"
+    files = sorted(file for pattern in patterns for file in package.glob(pattern))
     return _digest([file.read_bytes() for file in files])
 
 

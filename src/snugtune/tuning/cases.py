@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map, tree_map_only
 
 from snugtune.data.example import Example, Span
 from snugtune.data.pack import pack
@@ -24,6 +23,7 @@ from snugtune.ops.attention import Forest, additive, over_cache
 from snugtune.ops.device import Device
 from snugtune.ops.graphs import Recorder
 from snugtune.ops.plain import Dropout
+from snugtune.private.torch import tree_map, tree_map_only
 from snugtune.spec.job import Job
 from snugtune.spec.kernels import PLAIN
 

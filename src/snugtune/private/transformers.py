@@ -1,0 +1,31 @@
+"""Private attributes of transformers' models and configs. It imports nothing, so that light commands stay light."""
+
+from typing import Any
+
+
+def set_attention(config: Any, name: str) -> None:
+    """Choose the attention function of a model that is already built, by its name in `AttentionInterface`."""
+    config._attn_implementation = name
+
+
+def has_fused_attention(model: Any) -> bool:
+    return model._supports_sdpa or model._supports_flash_attn
+
+
+def set_experts_if_auto(config: Any, name: str) -> None:
+    """Choose how an MoE runs its experts, if the config leaves that to transformers."""
+    if getattr(config, "_experts_implementation", None) == "auto":
+        config._experts_implementation = name
+
+
+def init_weights(model: Any, module: Any) -> None:
+    """Initialize one module's own parameters and buffers, as `model` would if it were new."""
+    model._init_weights(module)
+
+
+def falcon_head_splitter(attention: Any) -> Any:
+    """Return the method that splits Falcon's fused qkv into three (batch, tokens, heads, head_dim).
+
+    It is None in the later releases, where Falcon uses `AttentionInterface` like any other model.
+    """
+    return getattr(attention, "_split_heads", None)
