@@ -8,14 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from snugtune.private.torch import TorchDispatchMode, schema_of, tree_leaves
 
 GRAIN = 512  # CUDA's allocator rounds every block up to this
+MOST_REMEMBERED = 50_000  # calls of `meta` operators
 
 
 @dataclass
 class Block:
+    """One live storage: its size in bytes, and the part of the step that it is charged to."""
+
     size: int
     owner: str
 
@@ -62,19 +65,22 @@ class Tracer(TorchDispatchMode):
         except TypeError:
             return op(*args, **kwargs)
         if known is not None:
-            return torch.empty_strided(known[0], known[1], dtype=known[2], device="meta") if known else args[0]
+            made = [torch.empty_strided(shape, strides, dtype=dtype, device="meta") for shape, strides, dtype in known]
+            # An empty entry stands for an operator that works in place.
+            return tuple(made) if len(made) > 1 else (made or args)[0]
         result = op(*args, **kwargs)
-        if isinstance(result, Tensor) and result.is_meta:
+        outputs = result if isinstance(result, tuple) else (result,)
+        if all(isinstance(x, Tensor) and x.is_meta for x in outputs) and len(self._remembered) < MOST_REMEMBERED:
             given = {id(arg.untyped_storage()) for arg in args if isinstance(arg, Tensor)}
             if args and result is args[0]:
                 self._remembered[key] = ()
-            elif id(result.untyped_storage()) not in given and not op._schema.is_mutable:
-                self._remembered[key] = (result.shape, result.stride(), result.dtype)
+            elif outputs and not (schema_of(op).is_mutable or any(id(x.untyped_storage()) in given for x in outputs)):
+                self._remembered[key] = [(x.shape, x.stride(), x.dtype) for x in outputs]
         return result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = self.run(func, args, kwargs or {})
-        if func.is_view or func._schema.is_mutable:
+        if func.is_view or schema_of(func).is_mutable:
             return result
         for tensor in (result,) if isinstance(result, Tensor) else tree_leaves(result):
             if self._is_new(tensor):
