@@ -9,16 +9,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
+from snugtune.private.transformers_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    get_model_conversion_mapping,
+    rename_source_key,
+)
 from snugtune.storage.tensor_files import TensorFiles, row_slices
 
 _QUANTIZED = ".quant_state.bitsandbytes__"
 
 
 class Weights:
-    """`model` is the stock model on `meta`. Old names, and experts stored one by one, go through its own rules."""
+    """A checkpoint's weights, under the names that `model`, the stock model on `meta`, gives them.
+
+    Old names, and MoE experts that are stored one by one, are converted by transformers' own rules.
+    """
 
     def __init__(self, paths: Sequence[Path], model: Any) -> None:
         self.files = TensorFiles(paths)
