@@ -33,7 +33,7 @@ def is_interpreted() -> bool:
 
 
 def versions(card: Card) -> dict[str, str | None]:
-    """Of whatever could change a verdict."""
+    """Return the version of everything that could change a verdict."""
     triton = driver = None
     if card.abilities.triton:
         from triton import __version__ as triton  # type: ignore[no-redef]
@@ -54,7 +54,8 @@ def versions(card: Card) -> dict[str, str | None]:
 def _source_digest() -> str:
     """The code that is judged, and the code that judges it, can change without a new version number."""
     package = Path(__file__).parents[1]
-    files = sorted([*package.glob("ops/**/*.py"), *package.glob("tuning/*.py"), package / "engine/optimizer.py"])
+    patterns = "ops/**/*.py", "tuning/*.py", "engine/optimizer.py", "private/torch.py"
+    files = sorted(file for pattern in patterns for file in package.glob(pattern))
     return _digest([file.read_bytes() for file in files])
 
 
@@ -63,7 +64,7 @@ def _digest(value: Any) -> str:
 
 
 class CardCache:
-    """One folder for each kind of card and set of versions."""
+    """The measured rates and verdicts on disk, in one folder for each kind of card and set of versions."""
 
     def __init__(self, card: Card) -> None:
         self.identity = _digest((card.name, card.memory, card.abilities, versions(card), is_interpreted()))
