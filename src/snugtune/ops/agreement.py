@@ -13,7 +13,7 @@ OVERALL, WORST = 3, 16
 SCATTER = 12  # This many units are allowed to a whole pass through one layer, where rounding gives 1 to 3.
 MAGNIFIED = 4  # A pass is rounded in many places, so it may move this many times as far as one perturbation does.
 PRECISION_8BIT = 2**-6  # This stands in for `precision` where values pass through 8 bits.
-_FINEST = 2**-15  # float32 sums differ by their order, and a card's exp and rsqrt are approximations
+_FINEST = 2**-15  # Sums in float32 differ by their order, and a card's exp and rsqrt are approximations.
 _NEGLIGIBLE, _LEAST_SCATTER = 0.1, 0.01
 _AT_ONCE = 2**22  # elements
 

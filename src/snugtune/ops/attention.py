@@ -26,10 +26,10 @@ from snugtune.ops.device import Device
 from snugtune.ops.failures import blaming
 from snugtune.private.torch import cpu_flash_attention, cudnn_attention
 
-EVEN_LENGTH = 512  # rows whose length is a multiple of this were cut to it, so their shape will come again
-GROUP = 96  # short rows share a masked block of up to this many tokens, to save on calls
+EVEN_LENGTH = 512  # Rows whose length is a multiple of this were cut to it, so their shape will come again.
+GROUP = 96  # Short rows share a masked block of up to this many tokens, to save on calls.
 MASKED_BLOCK, CAPPED_BLOCK = 1024, 256  # This many queries go at once where a mask, or the scores, must exist.
-MASK_ALIGNMENT = 16  # a card's SDPA copies any mask whose rows are not this many elements apart
+MASK_ALIGNMENT = 16  # A card's SDPA copies any mask whose rows are not this many elements apart.
 # Not cuDNN's kernel, which builds a plan for each new length.
 _ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -55,7 +55,7 @@ class Forest:
     ends: NDArray[np.int64]
     trees: Sequence[Sequence[int]]
     causal: bool
-    window: int | None  # a token sees those fewer than this many positions away
+    window: int | None  # A token sees those fewer than this many positions away.
 
     def relations(self, queries: Sequence[int], keys: Sequence[int]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
         """Return whether some pair may be visible, and whether all surely are, as (query blocks, key blocks).
@@ -194,7 +194,7 @@ class Blocks:
             seen = _sees(queries[:, None], _joined(indices, keys, 0), positions, ends, forest.causal, forest.window)
             self.masks.append(additive(seen, dtype))
 
-    @torch.compiler.disable  # its loop differs from pack to pack
+    @torch.compiler.disable  # Its loop differs from pack to pack.
     @sdpa_kernel(_ANY_SHAPE)
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float) -> Tensor:
         qs, ks, vs = (x.split(self.sizes, 2) if len(self.sizes) > 1 else (x,) for x in (q, k, v))
@@ -227,7 +227,7 @@ def _bounds(forest: Forest, capped: bool) -> tuple[list[int], set[int]]:
             if start == tree[0] and not capped and end - start <= (forest.window or end):
                 bounds.append(start)
                 whole.add(start)
-            elif start <= tree[1] or end - bounds[-1] > GROUP:  # else a short branch joins the one before it
+            elif start <= tree[1] or end - bounds[-1] > GROUP:  # Else a short branch joins the last block.
                 bounds.extend(range(start, end, step))
     return [*bounds, forest.trees[-1][-1]], whole
 
@@ -244,7 +244,7 @@ def fused(
     q: (batch, heads, queries, head_dim). k, v: (batch, kv_heads, keys, head_dim). Returns the shape of q.
     """
     flash = device.abilities.flash_attention and mask is None and q.dtype != torch.float32
-    if device.is_card and not flash:  # the memory-efficient kernel has no groups
+    if device.is_card and not flash:  # The memory-efficient kernel has no grouped-query attention.
         k, v = _ungrouped(q, k, v)
     if q.is_meta and (device.is_card or not dropout):
         # `meta` would take the quadratic path, so name a kernel that allocates what the fused ones do.

@@ -23,7 +23,7 @@ from snugtune.spec.abilities import CPU, Abilities
 from snugtune.spec.kernels import ALL_PLAIN, Fallback, Kernels
 from snugtune.spec.sizes import GiB, MiB
 
-MOST_CONTEXT_GROWTH = GiB  # anything more is another process's
+MOST_CONTEXT_GROWTH = GiB  # Any growth beyond this is another process's.
 
 # On a CPU, oneDNN compiles a bfloat16 matmul for each shape, and it and torch each keep 1,024 of them. Ragged passes
 # bring new shapes at every update, so that would grow by hundreds of MiB. These are read at the first such matmul.
@@ -53,7 +53,7 @@ class Device:
     def __init__(self, name: str, abilities: Abilities = CPU, kernels: Kernels = ALL_PLAIN) -> None:
         self.torch = torch.device(name)
         self.abilities = abilities
-        self.kernels = kernels  # those that a Plan with `kernels` runs
+        self.kernels = kernels  # A Plan with `kernels` runs these.
         self.fallbacks: list[Fallback] = []
         self.group = ALONE
 
@@ -183,7 +183,7 @@ class Cuda(Device):
         super().__init__(f"cuda:{torch.cuda.current_device()}", abilities, kernels)
         self.context = context
         self._budget = self._earlier_peak = self._others = 0
-        if _may_expand_segments():  # ragged passes fragment fixed segments badly
+        if _may_expand_segments():  # Ragged passes fragment fixed segments badly.
             set_allocator_settings("expandable_segments:True")
 
     @cached_property

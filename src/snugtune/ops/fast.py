@@ -71,17 +71,8 @@ class Fast(Plain):
         self, x: Tensor, norm: Norm, add: Tensor | None = None, as_fp8: bool = False
     ) -> tuple[Tensor, Fp8Rows | None]:
         out, x_fp8 = torch.empty_like(x), _empty_fp8(x) if as_fp8 and self.multiplies_fp8 else None
-        launch(
-            "norms.norm",
-            (len(x),),
-            x,
-            norm.weight,
-            add,
-            out,
-            *(x_fp8 or (None, None)),
-            norm.eps,
-            **_norm_constants(x, norm),
-        )
+        tensors = x, norm.weight, add, out, *(x_fp8 or (None, None))
+        launch("norms.norm", (len(x),), *tensors, norm.eps, **_norm_constants(x, norm))
         return out, x_fp8
 
     @serves("norm")
@@ -127,20 +118,8 @@ class Fast(Plain):
     @serves("gate")
     def gate_backward(self, grad: Tensor, gate_up: Tensor, kind: Activation) -> Tensor:
         grid, arguments, constants = _gate_tiles(gate_up, kind, None, tilings.gate(self.abilities)[self.kernels.gate])
-        launch(
-            "gates.gate_backward",
-            grid,
-            gate_up,
-            grad,
-            *[None] * 5,
-            gate_up,
-            None,
-            grad,
-            None,
-            None,
-            *arguments,
-            **constants,
-        )
+        inputs, outputs = (gate_up, grad, *[None] * 5), (gate_up, None, grad, None, None)
+        launch("gates.gate_backward", grid, *inputs, *outputs, *arguments, **constants)
         return grad
 
     @serves("lora_gate")
@@ -156,37 +135,21 @@ class Fast(Plain):
 
     @serves("lora_gate")
     def lora_gate_backward(
-        self,
-        grad: Tensor,
-        d_low: Tensor,
-        gate_up: Tensor,
-        adapters: GateAdapters,
-        kind: Activation,
+        self, grad: Tensor, d_low: Tensor, gate_up: Tensor, adapters: GateAdapters, kind: Activation,
         scales: Tensor | None,
-    ) -> GateGrads:
+    ) -> GateGrads:  # fmt: skip
         _, tiling = tilings.lora_gate(self.abilities, len(adapters.a))[self.kernels.lora_gate]
         grid, arguments, constants = _gate_tiles(gate_up, kind, adapters, tiling)
         out, tile_scales = self._gate_outputs(gate_up, 2, grid[0], scales is not None)
         rank, width = adapters.a.shape
         by_row = gate_up.new_empty(grid[0], len(gate_up), 3 * rank)
         by_column = gate_up.new_empty(grid[1], 3, width, rank, dtype=torch.float32)
-        tensors = (
-            gate_up,
-            grad,
-            *adapters,
-            d_low,
-            None if tile_scales is None else scales,
-            out,
-            tile_scales,
-            None,
-            by_row,
-            by_column,
-        )
-        launch("gates.gate_backward", grid, *tensors, *arguments, **constants)
+        inputs = gate_up, grad, *adapters, d_low, None if tile_scales is None else scales
+        launch("gates.gate_backward", grid, *inputs, out, tile_scales, None, by_row, by_column, *arguments, **constants)
         rows, columns = by_row.sum(0), by_column.sum(0)
-        low = rows[:, : 2 * rank].contiguous() if constants["UP"] else rows[:, :rank] + rows[:, rank : 2 * rank]
-        gradient = _with_row_scales(out, tile_scales, 2, constants)
-        return GateGrads(gradient, low, columns[:2].flatten(0, 1), columns[2].T, rows[:, 2 * rank :])
+        d_low = rows[:, : 2 * rank].contiguous() if constants["UP"] else rows[:, :rank] + rows[:, rank : 2 * rank]
+        d_gate_up = _with_row_scales(out, tile_scales, 2, constants)
+        return GateGrads(d_gate_up, d_low, columns[:2].flatten(0, 1), columns[2].T, rows[:, 2 * rank :])
 
     def _gate_outputs(self, gate_up: Tensor, halves: int, tiles: int, as_fp8: bool) -> tuple[Tensor, Tensor | None]:
         """Allocate (tokens, halves * mlp_width) for a gate kernel, and for FP8 its scales, (tokens, halves * tiles).
@@ -195,9 +158,8 @@ class Fast(Plain):
         """
         shape = len(gate_up), halves * gate_up.shape[1] // 2
         if as_fp8 and self.multiplies_fp8:
-            return gate_up.new_empty(shape, dtype=fp8.DTYPE), gate_up.new_empty(
-                len(gate_up), halves * tiles, dtype=torch.float32
-            )
+            out = gate_up.new_empty(shape, dtype=fp8.DTYPE)
+            return out, gate_up.new_empty(len(gate_up), halves * tiles, dtype=torch.float32)
         return gate_up if halves == 2 else gate_up.new_empty(shape), None
 
     @serves("dropout")
@@ -235,9 +197,8 @@ class Fast(Plain):
             return Plain.dequantize(self, weight, user)
         packed, scales = weight.values.view(torch.uint8), weight.scales
         out, table = user.new_empty(weight.shape), quantized.four_bit_values(weight.kind, user.device)
-        launch(
-            "quantize.dequantize_4bit", (blocks(len(scales), 64),), packed, scales, table, out, out.numel(), BLOCKS=64
-        )
+        grid = (blocks(len(scales), 64),)
+        launch("quantize.dequantize_4bit", grid, packed, scales, table, out, out.numel(), BLOCKS=64)
         return out
 
     @serves("fp8_codes")
@@ -249,10 +210,8 @@ class Fast(Plain):
     @serves("fp8_codes")
     def transpose(self, weight_fp8: Tensor) -> Tensor:
         height, width = weight_fp8.shape
-        out = weight_fp8.new_empty(width, height)
-        launch(
-            "quantize.transpose", (blocks(height, 128), blocks(width, 128)), weight_fp8, out, height, width, SIDE=128
-        )
+        out, grid = weight_fp8.new_empty(width, height), (blocks(height, 128), blocks(width, 128))
+        launch("quantize.transpose", grid, weight_fp8, out, height, width, SIDE=128)
         return out
 
     @serves("fp8_matmul")
@@ -284,10 +243,8 @@ def _norm_constants(x: Tensor, norm: Norm) -> dict[str, Any]:
 
 def _rope_constants(rotation: Rotation) -> tuple[list[Tensor | None], dict[str, Any]]:
     """Return the weights of the QK-norm, or None for each, and the constants of the RoPE kernels."""
-    norms, counts = (
-        rotation.norms,
-        {"HEADS": rotation.heads, "KV_HEADS": rotation.kv_heads, "HALF": rotation.cos.shape[1] // 2},
-    )
+    norms, half = rotation.norms, rotation.cos.shape[1] // 2
+    counts = {"HEADS": rotation.heads, "KV_HEADS": rotation.kv_heads, "HALF": half}
     if not norms:
         return [None, None], counts | {"eps": 0.0, "OFFSET": 0.0}
     return [norm.weight for norm in norms], counts | {"eps": norms[0].eps, "OFFSET": norms[0].offset}
@@ -310,24 +267,23 @@ def _gate_tiles(
 
 
 def _with_row_scales(
-    x_fp8: Tensor, tile_scales: Tensor | None, halves: int, constants: dict[str, Any]
+    out: Tensor, tile_scales: Tensor | None, halves: int, constants: dict[str, Any]
 ) -> Tensor | Fp8Rows:
     """Turn FP8 values with a scale for each tile into `Fp8Rows`. Without `tile_scales`, they are not FP8."""
     if tile_scales is None:
-        return x_fp8
-    scales, tiles = tile_scales.new_empty(len(x_fp8)), 8192 // constants["COLUMNS"]
+        return out
+    scales, tiles = tile_scales.new_empty(len(out)), 8192 // constants["COLUMNS"]
     launch(
-        "quantize.merge_scales", (len(x_fp8), blocks(tile_scales.shape[1], tiles)), x_fp8, tile_scales, scales,
+        "quantize.merge_scales", (len(out), blocks(tile_scales.shape[1], tiles)), out, tile_scales, scales,
         WIDTH=constants["WIDTH"], HALVES=halves, COLUMNS=constants["COLUMNS"], TILES=tiles,
     )  # fmt: skip
-    return x_fp8, scales
+    return out, scales
 
 
 def _dropout_lora_down(x: Tensor, other: Tensor, dropout: Dropout, over_tokens: bool) -> Tensor:
     """Multiply dropout(x), (tokens, in), by `other`, summing over `in` or else `over_tokens`.
 
-    `other` is A, (ranks, in), for a result of (tokens, ranks); or the gradient, (tokens, ranks), for one of (in,
-    ranks).
+    `other` is A, (ranks, in), giving (tokens, ranks); or the gradient, (tokens, ranks), giving (in, ranks).
     """
     (kept, summed), ranks = x.shape[:: -1 if over_tokens else 1], other.shape[over_tokens]
     rank = ranks // dropout.masks

@@ -21,7 +21,7 @@ class CaptureFailed(Exception):
     pass
 
 
-@cache  # cuBLAS keeps a workspace for each stream that it has seen
+@cache  # One stream is reused, since cuBLAS keeps a workspace for each that it has seen.
 def _stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
@@ -48,7 +48,7 @@ class Recorder:
 
     def __init__(self) -> None:
         torch.cuda.synchronize()
-        torch.cuda.empty_cache()  # a graph cannot use the allocator's ordinary cache
+        torch.cuda.empty_cache()  # A graph cannot use the allocator's ordinary cache.
         self.pool = torch.cuda.graph_pool_handle()
 
     def record(self, step: Callable[[], T]) -> Callable[[], T]:
@@ -56,7 +56,7 @@ class Recorder:
         graph = torch.cuda.CUDAGraph()
         try:
             with torch.cuda.stream(_stream(torch.cuda.current_device())), ExitStack() as ending:
-                if gc.isenabled():  # collecting an earlier model's pinned weights would wait for the card
+                if gc.isenabled():  # Collecting an earlier model's pinned weights would wait for the card.
                     gc.disable()
                     ending.callback(gc.enable)
                 # Relaxed, since a kernel may have to be loaded, and other threads stay free to use the card.

@@ -38,8 +38,7 @@ class Rotation(NamedTuple):
 class Dropout(NamedTuple):
     """LoRA dropout whose masks follow from a seed, so that they are never stored. What survives is not rescaled.
 
-    A fused linear has one of the `masks` for each of its projections, which is to say for each equal share of its
-    ranks.
+    A fused linear has one of the `masks` for each of its projections, which share its ranks equally.
     """
 
     rate: float
@@ -91,7 +90,7 @@ class Plain:
 
     on_card: bool = False
     multiplies_fp8: bool = False  # Without it, an FP8 matmul is simulated.
-    upcasts: tuple[torch.dtype, ...] = ()  # dtypes that this CPU only emulates, many times more slowly than float32
+    upcasts: tuple[torch.dtype, ...] = ()  # This CPU only emulates these, so their matmuls run in float32.
     fuses_lora_gate: bool = False  # It is set where `lora_gate` is faster than its parts.
 
     def matmul(self, a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
@@ -132,8 +131,7 @@ class Plain:
     def rotate(self, qkv: Tensor, rotation: Rotation) -> Tensor:
         """Apply QK-norm and RoPE. qkv: (tokens, (heads + 2 * kv_heads) * head_dim).
 
-        Returns the queries and keys, (tokens, heads + kv_heads, head_dim). Without QK-norm they overwrite those in
-        `qkv`.
+        Returns the queries and keys, (tokens, heads + kv_heads, head_dim). Without QK-norm this happens in place.
         """
         both = qkv.unflatten(1, (-1, rotation.cos.shape[1]))[:, : -rotation.kv_heads]
         if rotation.norms:
@@ -193,14 +191,9 @@ class Plain:
         return self.quantize_fp8(gated) if as_fp8 and self.multiplies_fp8 else gated, self.matmul(gated, adapters.a.T)
 
     def lora_gate_backward(
-        self,
-        grad: Tensor,
-        d_low: Tensor,
-        gate_up: Tensor,
-        adapters: GateAdapters,
-        kind: Activation,
+        self, grad: Tensor, d_low: Tensor, gate_up: Tensor, adapters: GateAdapters, kind: Activation,
         scales: Tensor | None,
-    ) -> GateGrads:
+    ) -> GateGrads:  # fmt: skip
         """The backward pass of `lora_gate`. It may overwrite `grad` and `gate_up`, which both lack their LoRA terms.
 
         grad: (tokens, mlp_width). d_low: (tokens, rank), of `down_proj`. Given the `scales` (2 * mlp_width,) of an FP8
@@ -219,7 +212,7 @@ class Plain:
         """Return `x` with zeros where the dropout's mask number `mask` drops it."""
         if dropout.keys is not None:
             return x * survivors(x, dropout.seed + mask, dropout.keys, dropout.rate)
-        generator = torch.Generator().manual_seed(dropout.seed + mask)  # A CPU does this twice as fast as the hash.
+        generator = torch.Generator().manual_seed(dropout.seed + mask)  # A CPU does this faster than the hash.
         return torch.empty_like(x).uniform_(generator=generator).ge_(dropout.rate).mul_(x)
 
     def lora_down(self, x: Tensor, a: Tensor, dropout: Dropout | None) -> Tensor:

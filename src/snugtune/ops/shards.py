@@ -6,7 +6,7 @@ from snugtune.private.torch import local_shard_of
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "device_mesh")  # importing DTensor itself would slow every start
+    return hasattr(tensor, "device_mesh")  # Importing DTensor itself would slow every start.
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from snugtune.private.torch import mark_dynamic
 SIZES = range(16, 257, 8)  # These are the values of head_dim that the kernels take.
 BUSY = 512  # With fewer programs than this, the keys' gradient is also split by query head.
 ADDED = 4096  # One program adds up this many elements of a block's partial sums.
-FORWARD, QUERIES, KEYS = range(3)  # the kernels, in the order of an `AttentionTiling`
+FORWARD, QUERIES, KEYS = range(3)  # These number the kernels in the order of an `AttentionTiling`.
 Indices = NDArray[np.int64]
 
 
@@ -31,7 +31,7 @@ class Tiles:
     def __init__(self, forest: Forest, device: Device, size: int) -> None:
         self.causal, self.window = forest.causal, forest.window
         self.tiling = tilings.attention(device.abilities, size)[device.kernels.attention]
-        self._numbers = [number for tiling in self.tiling for number in tiling]  # an operator takes no nested lists
+        self._numbers = [number for tiling in self.tiling for number in tiling]  # An operator takes no nested lists.
         tokens, parts, sizes, runs = len(forest.ends), [forest.positions, forest.ends], [], []
         for kernel, (own, other, _, _) in enumerate(self.tiling):
             programs, tiles, masked = _visits(forest, own, other, kernel == KEYS)
@@ -44,7 +44,7 @@ class Tiles:
         bounds = np.concatenate([[0], *sizes]).cumsum()
         table = np.concatenate([*parts, bounds + sum(map(len, parts)) + len(bounds), *runs])
         self.table = device.put(table.astype(np.int32))
-        mark_dynamic(self.table, 0)  # so that a compiled layer serves any pack
+        mark_dynamic(self.table, 0)  # A compiled layer then serves any pack.
 
     def longest_table(self, tokens: int) -> int:
         """Return the most entries that `table` can have, which is when every tile is a run of its own."""
@@ -65,7 +65,7 @@ def _visits(forest: Forest, own: int, other: int, keys: bool) -> tuple[Indices, 
     tokens = len(forest.ends)
     sides = ([*range(0, tokens, step), tokens] for step in ((other, own) if keys else (own, other)))
     some, every = (found.T if keys else found for found in forest.relations(*sides))
-    every[:, -1] &= tokens % other == 0  # a tile that runs past the end needs the mask
+    every[:, -1] &= tokens % other == 0  # A tile that runs past the end needs the mask.
     owners, tiles = some.nonzero()
     return owners, tiles, ~every[owners, tiles]
 
@@ -83,7 +83,7 @@ def _shared_out(visitors: Indices, tokens: int, own: int) -> tuple[Indices, Indi
     """
     counts, spares = np.bincount(visitors), _spares(tokens, own)
     most, every_block = blocks(2 * len(visitors), len(counts)), np.arange(len(counts))
-    helpers = (counts - 1) // most  # fewer in all than half the blocks, so the spares suffice
+    helpers = (counts - 1) // most  # These add up to less than half the blocks, so the spares suffice.
     first_spares = np.concatenate([[0], helpers.cumsum()])
     turns = (np.arange(len(visitors)) - (counts.cumsum() - counts)[visitors]) // most
     programs = np.where(turns == 0, spares + visitors, first_spares[visitors] + turns - 1)

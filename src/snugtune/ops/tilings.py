@@ -110,7 +110,7 @@ def lora_gate(abilities: Abilities, rank: int) -> dict[str, tuple[Tiling, Tiling
     square, short, tall = Tiling(64, 64, 4, 2), Tiling(32, 64, 4, 3), Tiling(128, 64, 8, 2)
     if abilities.warpgroup_matmul:  # Such a matmul takes 64 rows at a time.
         return _named((square, square), (tall, tall))
-    unpipelined = square._replace(stages=1)  # the backward pass of a high rank has no registers left to prefetch into
+    unpipelined = square._replace(stages=1)  # The backward pass of a high rank has no registers left to prefetch into.
     return _named((square, square if rank <= 16 else unpipelined), (short, short))
 
 

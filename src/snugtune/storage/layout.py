@@ -9,12 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugtune.private.transformers_loading import (
-    WeightRenaming,
-    get_model_conversion_mapping,
-    rename_source_key,
-    revert_weight_conversion,
-)
+from snugtune.private import transformers_loading as loading
 from snugtune.storage.weights import Weights
 
 Slices = Callable[[str], Iterable[Tensor]]  # a weight's values, by its name in the model
@@ -41,7 +36,6 @@ class Layout(Weights):
     def __init__(self, paths: Sequence[Path], model: Any, keeps_class: bool = False) -> None:
         super().__init__(paths, model)
         self._keeps_class = keeps_class
-        self._renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
         self._tied: dict[int, list[str]] = {}
         for name, tensor in model.state_dict(keep_vars=True).items():
             self._tied.setdefault(id(tensor), []).append(name)
@@ -64,7 +58,7 @@ class Layout(Weights):
             elif name not in self and self._converters:  # A new weight is stored as transformers would store it.
                 blocks.append(self._reverted([name]))
             elif name not in self:
-                (key,) = revert_weight_conversion(self._model, {name: self._like(name)})
+                (key,) = loading.revert_weight_conversion(self._model, {name: self._like(name)})
                 blocks.append(self._as_it_is(name, key))
         return blocks + (list(self._carried()) if self._keeps_class else [])
 
@@ -81,17 +75,17 @@ class Layout(Weights):
     def _reverted(self, names: list[str]) -> Block:
         """Weights that transformers converts as it loads them, such as experts stored one by one."""
         keys = {self._renamed(key): key for key, _ in self._parts.get(self._made_with.get(names[0], ""), ())}
-        like = revert_weight_conversion(self._model, {name: self._like(name) for name in names})
+        like = loading.revert_weight_conversion(self._model, {name: self._like(name) for name in names})
 
         def values(slices: Slices) -> Iterable[Tensor]:
             whole = {name: torch.cat([part.cpu().reshape(-1) for part in slices(name)]) for name in names}
             shaped = {name: flat.view(self.expected[name].shape) for name, flat in whole.items()}
-            return revert_weight_conversion(self._model, shaped).values()
+            return loading.revert_weight_conversion(self._model, shaped).values()
 
         return Block({keys.get(self._renamed(key), key): tensor for key, tensor in like.items()}, values)
 
     def _renamed(self, key: str) -> str:
-        return rename_source_key(key, self._renamings, [])[0]
+        return loading.rename_source_key(key, self._renamings, [])[0]
 
     def _carried(self) -> Iterator[Block]:
         used = {*self._keys.values(), *(key for parts in self._parts.values() for key, _ in parts)}

@@ -10,13 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugtune.private.transformers_loading import (
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    get_model_conversion_mapping,
-    rename_source_key,
-)
+from snugtune.private import transformers_loading as loading
 from snugtune.storage.tensor_files import TensorFiles, row_slices
 
 _QUANTIZED = ".quant_state.bitsandbytes__"
@@ -30,18 +24,18 @@ class Weights:
 
     def __init__(self, paths: Sequence[Path], model: Any) -> None:
         self.files = TensorFiles(paths)
-        self._model = model
+        self._model, prefix = model, model.base_model_prefix
         self.expected: dict[str, Tensor] = model.state_dict()
-        rules = get_model_conversion_mapping(model)
-        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        rules = loading.get_model_conversion_mapping(model)
+        self._renamings = renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
         self._converters = {pattern: rule for rule in converters for pattern in rule.source_patterns}
         self._keys: dict[str, str] = {}
         self._parts: dict[str, list[tuple[str, str]]] = defaultdict(list)
         self._made_with: dict[str, str] = {}
         self._four_bit = {key.partition(_QUANTIZED)[0] for key in self.files.shapes if _QUANTIZED in key}
-        for key in sorted(self.files.shapes, key=dot_natural_key):
-            name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, self.expected)
+        for key in sorted(self.files.shapes, key=loading.dot_natural_key):
+            name, pattern = loading.rename_source_key(key, renamings, converters, prefix, self.expected)
             if name not in self.expected and key in self.expected:
                 name, pattern = key, None
             if name in self.expected and pattern is None:

@@ -16,9 +16,9 @@ from snugtune.spec.kernels import ALL_PLAIN, KernelFailed, Kernels
 from snugtune.spec.sizes import GiB, MiB
 from snugtune.tuning.cases import Case, Noise
 
-SIDE, COPIED = 4096, 128 * MiB  # of the matmul and the copies that measure the card
-SUSTAINED_SECONDS = 1.0  # long enough for a card to reach its power limit
-ROUNDS, ROUND_SECONDS = 3, 0.01  # of timing a case; the fastest round counts
+SIDE, COPIED = 4096, 128 * MiB  # These are the sizes of the matmul and the copies that measure the card.
+SUSTAINED_SECONDS = 1.0  # This is long enough for a card to reach its power limit.
+ROUNDS, ROUND_SECONDS = 3, 0.01  # A case is timed in rounds, and the fastest counts.
 PLAUSIBLE_CONTEXT = range(64 * MiB, 2 * GiB)
 
 
@@ -27,7 +27,7 @@ class Trial:
     """How a candidate fared on an operation's cases."""
 
     fault: str | None = None
-    seconds: float | None = None  # for all the large cases, if they were timed
+    seconds: float | None = None  # This is the sum over the large cases, if they were timed.
     lasting: bool = True  # It is false for a fault that may pass, which is then not cached.
 
 

@@ -51,7 +51,7 @@ class Noise:
 
     device: Device
     dtype: torch.dtype
-    exact: bool  # whether this is for the float32 twin
+    exact: bool  # It is set for the float32 twin.
     generator: torch.Generator
 
     def working_dtype(self, dtype: torch.dtype) -> torch.dtype:
@@ -109,7 +109,7 @@ class MethodCase(Case):
         method = getattr(device.operations(True), self.method)
 
         def outputs(result: Any) -> dict[str, Output]:
-            written = (result, arguments[1]) if self.method == "gate_backward" else result  # it overwrites `gate_up`
+            written = (result, arguments[1]) if self.method == "gate_backward" else result  # It writes `gate_up`.
             tensors = enumerate(self._tensors(written, noise.dtype), 1)
             return {f"result {number} of {self.method}": output for number, output in tensors}
 
@@ -121,15 +121,15 @@ class MethodCase(Case):
         if not isinstance(leaf, Blank):
             return leaf
         size = max(length * stride for length, stride in zip(leaf.shape, leaf.stride, strict=True))
-        if leaf.dtype == torch.int64:  # the targets among the logits
+        if leaf.dtype == torch.int64:  # These are the targets among the logits.
             flat = noise.integers(size, below=self.arguments[0].shape[1], dtype=leaf.dtype)
-        elif leaf.dtype == torch.int32:  # dropout's keys, of either sign
+        elif leaf.dtype == torch.int32:  # These are dropout's keys, of either sign.
             flat = noise.integers(size, below=2**31 - 1, dtype=leaf.dtype) * 2
         elif self.method == "dequantize" and leaf.dtype == torch.uint8:
             flat = noise.integers(size, below=256, dtype=leaf.dtype)
         elif leaf.dtype.itemsize == 1:
             flat = noise.normal(size, dtype=fp8.DTYPE).view(leaf.dtype)
-        else:  # wide logits, or the softmax is flat; otherwise small enough that long sums stay within float16
+        else:  # Logits must be large, or the softmax is flat. The rest is small, so that long sums fit float16.
             flat = noise.normal(size, size=4.0 if self.method == "logprobs" else 0.5, dtype=leaf.dtype)
         return flat.as_strided(leaf.shape, leaf.stride).requires_grad_(leaf.trained)
 
@@ -142,7 +142,7 @@ class MethodCase(Case):
             yield Output(result, PRECISION_8BIT if self.operation == "fp8_matmul" else own)
         elif result and isinstance(result[0], Tensor) and result[0].dtype == fp8.DTYPE:
             fp8_bytes, scales = result
-            yield Output(fp8.values(fp8_bytes) * scales[:, None].clamp_min(0), PRECISION_8BIT)  # no scale is below zero
+            yield Output(fp8.values(fp8_bytes) * scales[:, None].clamp_min(0), PRECISION_8BIT)  # No scale is negative.
         else:
             for each in result or ():
                 yield from self._tensors(each, dtype)

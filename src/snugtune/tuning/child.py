@@ -17,7 +17,7 @@ from typing import Any
 from snugtune.spec.errors import first_line
 from snugtune.tuning.bench import Bench
 
-PATIENCE = 600  # seconds for one request; compiling a kernel on a slow host takes a small part of that
+PATIENCE = 600  # A request may take this many seconds, far more than a slow host needs to compile a kernel.
 # Answers keep standard output to themselves, from before any library is imported and prints.
 _START = (
     "import importlib, os, sys; answers = os.dup(1); os.dup2(2, 1); importlib.import_module(sys.argv[1]).serve(answers)"
@@ -29,7 +29,7 @@ class Died(Exception):
 
     def __init__(self, how: str, lasting: bool) -> None:
         super().__init__(how)
-        self.lasting = lasting  # whether the same request would end it again
+        self.lasting = lasting  # It is true if the same request would end it again.
 
 
 class Child:
@@ -46,7 +46,7 @@ class Child:
         if self._process is None and not self._here:
             try:
                 self._start()
-            except (OSError, Died) as error:  # a card in exclusive mode, for one, admits no second process
+            except (OSError, Died) as error:  # A card in exclusive mode, for one, admits no second process.
                 self.say(f"No second process can use the card, so this one checks it: {first_line(error)}")
                 self._here = True
                 self.bench.start()
@@ -71,7 +71,7 @@ class Child:
             process.stdin.flush()
             return pickle.load(process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
-            with suppress(subprocess.TimeoutExpired):  # it may be alive, and have answered with something else
+            with suppress(subprocess.TimeoutExpired):  # It may be alive, and have answered with something else.
                 process.wait(10)
             process.kill()
             died = self._died(process.wait())

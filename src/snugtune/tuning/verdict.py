@@ -13,7 +13,7 @@ from snugtune.tuning.bench import Trial
 from snugtune.tuning.cases import Case
 from snugtune.tuning.child import Child, Died
 
-WORTH = 0.97  # a later candidate must take less than this share of the time, or noise would choose
+WORTH = 0.97  # A later candidate must take less than this share of the time, or noise would choose.
 # Rivals are timed first where they differ most.
 _TIMED_FIRST = ("attention", "row_attention", "even_attention", "lora_gate", "lora_up")
 
@@ -24,7 +24,7 @@ class Verdict:
 
     timed: bool
     trials: dict[str, dict[str, Trial]] = field(default_factory=dict)
-    finished: bool = True  # off if time ran out before every rival was tried
+    finished: bool = True  # It is false if time ran out before every rival was tried.
 
     @property
     def lasting(self) -> bool:
@@ -90,7 +90,7 @@ def judge(
         except Died as died:
             trial = Trial(str(died), lasting=died.lasting)
         else:
-            with suppress(Died):  # a child whose context is spoilt dies here, and not on the next candidate
+            with suppress(Died):  # A child with a corrupted context dies here, and not on the next candidate.
                 child.ask("wait")
         verdict.trials[operation][candidate] = trial
         return trial

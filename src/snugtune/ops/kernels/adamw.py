@@ -12,7 +12,7 @@ def _store_rounded(at: Pointer, exact: Block, inside: Block, noise: Block) -> No
     dtype: tl.constexpr = at.dtype.element_ty
     if dtype == tl.float32:
         tl.store(at, exact, inside)
-    elif dtype == tl.bfloat16:  # the upper half of a float32
+    elif dtype == tl.bfloat16:  # It is the upper half of a float32.
         bits = (exact.to(tl.uint32, bitcast=True) + (noise & 0xFFFF)) >> 16
         tl.store(at, bits.to(tl.uint16).to(dtype, bitcast=True), inside)
     else:
@@ -36,7 +36,7 @@ def _store_byte(
     cells = (fewest << decade.to(tl.int32)).to(tl.float32)
     cell = tl.clamp(tl.floor((size * tl.exp2((6 - decade) * 3.3219281) - 0.1) * (1 / 0.9) * cells), 0, cells - 1)
     rank = tl.where(size < 5e-8 + 2.25e-7 / fewest, 0, cells - fewest + cell + 1)
-    rank += tl.where((size > 1 - 0.225 / (64 * fewest)) & (exact > 0), 1, 0)  # there is a code for 1, and none for -1
+    rank += tl.where((size > 1 - 0.225 / (64 * fewest)) & (exact > 0), 1, 0)  # The format has 1, but not -1.
     if SIGNED:
         rank = 127 + tl.where(exact < 0, -rank, rank)
     tl.store(at, rank.to(tl.uint8), inside)

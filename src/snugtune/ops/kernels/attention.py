@@ -67,7 +67,7 @@ def forward(
     OWN: tl.constexpr, OTHER: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write the output to `out`, (tokens, HEADS, SIZE), and each query's log-sum-exp to `lse`, (HEADS, tokens)."""
-    head, block = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1)  # late queries have most to do
+    head, block = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1)  # Late queries have most to do.
     queries, bounds = block * OWN + tl.arange(0, OWN), table + lists + 2 * block
     k, v = k + head // GROUP * SIZE, v + head // GROUP * SIZE
     query = _rows(q + head * SIZE, q_stride, queries, tokens, SIZE, True)
@@ -86,7 +86,7 @@ def forward(
                 top, total = higher, total * rescale + tl.sum(weights, 1)
                 value = _rows(v, v_stride, keys, tokens, SIZE, masked)
                 acc = tl.dot(weights.to(value.dtype), value, acc * rescale[:, None])
-    total = tl.maximum(total, 1e-30)  # rows past the end see nothing
+    total = tl.maximum(total, 1e-30)  # Rows past the end see nothing.
     _put(out + head * SIZE, HEADS * SIZE, queries, tokens, acc / total[:, None], SIZE)
     tl.store(lse + head * tokens + queries, top + tl.log2(total), queries < tokens)
 

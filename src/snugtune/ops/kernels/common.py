@@ -5,7 +5,7 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
-Pointer: TypeAlias = tl.tensor  # or None, which leaves out the code that would use it
+Pointer: TypeAlias = tl.tensor  # It may be None, which leaves out the code that would use it.
 Number: TypeAlias = tl.tensor
 Block: TypeAlias = tl.tensor
 

@@ -98,7 +98,7 @@ def gate_backward(
         b_gate, b_up, a_down = _lora_weights(b, a, columns, ranks, WIDTH, RANK, UP)
     db_gate, db_up = tl.zeros([COLUMNS, RANKS], tl.float32), tl.zeros([COLUMNS, RANKS], tl.float32)
     da_down, end = tl.zeros([COLUMNS, RANKS], tl.float32), tl.minimum(tokens, first + span)
-    tl.assume(first < end)  # if the loop might not run, Hopper's assembler would make each matmul wait for the last
+    tl.assume(first < end)  # If the loop might not run, Hopper's assembler would make each matmul wait for the last.
     for start in tl.range(first, end, ROWS):
         row = start + tl.arange(0, ROWS)
         rows = row[:, None].to(tl.int64)

@@ -24,8 +24,7 @@ def terms(
 ) -> None:  # fmt: skip
     """raw_logits: (tokens, WIDTH). targets, logps, entropies: (tokens,).
 
-    A row has room for STRIDE logits. Loads and stores go up to there, since a ragged end would stop them being
-    vectorized.
+    A row has room for STRIDE logits. Loads and stores go up to there, since a ragged end cannot be vectorized.
     """
     row, places = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     raw_logits += row * STRIDE
@@ -46,10 +45,9 @@ def terms(
     if entropies is not None:
         tl.store(entropies + row, normaliser - weighted / total)
     if WITH_GRAD:
-        for back in range(triton.cdiv(WIDTH, BLOCK)):  # from the end, which is likeliest to be in the cache
+        for back in range(triton.cdiv(WIDTH, BLOCK)):  # It starts at the end, which is likeliest to be cached.
             columns = (triton.cdiv(WIDTH, BLOCK) - 1 - back) * BLOCK + places
-            value, derivative = _transformed(
-                tl.load(raw_logits + columns, columns < STRIDE, 0), scale, cap, temperature
-            )
+            raw = tl.load(raw_logits + columns, columns < STRIDE, 0)
+            value, derivative = _transformed(raw, scale, cap, temperature)
             hit = tl.where(columns == target, 1.0, 0.0)
             tl.store(raw_logits + columns, (hit - tl.exp(value - normaliser)) * derivative, columns < STRIDE)

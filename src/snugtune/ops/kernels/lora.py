@@ -62,7 +62,7 @@ def lora_down(
     kept = (tl.program_id(0) // (MASKS * per_mask) * KEPT + tl.arange(0, KEPT))[:, None].to(tl.int64)
     first = tl.multiple_of(tl.program_id(1) * span, SUMMED)
     total, end = tl.zeros([KEPT, RANKS], tl.float32), tl.minimum(first + span, tokens if OVER_TOKENS else WIDTH)
-    tl.assume(first < end)  # which keeps Hopper's matmuls overlapped, as in `gates.gate_backward`
+    tl.assume(first < end)  # This keeps Hopper's matmuls overlapped, as in `gates.gate_backward`.
     for start in range(first, end, SUMMED):
         summed = (start + tl.arange(0, SUMMED)).to(tl.int64)
         if OVER_TOKENS:
