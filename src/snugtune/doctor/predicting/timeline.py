@@ -13,7 +13,6 @@ from snugtune.planner.tracer import GRAIN, Tracer
 DEPTH = 3  # a first, a middle and a last layer
 # Python's meta kernels are most of a trace's time, and the traces of one diagnosis repeat the same calls.
 _RESULTS: dict[Any, Any] = {}
-_MAX_RESULTS = 50_000
 _MAX_ALLOCATIONS = 20_000
 
 
@@ -51,7 +50,7 @@ class Timeline(Tracer):
     """A Tracer that records allocations and frees in stretches, so that one layer's can be repeated."""
 
     def __init__(self, phase: str) -> None:
-        super().__init__()
+        super().__init__(remembered=_RESULTS)
         self.stretches = [Stretch(phase)]
         self._count = 0
         self._open_blocks: dict[int, Allocation] = {}
@@ -116,21 +115,7 @@ class Timeline(Tracer):
             return args[0].new_empty(args[0].numel(), args[0].dim(), dtype=torch.long)
         if op is torch.ops.aten._grouped_mm.default:  # its meta kernel takes only bf16
             return op(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
-        if op.is_view or op._schema.is_mutable:
-            return op(*args, **kwargs)
-        key = (op, _signature(args), _signature(tuple(kwargs.items())))
-        if known := _RESULTS.get(key):
-            made = [torch.empty_strided(shape, strides, dtype=dtype, device="meta") for shape, strides, dtype in known]
-            return made[0] if len(made) == 1 else tuple(made)
-        result = op(*args, **kwargs)
-        outputs = result if isinstance(result, tuple) else (result,)
-        inputs = {id(value.untyped_storage()) for value in args if isinstance(value, Tensor)}
-        fresh = all(
-            isinstance(out, Tensor) and out.is_meta and id(out.untyped_storage()) not in inputs for out in outputs
-        )
-        if fresh and len(_RESULTS) < _MAX_RESULTS:
-            _RESULTS[key] = [(out.shape, out.stride(), out.dtype) for out in outputs]
-        return result
+        return super().run(op, args, kwargs)
 
     def replay(self) -> Replay:
         held: Counter[str] = Counter()
@@ -155,9 +140,3 @@ class Timeline(Tracer):
                         highest[stretch.phase], replay.peaks[stretch.phase] = live, held.copy()
         replay.left = live
         return replay
-
-
-def _signature(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype, value.is_meta
-    return tuple(map(_signature, value)) if isinstance(value, list | tuple) else (type(value), value)
