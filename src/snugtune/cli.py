@@ -19,6 +19,7 @@ import snugtune
 from snugtune.api.importing import imported
 from snugtune.engine.streams import lasting_stderr, open_standard_streams
 from snugtune.flags import Parser, Several, Switch, take_back
+from snugtune.private.argparse import flags_of
 from snugtune.report import results
 from snugtune.report.text import plain
 from snugtune.spec.entries import Entry
@@ -214,7 +215,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace | None:
     if flags and "job" in arguments:
         raise InputError(unknown_option(flags[0].lstrip("-").replace("-", "_"), as_flag=True))
     if unknown:
-        known = commands[arguments.command]._option_string_actions
+        known = flags_of(commands[arguments.command])
         raise InputError(f'`{arguments.command}` does not take "{unknown[0]}".{nearest(unknown[0], known)}')
     take_back(arguments, "job", lambda word: word.lower().endswith((".yaml", ".yml")))
     take_back(arguments, "folder", os.path.isdir)

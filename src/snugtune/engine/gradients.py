@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from snugtune.data.pack import split
 from snugtune.ops.device import Device
 from snugtune.ops.shards import is_sharded, local
+from snugtune.private.torch import foreach_norm, foreach_zero
 
 PIECE = 2**22  # elements worked on at once; rounding is keyed by piece, so changing this changes results
 
@@ -45,7 +46,7 @@ class Gradients:
         """Unless `zeroed`, a sum is overwritten by its first gradient. A CUDA graph cannot tell which that is."""
         self._started = set(range(len(self.sums))) if zeroed else set()
         if zeroed:
-            torch._foreach_zero_(self.sums)
+            foreach_zero(self.sums)
         for weight in self._weights:
             weight.grad = None
 
@@ -92,7 +93,7 @@ class Gradients:
         parts = self._pieces(sharded)
         if not parts:
             return 0.0
-        norms = [self._here(part).norm() for part in parts] if self.on_host else torch._foreach_norm(parts)
+        norms = [self._here(part).norm() for part in parts] if self.on_host else foreach_norm(parts)
         return torch.stack(list(norms)).double().square().sum().item()
 
 

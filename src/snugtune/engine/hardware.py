@@ -13,7 +13,8 @@ import psutil
 import torch
 
 from snugtune import families
-from snugtune.ops.device import Cpu, Cuda, Device, cpu_has_bfloat16
+from snugtune.ops.device import Cpu, Cuda, Device
+from snugtune.private.torch import cpu_has_bfloat16
 from snugtune.spec.abilities import CPU, amd, nvidia
 from snugtune.spec.cards import CARDS, Card
 from snugtune.spec.errors import InputError

@@ -20,6 +20,7 @@ from snugtune.ops.failures import blaming
 from snugtune.ops.kernels import blocks, launch
 from snugtune.ops.rounding import round_stochastically
 from snugtune.ops.shards import local, offset
+from snugtune.private.torch import fused_adamw
 from snugtune.spec.job import Job
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
@@ -209,7 +210,7 @@ class Optimizer:
             return
         # `torch.optim.adamw` sorts and checks its tensors first, which for many adapters takes longer than this.
         count, divisor = (torch.full((), float(x), device=self.device.torch) for x in (step.number, step.divisor))
-        torch._fused_adamw_(
+        fused_adamw(
             weights, grads, firsts, seconds, [], [count] * len(weights), grad_scale=divisor, amsgrad=False,
             beta1=BETAS[0], beta2=BETAS[1], lr=step.rate, weight_decay=decay, eps=EPSILON, maximize=False,
         )  # fmt: skip

@@ -17,6 +17,7 @@ from snugtune.data.files.number_formats import shown_moment, shown_number, shown
 from snugtune.data.files.split_names import reasons_to_pass_over, splits_of
 from snugtune.data.files.tables import HEADER_WITHIN, Line, header_of, table_records
 from snugtune.data.records import EmptyCell, Reading, Records, Source, WithFaults, column_key, listed, quoted
+from snugtune.private.openpyxl import open_sheet_xml
 from snugtune.spec.errors import InputError, nearest
 
 _NO_VALUE = "a formula with no stored value"
@@ -160,7 +161,7 @@ def _merges(sheet: Any) -> dict[int, list[tuple[int, int]]]:
     from openpyxl.utils import range_boundaries
 
     tops, rest = defaultdict(list), b""
-    with sheet._get_source() as file:
+    with open_sheet_xml(sheet) as file:
         while block := file.read(2**20):
             text, _, rest = (rest[-100:] + block).rpartition(b">")
             for found in _MERGE.findall(text):

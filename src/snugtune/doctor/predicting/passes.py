@@ -15,6 +15,7 @@ from transformers.initialization import no_init_weights
 from snugtune.doctor.predicting.standins import Cuda, dress
 from snugtune.doctor.predicting.timeline import DEPTH, Allocation, Replay, Timeline
 from snugtune.doctor.setup import Net, Setup
+from snugtune.private.transformers import has_fused_attention, set_attention
 
 _LOGIT_CHUNK = 4096 * 32768  # tokens x words that a chunked loss holds at once, as TRL's does
 _DEPTH_FIELDS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
@@ -64,10 +65,10 @@ class Subject:
                 config, dtype=getattr(torch, net.dtype), attn_implementation="eager", trust_remote_code=False
             )
         self.model.tie_weights()
-        if net.attention != "eager" and (self.model._supports_sdpa or self.model._supports_flash_attn):
+        if net.attention != "eager" and has_fused_attention(self.model):
             for module in self.model.modules():
                 if hasattr(module, "config"):
-                    module.config._attn_implementation = "sdpa"
+                    set_attention(module.config, "sdpa")
         dress(self.model, net, amp)
         stacks = [
             module

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from snugtune.planner.tracer import GRAIN, Tracer
+from snugtune.private.torch import grouped_mm, read_scalar, softmax_backward
 
 DEPTH = 3  # a first, a middle and a last layer
 # Python's meta kernels are most of a trace's time, and the traces of one diagnosis repeat the same calls.
@@ -103,17 +104,17 @@ class Timeline(Tracer):
         stretch.events.append((block, -1 if stretch.in_layer else -block.copies))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten._softmax_backward_data.default:
+        if func is softmax_backward:
             # CUDA's kernel holds grad * output beside its result: for eager attention, another copy of the scores.
             args = (super().__torch_dispatch__(torch.ops.aten.mul.Tensor, types, args[:2]), *args[1:])
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+        if op is read_scalar and args[0].is_meta:
             return True if args[0].dtype == torch.bool else 0  # models ask whether rows are whole and unpacked
         if op is torch.ops.aten.nonzero.default:  # as if every element were, which is the most memory
             return args[0].new_empty(args[0].numel(), args[0].dim(), dtype=torch.long)
-        if op is torch.ops.aten._grouped_mm.default:  # its meta kernel takes only bf16
+        if op is grouped_mm:  # its meta kernel takes only bf16
             return op(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
         return super().run(op, args, kwargs)
 
