@@ -16,7 +16,8 @@ from snugtune.data.dataset import Unanswerable, open_queries
 from snugtune.data.format import PromptFormat
 from snugtune.report.data import describe
 from snugtune.spec.errors import InputError
-from snugtune.spec.job import LISTING, Job
+from snugtune.spec.job import Job
+from snugtune.spec.run_files import LISTING
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,8 @@ import yaml
 from snugtune import cli
 from snugtune.spec.entries import entries, names_sources
 from snugtune.spec.errors import InputError
-from snugtune.spec.job import LISTING, Job
+from snugtune.spec.job import Job
+from snugtune.spec.run_files import LISTING
 
 
 def listed(job, name="data"):

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from snugtune.api.trained import Trained
 from snugtune.spec.errors import InputError
-from snugtune.spec.job import LISTING
+from snugtune.spec.run_files import LISTING, RECORD
 from snugtune.storage import listing
 from snugtune.storage.runs import check_apart, own_files
-from snugtune.storage.source import ADAPTER_CONFIG, RECORD, WEIGHTS, WEIGHTS_INDEX
+from snugtune.storage.source import ADAPTER_CONFIG, WEIGHTS, WEIGHTS_INDEX
 
 _WRITTEN_TOGETHER = 2  # seconds between the record and the card of an export that has no list
 

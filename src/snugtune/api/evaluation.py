@@ -12,7 +12,6 @@ from snugtune.api.loading import Ladder, device_for, goes_on_in_float32, loaded,
 from snugtune.api.trained import Trained
 from snugtune.data.dataset import Data, Split
 from snugtune.data.example import Example
-from snugtune.engine.folder import HELD_OUT
 from snugtune.engine.loop import in_batches
 from snugtune.model.loading import restore
 from snugtune.objectives import check_job, objective_for
@@ -24,10 +23,11 @@ from snugtune.rollout.rewards import rewards_of
 from snugtune.spec.entries import PYTHON_OBJECT, entries, entries_of
 from snugtune.spec.errors import InputError, Overflowed
 from snugtune.spec.job import Job
+from snugtune.spec.run_files import HELD_OUT, STATE, SUMMARY
 from snugtune.spec.schedule import Position, Schedule
 from snugtune.storage import runs
 from snugtune.storage.adapter import Adapter
-from snugtune.storage.listing import STATE, read_object
+from snugtune.storage.listing import read_object
 from snugtune.storage.source import Source
 
 _ENDLESS = 10**9  # updates: a stream must state a number, and no row is to be left out of the plan
@@ -94,7 +94,7 @@ def _measure(
 def _position(trained: Trained) -> Position:
     """Where the run stood when it saved these weights, for a reward that asks. Without a checkpoint, at its end."""
     run = runs.run_of(trained.folder)
-    summary = read_object(run / "summary.json") if run else {}
+    summary = read_object(run / SUMMARY) if run else {}
     progress = read_object(trained.folder.parent / STATE).get("progress", {}) if run else {}
     rows = summary.get("rows")
     if rows and trained.job.eval_data is None:

@@ -15,8 +15,8 @@ from snugtune.model.export import Merged
 from snugtune.model.saving import write_json
 from snugtune.report.card import model_card, public_name
 from snugtune.spec.errors import InputError
+from snugtune.spec.run_files import RECORD
 from snugtune.spec.sizes import show_size
-from snugtune.storage.source import RECORD
 
 DTYPES = ("bfloat16", "float16", "float32")
 # The fields of a run's record that are known to name no path.

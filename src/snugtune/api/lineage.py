@@ -10,8 +10,9 @@ from snugtune.rollout.rewards import names_a_run, rewards_of
 from snugtune.spec.entries import entries_of
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
+from snugtune.spec.run_files import ORIGIN
 from snugtune.storage import fingerprint
-from snugtune.storage.runs import ORIGIN, job_as_moved, own_files
+from snugtune.storage.runs import job_as_moved, own_files
 from snugtune.storage.source import (
     ADAPTER_CONFIG,
     Identity,

@@ -15,10 +15,10 @@ from snugtune.model.network import Network
 from snugtune.report.data import describe
 from snugtune.report.page import Page
 from snugtune.report.plan import PlanReport
+from snugtune.spec.run_files import COMPARISON, PAGE, SAMPLES
 from snugtune.spec.schedule import Schedule
 from snugtune.storage.listing import read_object
 
-COMPARISON, PAGE = "comparison.json", "report.html"
 REFRESH_SECONDS = 20  # at the least; and never more than a hundredth of the time
 DESCRIBED_ROWS, DESCRIBED_TOKENS = 1000, 200_000
 SHOWN = 300  # characters, in a terminal
@@ -90,7 +90,7 @@ class Reporter:
 
     def _write(self, status: str) -> None:
         started = time.monotonic()
-        samples = self.folder.path / "samples.jsonl" if self.folder.has("samples.jsonl") else None
+        samples = self.folder.path / SAMPLES if self.folder.has(SAMPLES) else None
         page = self.page.render(status, self.network.device.peak(), samples)
         with suppress(OSError):  # a full disk is told of by the next checkpoint, which can stop the run safely
             self.folder.write(PAGE, page)

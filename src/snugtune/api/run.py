@@ -12,8 +12,9 @@ from snugtune.engine.folder import RunFolder
 from snugtune.rollout.rewards import rewards_of
 from snugtune.spec.errors import InputError, nearest
 from snugtune.spec.job import Job
+from snugtune.spec.run_files import EVERY_CHECKPOINT, MODEL, RECORD
 from snugtune.spec.using import EVALUATING, HOLDING, OF_THE_FILES, PREDICTING
-from snugtune.storage.source import RECORD, read_json
+from snugtune.storage.source import read_json
 
 Result = dict[str, Any]
 
@@ -41,7 +42,7 @@ class Run:
     def _trained(self) -> Trained:
         """Opened anew once the run has gone on, or another has taken its place."""
         path = self._folder.path
-        marks = [path / RECORD, path / "model" / RECORD, self._folder.summary, *path.glob("checkpoints/step-*")]
+        marks = [path / RECORD, path / MODEL / RECORD, self._folder.summary, *path.glob(EVERY_CHECKPOINT)]
         stamp: list[Any] = [(mark, mark.stat().st_ctime_ns) for mark in sorted(marks) if mark.exists()]
         if self._opened is None or self._opened[0] != stamp:
             self.close()

@@ -17,8 +17,9 @@ from snugtune.planner.workload import Workload
 from snugtune.report.plan import PlanReport
 from snugtune.spec.errors import DoesNotFit, InputError
 from snugtune.spec.job import Job
+from snugtune.spec.run_files import RECORD
 from snugtune.storage.runs import record_as_moved
-from snugtune.storage.source import RECORD, Source, open_folder, saved_model
+from snugtune.storage.source import Source, open_folder, saved_model
 
 
 @dataclass(frozen=True)

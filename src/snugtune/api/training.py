@@ -23,7 +23,7 @@ from snugtune.api.setup import Inputs, open_to_train
 from snugtune.data.format import end_tokens, standalone
 from snugtune.data.held_out import saved_rows
 from snugtune.engine.checkpoints import Checkpoints
-from snugtune.engine.folder import HELD_OUT, FollowedFolder, RunFolder
+from snugtune.engine.folder import FollowedFolder, RunFolder
 from snugtune.engine.launch import launch, launched, processes_for
 from snugtune.engine.learner import Learner
 from snugtune.engine.loop import SAVE_SECONDS, Loop
@@ -47,9 +47,9 @@ from snugtune.spec.entries import entries
 from snugtune.spec.errors import DoesNotFit, InputError, Overflowed, TrainingStopped
 from snugtune.spec.job import Job, how_to_resume
 from snugtune.spec.plan import Plan
+from snugtune.spec.run_files import HELD_OUT, ORIGIN, ORIGIN_BASE, SUMMARY
 from snugtune.spec.schedule import Schedule
 from snugtune.spec.sizes import show_size
-from snugtune.storage.runs import ORIGIN, ORIGIN_BASE
 
 PROBED_ROWS = 16  # the shortest two of these show whether a model overflows float16
 
@@ -270,7 +270,7 @@ class _Training:
         ):
             loop.run()
         summary = self._summary(loop)
-        folder.write("summary.json", json.dumps(summary, indent=2) + "\n")
+        folder.write(SUMMARY, json.dumps(summary, indent=2) + "\n")
         folder.forget_restart()
         self.say(
             f"Done: {summary['steps']:,} updates at {summary['tokens_per_second']:,.0f} tokens/s, with a peak of "

@@ -16,10 +16,10 @@ from snugtune.engine.learner import Learner
 from snugtune.model.loading import restore
 from snugtune.model.saving import write_json
 from snugtune.spec.job import FORMAT_VERSION
+from snugtune.spec.run_files import MODEL, MOMENTS, STATE
 from snugtune.storage import listing, runs
 from snugtune.storage.tensor_files import TensorFiles, fill, write_tensors
 
-MOMENTS = "optimizer"  # a folder, with a file for each shard
 OFFSETS = "DCP_SHARDING_INFO"  # where torch's distributed checkpoint looks for each part's place in the whole
 
 
@@ -53,7 +53,7 @@ class Checkpoints:
         return runs.checkpoint_of(self.folder.path, step)
 
     def is_whole(self, step: int) -> bool:
-        return not runs.model_damage(self.path(step) / "model")
+        return not runs.model_damage(self.path(step) / MODEL)
 
     def save(self, progress: Progress) -> None:
         if progress == self.saved:
@@ -78,13 +78,13 @@ class Checkpoints:
                 group.together(partial(self._write_moments, path))
             else:
                 self._write_moments(path)
-            self.save_model(path / "model")
+            self.save_model(path / MODEL)
             if group.leads:
-                write_json(path / listing.STATE, state)
+                write_json(path / STATE, state)
 
         name = target.relative_to(self.folder.path)
         if self.saved and self.saved.step == progress.step:  # the same weights, evaluated since
-            self.folder.publish(name / listing.STATE, lambda path: write_json(path, state))
+            self.folder.publish(name / STATE, lambda path: write_json(path, state))
         elif group.leads:
             self.folder.publish(name, write)
         elif sharded:
@@ -113,7 +113,7 @@ class Checkpoints:
     def load(self, state: dict[str, Any]) -> Progress:
         progress, learner = Progress(**state["progress"]), self.learner
         path = self.path(progress.step)
-        restore(learner.network, path / "model")
+        restore(learner.network, path / MODEL)
         moments, offsets = learner.optimizer.state(), learner.optimizer.offsets()
         for shard in range(state["plan"]["shards"]):
             files = TensorFiles([path / MOMENTS / f"shard-{shard:05}.safetensors"])
@@ -129,4 +129,4 @@ class Checkpoints:
         return progress
 
     def finish_with(self, step: int) -> None:
-        self.folder.adopt(self.path(step) / "model", "model")
+        self.folder.adopt(self.path(step) / MODEL, MODEL)

@@ -16,19 +16,17 @@ import yaml
 from filelock import FileLock, Timeout
 
 from snugtune.engine.saved_job import SavedJob
+from snugtune.spec import run_files
 from snugtune.spec.entries import entries
 from snugtune.spec.errors import InputError
-from snugtune.spec.job import FORMAT_VERSION, LISTING, RUN_HEADING, SAMPLING_TASKS, Job
+from snugtune.spec.job import FORMAT_VERSION, SAMPLING_TASKS, Job
 from snugtune.spec.plan import Plan
 from snugtune.spec.sizes import GiB, show_size
 from snugtune.storage import listing, runs
-from snugtune.storage.listing import STATE
 from snugtune.storage.source import Source
 
-RESTART, _LOCK = ".snugtune-restart.json", ".snugtune.lock"
-HELD_OUT = "held_out.rows.jsonl"
 _LINKED_FROM = GiB  # smaller weights are copied, so that damage to one file leaves the other whole
-_LOGS = ("metrics.jsonl", "samples.jsonl")
+_LOGS = (run_files.METRICS, run_files.SAMPLES)
 _SAVED_AS = {"lora": ("adapter_config.json", "adapter_model.safetensors"), "full": ("config.json", "model.safetensors")}
 _ADVICE = "Give another --out, or pass --overwrite to discard that run."
 
@@ -38,10 +36,9 @@ class RunFolder:
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self.origin = self.path / runs.ORIGIN  # the earlier run's model that this one started from, as it was then
-        self.model, self.summary, self.metrics = (
-            self.path / name for name in ("model", "summary.json", "metrics.jsonl")
-        )
+        self.origin = self.path / run_files.ORIGIN  # the earlier run's model, as it was when this one started
+        self.model, self.summary = self.path / run_files.MODEL, self.path / run_files.SUMMARY
+        self.metrics = self.path / run_files.METRICS
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -49,7 +46,7 @@ class RunFolder:
         new = not os.path.lexists(self.path)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / _LOCK)
+            lock = FileLock(self.path / run_files.LOCK)
             lock.acquire(blocking=False)
         except Timeout:
             raise InputError(
@@ -65,7 +62,7 @@ class RunFolder:
             lock.release()
             if not runs.own_files(self.path):  # the run never began
                 with suppress(OSError):
-                    (self.path / _LOCK).unlink(missing_ok=True)
+                    (self.path / run_files.LOCK).unlink(missing_ok=True)
                     if new:
                         self.path.rmdir()
 
@@ -78,14 +75,14 @@ class RunFolder:
         return name in runs.own_files(self.path) and (self.path / name).exists()
 
     def finished(self) -> bool:
-        return self.has("summary.json") and not runs.model_damage(self.model)
+        return self.has(run_files.SUMMARY) and not runs.model_damage(self.model)
 
     def check_place(self, job: Job, start: Source) -> None:
         """Refuse a folder where the run would write into its own inputs, or over someone else's files."""
         own, here = runs.own_files(self.path), self.path.resolve()
         rewards = [entry.source for entry in entries(job, "reward") if isinstance(entry.source, str)]
         models = [Path(name) for name in (job.model, *rewards, *(each.rpartition(":")[0] for each in rewards)) if name]
-        copies = [(self.path / name).resolve() for name in (runs.ORIGIN, runs.ORIGIN_BASE)]
+        copies = [(self.path / name).resolve() for name in (run_files.ORIGIN, run_files.ORIGIN_BASE)]
         if job.overwrite or Path(start.base).resolve() not in copies:  # a resumed run reads its own copy
             models.append(Path(start.base))
         sources = [entry.source for name in ("data", "eval_data") for entry in entries(job, name)]
@@ -95,17 +92,16 @@ class RunFolder:
             if replaced or (source in models and source.resolve() == here):
                 raise InputError(f"{source} is an input of this run, so {self.path} cannot be its --out.")
         runs.check_apart(self.path, models)
-        needed = ["job.yaml", "model", "checkpoints", "metrics.jsonl", "summary.json", "report.html", HELD_OUT]
-        needed += ["comparison.json"] * (job.eval_fraction != 0) + ["samples.jsonl"] * (job.task in SAMPLING_TASKS)
-        needed += [runs.ORIGIN] * start.may_change + [runs.ORIGIN_BASE] * start.base_may_change
-        for name in needed if own else (LISTING, *needed):
+        needed = [*run_files.outputs(job.eval_fraction != 0, job.task in SAMPLING_TASKS), run_files.HELD_OUT]
+        needed += [run_files.ORIGIN] * start.may_change + [run_files.ORIGIN_BASE] * start.base_may_change
+        for name in needed if own else (run_files.LISTING, *needed):
             if name not in own and os.path.lexists(self.path / name) and not self._is_room_for_checkpoints(name):
                 if own:
                     raise listing.in_the_way(self.path / name)
                 raise InputError(f"{self.path} is not a snugtune run, but has {name} in it. Give another --out.")
         if self.model.is_symlink():
             raise InputError(f"{self.model} is a link, so the run cannot save there. Put the folder itself there.")
-        if "checkpoints" in own and (foreign := runs.foreign_checkpoints(self.path)):
+        if run_files.CHECKPOINTS in own and (foreign := runs.foreign_checkpoints(self.path)):
             raise InputError(foreign)
         for name in set(_SAVED_AS[job.tune]) - listing.listed(self.model).keys():
             if os.path.lexists(self.model / name):
@@ -113,7 +109,7 @@ class RunFolder:
 
     def _is_room_for_checkpoints(self, name: str) -> bool:
         """An empty folder, such as a link to a larger disk."""
-        return name == "checkpoints" and (self.path / name).is_dir() and not any((self.path / name).iterdir())
+        return name == run_files.CHECKPOINTS and (self.path / name).is_dir() and not any((self.path / name).iterdir())
 
     def finished_for_good(self, job: Job, fingerprint: str, updates: int) -> bool:
         """Whether this very job has finished here, and has no checkpoint left to be extended from."""
@@ -142,7 +138,7 @@ class RunFolder:
             raise InputError(f"{self.path} has no whole checkpoint to go on from: {faults}.\n{_ADVICE}")
         if faults:
             say(f"{faults}. The newest whole checkpoint is {newest.name}.")
-        state = listing.read_object(newest / STATE)
+        state = listing.read_object(newest / run_files.STATE)
         if state["format_version"] > FORMAT_VERSION:
             raise InputError(f"{self.path} was saved by a newer snugtune. Upgrade to resume it.")
         self._check_same(SavedJob.of_checkpoint(newest), job, fingerprint)
@@ -157,33 +153,34 @@ class RunFolder:
         note = {"job": job.record(), "plan": asdict(plan), "processes": processes, "retries": retries, "card": card}
         own = listing.partial(self.path / uuid4().hex)
         own.write_text(json.dumps(note))
-        own.replace(self.path / RESTART)
+        own.replace(self.path / run_files.RESTART)
 
     def restart(self, job: Job) -> dict[str, Any] | None:
-        note = listing.read_object(self.path / RESTART)
+        note = listing.read_object(self.path / run_files.RESTART)
         return note if note.get("job") == job.record() else None
 
     def start(self, job: Job, state: dict[str, Any] | None) -> None:
         """Put the folder as it was at `state`: drop later metrics and whatever a killed process half wrote."""
-        half_written = listing.PARTIAL.format("*")
-        for pattern in (half_written, f"checkpoints/{half_written}", f"checkpoints/.partial-step-{'[0-9]' * 8}"):
+        half_written, within = listing.PARTIAL.format("*"), run_files.CHECKPOINTS
+        for pattern in (half_written, f"{within}/{half_written}", f"{within}/.partial-{run_files.STEP}{'[0-9]' * 8}"):
             for leftover in list(self.path.glob(pattern)):
                 listing.remove_partial(leftover)
-        self._list({*runs.own_files(self.path), "job.yaml"}, out=job.record()["out"])
+        self._list({*runs.own_files(self.path), run_files.JOB}, out=job.record()["out"])
         final = listing.read_object(self.summary).get("final_step")
-        if isinstance(final, int) and not (self.model / LISTING).exists():
-            listing.list_from_twin(self.model, runs.checkpoint_of(self.path, final) / "model")
-        self.discard("summary.json")
+        if isinstance(final, int) and not (self.model / run_files.LISTING).exists():
+            listing.list_from_twin(self.model, runs.checkpoint_of(self.path, final) / run_files.MODEL)
+        self.discard(run_files.SUMMARY)
         reached = runs.checkpoint_of(self.path, state["progress"]["step"]) if state else None
         for checkpoint in self.checkpoints():
             if reached is None or checkpoint > reached:  # a later one is damaged
                 self.prune(checkpoint)
         for name in [] if state else runs.own_files(self.path):
-            if name != "job.yaml":
+            if name != run_files.JOB:
                 self.discard(name)
-        self.write("job.yaml", RUN_HEADING + yaml.safe_dump(job.record(), sort_keys=False, allow_unicode=True))
+        fields = yaml.safe_dump(job.record(), sort_keys=False, allow_unicode=True)
+        self.write(run_files.JOB, run_files.RUN_HEADING + fields)
         # Now, since any process may be the first to write a shard there.
-        self.claim("checkpoints", made=self._is_room_for_checkpoints("checkpoints"))
+        self.claim(run_files.CHECKPOINTS, made=self._is_room_for_checkpoints(run_files.CHECKPOINTS))
         for name in filter(self.has, _LOGS):
             self._rewind(name, state["logs"].get(name, 0) if state else 0)
 
@@ -206,12 +203,12 @@ class RunFolder:
         return self.path / name
 
     def _list(self, names: Iterable[str], out: str | None = None) -> None:
-        job = {"out": out} if out else listing.read_object(self.path / LISTING).get("job")
+        job = {"out": out} if out else listing.read_object(self.path / run_files.LISTING).get("job")
         text = json.dumps({"job": job, "run": sorted(names)}, indent=2) + "\n"
-        listing.publish(self.path / LISTING, lambda path: path.write_text(text))
+        listing.publish(self.path / run_files.LISTING, lambda path: path.write_text(text))
 
     def check_room(self, needed: int) -> None:
-        held = sum(file.stat().st_size for file in self.path.glob("checkpoints/**/*.safetensors"))
+        held = sum(file.stat().st_size for file in self.path.glob(f"{run_files.CHECKPOINTS}/**/*.safetensors"))
         free = shutil.disk_usage(self.path).free
         if needed - held > free:
             raise InputError(
@@ -219,14 +216,14 @@ class RunFolder:
                 f"{show_size(free)} free. Free some, lower keep_checkpoints, or give another --out."
             )
 
-    def log(self, line: dict[str, Any], name: str = "metrics.jsonl") -> None:
+    def log(self, line: dict[str, Any], name: str = run_files.METRICS) -> None:
         with self.claim(name).open("a", encoding="utf-8") as file:
             file.write(json.dumps(line, ensure_ascii=False) + "\n")
 
-    def lines(self, name: str = "metrics.jsonl") -> list[dict[str, Any]]:
+    def lines(self, name: str = run_files.METRICS) -> list[dict[str, Any]]:
         return list(self.each_line(name))
 
-    def each_line(self, name: str = "metrics.jsonl") -> Iterator[dict[str, Any]]:
+    def each_line(self, name: str = run_files.METRICS) -> Iterator[dict[str, Any]]:
         return (value for _, value in self._whole_lines(name))
 
     def _whole_lines(self, name: str, size: float = float("inf")) -> Iterator[tuple[bytes, dict[str, Any]]]:
@@ -286,7 +283,7 @@ class RunFolder:
     def discard(self, name: str) -> None:
         """A folder that still holds someone else's files stays on the list, so that the run may write there again."""
         own, path = runs.own_files(self.path), self.path / name
-        if name in own and name in runs.FOLDERS:
+        if name in own and name in run_files.FOLDERS:
             self._set_aside_edits(name)
             listing.remove(path)
             with suppress(OSError):
@@ -297,7 +294,7 @@ class RunFolder:
             self._list(set(own) - {name})
 
     def forget_restart(self) -> None:
-        (self.path / RESTART).unlink(missing_ok=True)
+        (self.path / run_files.RESTART).unlink(missing_ok=True)
 
 
 class FollowedFolder(RunFolder):

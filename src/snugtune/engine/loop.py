@@ -15,6 +15,7 @@ from snugtune.engine.learner import Learner
 from snugtune.engine.runner import Restart
 from snugtune.spec.errors import InputError, Overflowed, TrainingStopped
 from snugtune.spec.job import how_to_resume
+from snugtune.spec.run_files import SAMPLES
 from snugtune.spec.schedule import Position, Schedule
 
 SAVE_SECONDS = 600
@@ -110,7 +111,7 @@ class Loop:
     def _log(self, line: dict[str, Any]) -> None:
         self.checkpoints.folder.log(line)
         while self.objective.samples:
-            self.checkpoints.folder.log({"step": line["step"]} | self.objective.samples.pop(0), "samples.jsonl")
+            self.checkpoints.folder.log({"step": line["step"]} | self.objective.samples.pop(0), SAMPLES)
         self.listener.logged(line)
 
     def _evaluate_and_save(self, last: bool = False) -> None:

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from snugtune.spec.job import FORMAT_VERSION, Job
+from snugtune.spec.run_files import MODEL, RECORD, STATE
 from snugtune.storage import runs
-from snugtune.storage.listing import RECORD, STATE, read_object
+from snugtune.storage.listing import read_object
 
 # These may differ when a run is resumed: they leave the updates already made as they would have been.
 _FREE = {
@@ -26,7 +27,7 @@ class SavedJob:
 
     @classmethod
     def of_checkpoint(cls, checkpoint: Path) -> "SavedJob | None":
-        state, record = read_object(checkpoint / STATE), read_object(checkpoint / "model" / RECORD)
+        state, record = read_object(checkpoint / STATE), read_object(checkpoint / MODEL / RECORD)
         return cls._of(record | {"job": state.get("job")}, state.get("fingerprint"))
 
     @classmethod
@@ -35,7 +36,7 @@ class SavedJob:
         for checkpoint in reversed(runs.checkpoints(run)):
             if saved := cls.of_checkpoint(checkpoint):
                 return saved
-        record = read_object(run / "model" / RECORD)
+        record = read_object(run / MODEL / RECORD)
         return cls._of(record, record.get("data_fingerprint"))
 
     @classmethod

@@ -15,11 +15,11 @@ from snugtune.model.network import VALUE_HEAD, Network
 from snugtune.model.published import Published
 from snugtune.model.sharding import gathering
 from snugtune.spec.job import FORMAT_VERSION
+from snugtune.spec.run_files import ORIGIN_BASE, RECORD
 from snugtune.spec.sizes import GiB
 from snugtune.storage.adapter import PREFIX, ROWS, A, B
 from snugtune.storage.layout import Block, Layout, Slices
-from snugtune.storage.runs import ORIGIN_BASE
-from snugtune.storage.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, RECORD, WEIGHTS, WEIGHTS_INDEX
+from snugtune.storage.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHTS, WEIGHTS_INDEX
 from snugtune.storage.tensor_files import write_tensors
 
 SHARD = 4 * GiB

@@ -22,7 +22,8 @@ from snugtune.ops.device import Device
 from snugtune.spec.errors import InputError, nearest
 from snugtune.spec.job import Job
 from snugtune.spec.plan import Plan
-from snugtune.storage.source import RECORD, open_folder, saved_model
+from snugtune.spec.run_files import RECORD
+from snugtune.storage.source import open_folder, saved_model
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from pydantic import (
 
 from snugtune.spec.entries import entries, found_beside, moved_along, path_as_text, recorded
 from snugtune.spec.errors import InputError, nearest
+from snugtune.spec.run_files import EVERY_CHECKPOINT, JOB, LISTING, MODEL, RECORD, STATE
 from snugtune.spec.sizes import MiB
 
 Task = Literal["sft", "classify", "reward", "dpo", "ppo", "grpo"]
@@ -29,8 +30,6 @@ SAMPLING_TASKS = ("ppo", "grpo")
 PAIR_TASKS = ("reward", "dpo")
 MAX_JOB_FILE = MiB
 FORMAT_VERSION = 2  # of run folders and checkpoints
-RUN_HEADING = "# A snugtune run. `snugtune train job.yaml` resumes it, and with another --out repeats it.\n"
-LISTING = "snugtune-files.json"  # in a run, a model or an export: the files that snugtune wrote there
 PLAIN_TEMPLATE = "plain"  # as chat_template, it never names a file
 _INPUTS = ("model", "data", "eval_data", "reward")
 
@@ -329,9 +328,9 @@ def _read_yaml(path: Path) -> dict[str, Any]:
 def _moved(path: Path, fields: dict[str, Any]) -> dict[str, Any]:
     """A run's job.yaml means the folder that it lies in, unless its `out` has been edited. Its inputs move along."""
     run, out, written = path.parent, fields.get("out"), []
-    for file in (run / LISTING, *run.glob("checkpoints/step-*/state.json"), run / "model" / "snugtune.json"):
+    for file in (run / LISTING, *run.glob(f"{EVERY_CHECKPOINT}/{STATE}"), run / MODEL / RECORD):
         with suppress(OSError, ValueError, LookupError, TypeError):
             written.append(json.loads(file.read_bytes())["job"]["out"])
-    if path.name != "job.yaml" or not isinstance(out, str) or out not in written:
+    if path.name != JOB or not isinstance(out, str) or out not in written:
         return {}
     return {"out": str(run)} | {name: moved_along(out, run, fields.get(name), name) for name in _INPUTS}

@@ -13,11 +13,9 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from snugtune.spec.errors import InputError
-from snugtune.spec.job import LISTING
+from snugtune.spec.run_files import LISTING, MODEL, RECORD, STATE
 from snugtune.spec.sizes import MiB
 
-RECORD = "snugtune.json"  # beside saved weights: how they were trained, and so how to use them
-STATE = "state.json"  # in a checkpoint: where the run stands
 PARTIAL = ".partial-{}.snugtune"
 _BLOCKS = 256  # of 1 MiB each: a checksum reads a file whole up to this many, and this many spread over a larger one
 # All that went into a model or a checkpoint before folders had lists.
@@ -55,7 +53,7 @@ def listed(folder: Path) -> Files:
     if isinstance(files, dict):
         return {name: files[name] for name in files if is_within(name)}
     record = read_object(folder / RECORD)
-    if not (record or (folder / "model" / RECORD).is_file() or "fingerprint" in read_object(folder / STATE)):
+    if not (record or (folder / MODEL / RECORD).is_file() or "fingerprint" in read_object(folder / STATE)):
         return {}
     card = ["README.md"] if record.get("exported") else []
     names = [name for name in _names(folder) if _UNLISTED.fullmatch(name) and not _of_another_kind(folder / name)]

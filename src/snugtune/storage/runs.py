@@ -10,39 +10,37 @@ from typing import Any
 
 import yaml
 
+from snugtune.spec import run_files
 from snugtune.spec.entries import entries_of, moved_along
 from snugtune.spec.errors import InputError
-from snugtune.spec.job import LISTING, RUN_HEADING, SAMPLING_TASKS, Job
-from snugtune.storage.listing import RECORD, STATE, changed, damage, is_within, listed, read_object
+from snugtune.spec.job import SAMPLING_TASKS, Job
+from snugtune.storage.listing import changed, damage, is_within, listed, read_object
 
-ORIGIN, ORIGIN_BASE = "origin", "origin-base"  # copies of the run that a run started from, and of the one beneath that
-FOLDERS = ("model", "checkpoints", ORIGIN, ORIGIN_BASE)  # what lies in each is listed there
-_STEP = re.compile(r"step-\d{8,}")
+_STEP = re.compile(rf"{run_files.STEP}\d{{8,}}")
 
 
 def own_files(run: Path) -> list[str]:
     """The files and FOLDERS that are this run's. There are none in a folder that is not a run."""
-    names = read_object(run / LISTING).get("run")
+    names = read_object(run / run_files.LISTING).get("run")
     return list(filter(is_within, names)) if isinstance(names, list) else _unlisted_files(run)
 
 
 def _unlisted_files(run: Path) -> list[str]:
     """Of a run from before folders had lists. A copy of its job.yaml does not make another folder one."""
-    states = [read_object(path / STATE) for path in checkpoints(run)]
+    states = [read_object(path / run_files.STATE) for path in checkpoints(run)]
     job = next((state["job"] for state in reversed(states) if "fingerprint" in state and "job" in state), None)
     if job is None:
         with suppress(OSError, yaml.YAMLError):
-            text = (run / "job.yaml").read_bytes()
-            job = yaml.safe_load(text) if text.startswith(RUN_HEADING.encode()) else None
+            text = (run / run_files.JOB).read_bytes()
+            job = yaml.safe_load(text) if text.startswith(run_files.RUN_HEADING.encode()) else None
         if not isinstance(job, dict):
             return []
         out = Path(str(job.get("out")))
-        saved = (checkpoints(run) or (run / "model" / RECORD).is_file()) and (run / "metrics.jsonl").is_file()
+        has_model = checkpoints(run) or (run / run_files.MODEL / run_files.RECORD).is_file()
+        saved = has_model and (run / run_files.METRICS).is_file()
         if not saved and not (out.is_absolute() and out.resolve() == run.resolve()):
             return []
-    names = ["job.yaml", "model", "checkpoints", ORIGIN, "metrics.jsonl", "summary.json", "report.html"]
-    names += ["comparison.json"] * (job.get("eval_fraction") != 0)
-    names += ["samples.jsonl"] * (job.get("task") in SAMPLING_TASKS)
+    names = [*run_files.outputs(job.get("eval_fraction") != 0, job.get("task") in SAMPLING_TASKS), run_files.ORIGIN]
     if "tensorboard" in (job.get("report_to") or ()):
         names += [f"tensorboard/{path.name}" for path in run.glob("tensorboard/events.out.tfevents.*")]
     return [name for name in names if (run / name).exists()]
@@ -50,15 +48,15 @@ def _unlisted_files(run: Path) -> list[str]:
 
 def checkpoints(run: Path) -> list[Path]:
     """Oldest first, whole or not."""
-    return sorted(path for path in run.glob("checkpoints/step-*") if _STEP.fullmatch(path.name) and listed(path))
+    return sorted(path for path in run.glob(run_files.EVERY_CHECKPOINT) if _STEP.fullmatch(path.name) and listed(path))
 
 
 def foreign_checkpoints(run: Path) -> str | None:
     """`checkpoints/` may be a link to a larger disk. In a copy of the run, it still leads to the first run's."""
-    link, saved = run / "checkpoints", checkpoints(run)
+    link, saved = run / run_files.CHECKPOINTS, checkpoints(run)
     if not saved or link.resolve().is_relative_to(run.resolve()):
         return None
-    out = (read_object(saved[-1] / STATE).get("job") or {}).get("out")
+    out = (read_object(saved[-1] / run_files.STATE).get("job") or {}).get("out")
     if not out or Path(out).resolve() == run.resolve():
         return None
     return (
@@ -68,24 +66,24 @@ def foreign_checkpoints(run: Path) -> str | None:
 
 
 def checkpoint_of(run: Path, step: int) -> Path:
-    return run / "checkpoints" / f"step-{step:08}"
+    return run / run_files.CHECKPOINTS / f"{run_files.STEP}{step:08}"
 
 
 def model_damage(folder: Path) -> str | None:
     """Of a run's final model, or of the one in a checkpoint."""
-    if not read_object(folder / RECORD):
-        return f"{folder / RECORD} is missing or damaged"
+    if not read_object(folder / run_files.RECORD):
+        return f"{folder / run_files.RECORD} is missing or damaged"
     if not any(path.name != "value_head.safetensors" for path in folder.glob("*.safetensors")):
         return f"{folder} has no weights"
-    return damage(folder.parent, "model/") if _STEP.fullmatch(folder.parent.name) else damage(folder)
+    return damage(folder.parent, f"{run_files.MODEL}/") if _STEP.fullmatch(folder.parent.name) else damage(folder)
 
 
 def checkpoint_damage(folder: Path) -> str | None:
-    if not {"progress", "plan", "job", "fingerprint", "logs"} <= read_object(folder / STATE).keys():
-        return f"{folder / STATE} is missing or damaged"
-    if not any(folder.glob("optimizer/*.safetensors")):
-        return f"{folder / 'optimizer'} is missing"
-    return model_damage(folder / "model") or damage(folder, "optimizer/")
+    if not {"progress", "plan", "job", "fingerprint", "logs"} <= read_object(folder / run_files.STATE).keys():
+        return f"{folder / run_files.STATE} is missing or damaged"
+    if not any(folder.glob(f"{run_files.MOMENTS}/*.safetensors")):
+        return f"{folder / run_files.MOMENTS} is missing"
+    return model_damage(folder / run_files.MODEL) or damage(folder, f"{run_files.MOMENTS}/")
 
 
 def first_whole(candidates: list[tuple[Path, Callable[[Path], str | None]]]) -> tuple[Path | None, str]:
@@ -100,28 +98,28 @@ def first_whole(candidates: list[tuple[Path, Callable[[Path], str | None]]]) -> 
 
 def saved_model(folder: Path) -> Path:
     """Within a run's folder or a checkpoint, the model that it stands for; any other folder as it is."""
-    final, own = folder / "model", own_files(folder)
+    final, own = folder / run_files.MODEL, own_files(folder)
     if not own:
         if _STEP.fullmatch(folder.name) and listed(folder) and (fault := model_damage(final)):
             raise InputError(f"{fault}. Use another checkpoint, or the run's folder.")
-        model = final if (final / RECORD).is_file() else folder
+        model = final if (final / run_files.RECORD).is_file() else folder
         for path in changed(model, ".safetensors"):
             raise InputError(
                 f"{path} is damaged, or has been replaced. Use a checkpoint, or export again. "
-                f"If you put these weights there yourself, delete {model / LISTING}."
+                f"If you put these weights there yourself, delete {model / run_files.LISTING}."
             )
         return model
     foreign = foreign_checkpoints(folder)
     saved = [] if foreign else checkpoints(folder)[::-1]
     # The summary is written last, and is removed when a run is extended.
-    finished = "summary.json" in own and (folder / "summary.json").is_file()
-    step = read_object(folder / "summary.json").get("final_step") if finished else None
-    kept = [path / "model" for path in saved if isinstance(step, int) and path == checkpoint_of(folder, step)]
-    finals = [final] * ("model" in own and bool(listed(final)))
+    finished = run_files.SUMMARY in own and (folder / run_files.SUMMARY).is_file()
+    step = read_object(folder / run_files.SUMMARY).get("final_step") if finished else None
+    kept = [path / run_files.MODEL for path in saved if isinstance(step, int) and path == checkpoint_of(folder, step)]
+    finals = [final] * (run_files.MODEL in own and bool(listed(final)))
     found, faults = first_whole(
         [(path, model_damage) for path in (finals + kept if finished else [])]
-        + [(path / "model", lambda model: checkpoint_damage(model.parent)) for path in saved]
-        + [(path, model_damage) for path in (*(each / "model" for each in saved), *finals)]
+        + [(path / run_files.MODEL, lambda model: checkpoint_damage(model.parent)) for path in saved]
+        + [(path, model_damage) for path in (*(each / run_files.MODEL for each in saved), *finals)]
     )
     if foreign and not (found and finished):
         raise InputError(f"{faults}. {foreign}" if faults else foreign)
@@ -136,9 +134,9 @@ def saved_model(folder: Path) -> Path:
 def run_of(model: Path) -> Path | None:
     """The run whose final model or checkpoint this folder is, going by where it lies."""
     model = model.resolve()
-    if model.name != "model":
+    if model.name != run_files.MODEL:
         return None
-    return model.parents[2] if model.parent.parent.name == "checkpoints" else model.parent
+    return model.parents[2] if model.parent.parent.name == run_files.CHECKPOINTS else model.parent
 
 
 def with_format(record: dict[str, Any]) -> dict[str, Any]:
@@ -186,5 +184,5 @@ def check_apart(out: Path, models: list[Path]) -> None:
                 f"{model} is a model that this command reads, so it cannot hold {out}. Give another --out."
             )
     for folder in target.parents:
-        if target.relative_to(folder).parts[0] in FOLDERS and own_files(folder):
+        if target.relative_to(folder).parts[0] in run_files.FOLDERS and own_files(folder):
             raise InputError(f"{out} is among the files of the run in {folder}. Give another --out.")

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from snugtune.data.files.split_names import reasons_to_pass_over, splits_of, words_of
 from snugtune.data.records import Reading, counted, listed
+from snugtune.spec import run_files
 from snugtune.spec.entries import SUFFIXES, suffix_of
 from snugtune.spec.errors import InputError
-from snugtune.spec.job import LISTING, RUN_HEADING
 
 MAX_FILES = 1_000_000
 _WILD = re.compile(r"[*?\[]")
@@ -33,8 +33,8 @@ _ABOUT_THE_DATA = re.compile(
     """
 )
 _TOOLS = ("__pycache__", "__MACOSX", "node_modules", "site-packages", "wandb")
-_MODEL_FILES = ("snugtune.json", "adapter_config.json", "trainer_state.json", "tokenizer_config.json")
-_RUN_FILES = ("metrics.jsonl", "samples.jsonl", "held_out.rows.jsonl", "summary.json", "comparison.json", "checkpoints")
+_MODEL_FILES = (run_files.RECORD, "adapter_config.json", "trainer_state.json", "tokenizer_config.json")
+_RUN_FILES = (*run_files.LIKE_DATA, run_files.CHECKPOINTS)
 
 
 def is_saved_dataset(folder: Path) -> bool:
@@ -132,7 +132,7 @@ class _Walk:
 
 
 def _is_run(folder: Path) -> bool:
-    with suppress(OSError), (folder / "job.yaml").open("rb") as file:
-        if file.read(len(RUN_HEADING)) == RUN_HEADING.encode():
+    with suppress(OSError), (folder / run_files.JOB).open("rb") as file:
+        if file.read(len(run_files.RUN_HEADING)) == run_files.RUN_HEADING.encode():
             return True
-    return os.path.lexists(folder / LISTING)
+    return os.path.lexists(folder / run_files.LISTING)
