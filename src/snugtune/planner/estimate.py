@@ -21,7 +21,7 @@ from snugtune.spec.plan import Plan
 from snugtune.spec.sizes import GiB, MiB
 from snugtune.storage.tensor_files import SLICE
 
-# What a trace cannot see. docs/memory.md says where each figure comes from.
+# What a trace cannot see. docs/benchmarks.md says where each figure comes from.
 COMPILED_KEEPS = 0.72  # of the activations that an uncompiled layer keeps
 CARD_WORKSPACE, CARD_SLACK = 128 * MiB, 0.05  # cuBLAS and kernels; the allocator's gaps, as a share of activations
 CPU_WORKSPACE, CPU_SLACK = 40 * MiB, 0.08

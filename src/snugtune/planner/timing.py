@@ -15,7 +15,7 @@ from snugtune.spec.cards import Card
 from snugtune.spec.kernels import PLAIN
 from snugtune.spec.plan import Plan
 
-# What a trace cannot see. docs/memory.md says where each figure comes from.
+# What a trace cannot see. docs/benchmarks.md says where each figure comes from.
 COMPILED_TOUCHES = 0.3  # of the bytes that an uncompiled layer's element-wise operators move
 COMPILED_LAUNCHES = 0.35
 LAUNCH_SECONDS, LAUNCH_FLOPS = 22e-6, 3e6  # an operator's fixed cost: for a card, and on a CPU in its own arithmetic
