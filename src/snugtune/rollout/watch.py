@@ -135,7 +135,5 @@ def _noting(kind: type, sign: str, methods: str) -> None:
 _noting(_Message, "looked_up", "__getitem__ __contains__ get pop setdefault")
 _noting(_Message, "copied", "__iter__ __or__ keys values items copy")
 _noting(_Chat, "used_as_text", "__len__ __str__ __format__")
-_Message.__name__, _Chat.__name__ = (
-    "dict",
-    "list",
-)  # An error in the user's function then names the types that it knows.
+# An error in the user's function then names the types that it knows.
+_Message.__name__, _Chat.__name__ = "dict", "list"
