@@ -28,9 +28,9 @@ import yaml
 from triton.backends.compiler import GPUTarget
 from workbench import SHAPES
 
-from snugtune import families
 from snugtune.engine import optimizer
 from snugtune.engine.gradients import Gradients
+from snugtune.families.records import can_fuse
 from snugtune.model.blueprint import Blueprint
 from snugtune.ops import fast, kernels, tiles
 from snugtune.ops.candidates import first_choices
@@ -119,7 +119,7 @@ def launches(case: str, abilities: Abilities) -> list[Launch]:
     config = transformers.AutoConfig.for_model(**SHAPES[shape] | {"num_hidden_layers": 2} | settings)
     automatic = torch.bfloat16 if abilities.bfloat16 else torch.float16
     dtype = automatic if job.dtype == "auto" else getattr(torch, job.dtype)
-    blueprint = Blueprint(job, Source(shape, config), dtype, fused=families.has_llama_layers(config))
+    blueprint = Blueprint(job, Source(shape, config), dtype, fused=can_fuse(config))
     # Without the libraries' attention, ours takes every pack.
     choices = replace(first_choices(abilities, dtype), row_attention=PLAIN, even_attention=PLAIN, **chosen)
     profiler = Profiler(blueprint, abilities, choices)

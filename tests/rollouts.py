@@ -19,7 +19,7 @@ def prompts(lengths=(5, 17, 2)):
 def learner(model, task, plan=None, device=None, **fields):
     fields = {"reward": grade, "max_new_tokens": 9, "group_size": 4, "temperature": 0.9} | fields
     made = tiny.learner(model, task, plan, device, **fields)
-    made.network.tokenizer, made.network.end_tokens = tiny.tokenizer(), tuple(range(4, 34))
+    made.network.use_tokenizer(tiny.tokenizer(), tuple(range(4, 34)))
     if made.objective.remembers_start(False):
         made.network.remember_start()
     return made

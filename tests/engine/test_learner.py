@@ -6,7 +6,7 @@ from bitsandbytes import functional
 from bitsandbytes.optim import AdamW8bit
 
 from snugtune.engine import optimizer
-from snugtune.model import stages
+from snugtune.model import layers as model_layers
 from snugtune.spec.errors import TrainingStopped
 from snugtune.spec.plan import Plan
 
@@ -93,7 +93,7 @@ def traced(monkeypatch):
     compile_ = torch.compile
     monkeypatch.setattr(torch, "compile", lambda function: compile_(function, backend="aot_eager"))
     yield
-    stages._compiled.cache_clear()
+    model_layers._compiled.cache_clear()
     torch.compiler.reset()
 
 
@@ -119,7 +119,7 @@ def fails(*_, **__):
     "broken", [lambda forward: lambda *a, **k: NoGradient.apply(forward(*a, **k)), lambda _: fails]
 )
 def test_a_compiler_that_fails_or_is_silently_wrong_is_dropped(broken, tiny_model, monkeypatch):
-    monkeypatch.setattr(stages, "_compiled", broken)
+    monkeypatch.setattr(model_layers, "_compiled", broken)
     learner, said = tiny.learner(tiny_model("granite"), "dpo", Plan(compiled=True)), []
     learner.runner.tell = said.append
     tiny.rehearse(learner, [(60, 30, 30)])
@@ -136,7 +136,7 @@ def test_all_layers_share_their_graphs(family, fields, tiny_model, monkeypatch):
             model = tiny_model(family, num_hidden_layers=layers)
             learner = tiny.learner(model, "reward", Plan(64, tile=32, compiled=True), **fields)
             tiny.gradient(learner, tiny.rows("reward", [30]))
-        stages._compiled.cache_clear()
+        model_layers._compiled.cache_clear()
         torch.compiler.reset()
         assert learner.network.plan.compiled
         return len(made)

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snugtune.model import captured
+from snugtune.model.graph_policy import filled_size
 from snugtune.ops.graphs import CaptureFailed
 from snugtune.spec.plan import Plan
 
@@ -36,7 +37,7 @@ def learner(triton, tiny_model):
 
 @given(st.integers(1, 10**6))
 def test_filling_adds_little(tokens):
-    assert tokens <= captured.filled_size(tokens) <= max(tokens + 63, 1.125 * tokens)
+    assert tokens <= filled_size(tokens) <= max(tokens + 63, 1.125 * tokens)
 
 
 @pytest.mark.parametrize(("family", "task"), [("mistral", "dpo"), pytest.param("gemma2", "sft", marks=pytest.mark.gpu)])

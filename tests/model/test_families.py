@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import jobs
 import pytest
 import stock
@@ -6,7 +8,7 @@ import torch
 from transformers import AutoConfig
 
 import snugtune
-from snugtune import families
+from snugtune.families.records import FAMILIES, Family
 from snugtune.fused.layer import FusedLayer
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.check import checked
@@ -69,14 +71,14 @@ def test_the_real_configs_take_the_fast_path(name, shared):
 
 
 def test_a_window_that_attention_misses_sends_the_family_down_the_plain_path(tiny_model, monkeypatch, tmp_path):
-    monkeypatch.setattr(families, "window_of", lambda config, layer: None)
+    monkeypatch.setitem(FAMILIES, "mistral", replace(FAMILIES["mistral"], window=lambda config, index: None))
     blueprint, note = check(open_source(tiny_model("mistral", sliding_window=4096)))
     assert (blueprint.packed, blueprint.chunked) == (False, True)
     assert "plain path" in note and "\n" not in note
 
 
 def test_an_unknown_step_after_the_head_falls_back_to_the_models_own_logits(tiny_model, monkeypatch, tmp_path):
-    monkeypatch.setattr(families, "logit_shape", lambda config: (1.0, None))
+    monkeypatch.setitem(FAMILIES, "granite", Family(logit_shape=lambda config: (1.0, None)))
     learner = tiny.learner(tiny_model("granite"))
     assert not learner.network.blueprint.chunked
     metrics, gradients = tiny.gradient(learner, tiny.rows("sft"))
@@ -100,6 +102,13 @@ def test_sinks_and_recurrent_layers_are_caught(family):
     assert not check(Source(family, AutoConfig.for_model(family)))[0].packed
 
 
+def test_attention_goes_as_the_mask_only_where_the_record_says_that_keywords_are_dropped(monkeypatch):
+    source = Source("stablelm", AutoConfig.for_model("stablelm"))
+    assert check(source)[0].packed
+    monkeypatch.delitem(FAMILIES, "stablelm")
+    assert "cannot take packed rows" in check(source)[1]
+
+
 def test_a_fused_layer_that_fails_is_reported(tiny_model, monkeypatch, tmp_path):
     def broken(*_, **__):
         raise RuntimeError("a new argument")
@@ -117,4 +126,4 @@ def test_gemma_3_is_checked_in_the_wrapper_that_the_run_uses(task, monkeypatch):
     source, built, start = Source("gemma", AutoConfig.for_model("gemma3", text_config=text)), set(), Network.__init__
     monkeypatch.setattr(Network, "__init__", lambda self, *rest: start(self, *rest) or built.add(type(self.model)))
     blueprint, note = checked(Blueprint(Job(model="gemma").filled(task), source, torch.float32), 100)
-    assert blueprint.fused and note is None and built == {type(blueprint.skeleton().model)}
+    assert blueprint.fused and note is None and built == {type(blueprint.stock())}

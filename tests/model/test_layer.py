@@ -6,7 +6,7 @@ import pytest
 import tiny
 import torch
 
-from snugtune import families
+from snugtune.families.records import FAMILIES
 from snugtune.ops.joined import joined
 from snugtune.spec.plan import Plan
 
@@ -28,8 +28,8 @@ def test_these_families_are_fused_and_their_siblings_share_memory(family, tiny_m
     network = tiny.network(tiny_model(family), quantize="nf4")
     for plan in (Plan(), Plan(recomputed=2, streamed=2)):
         network.place(plan)
-        for stage in network.stack.stages:
-            assert all(joined(block).data_ptr() == block[0].data_ptr() for block in stage.fused.blocks())
+        for layer in network.layers:
+            assert all(joined(block).data_ptr() == block[0].data_ptr() for block in layer.fused.blocks())
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_these_families_are_fused_and_their_siblings_share_memory(family, tiny_m
 @pytest.mark.parametrize("plan", [Plan(), Plan(recomputed=2, tile=32)], ids=["kept", "tiled"])
 def test_the_fused_layer_gives_the_stock_layers_gradient(family, fields, plan, tiny_model, monkeypatch):
     found = gradient(tiny_model(family), plan, **fields)
-    monkeypatch.setattr(families, "has_llama_layers", lambda config: False)
+    monkeypatch.delitem(FAMILIES, family)
     tiny.assert_same(found, gradient(tiny_model(family), **fields))
 
 

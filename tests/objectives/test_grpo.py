@@ -108,11 +108,11 @@ def test_a_step_down_cuts_groups_into_smaller_trees(whole, learning, tiny_model)
     learner = rollouts.learner(tiny_model("mistral"), "grpo", beta=0.1)
     learner.runner.smaller = lambda plan: replace(plan, tokens=28)
 
-    def watch(stage, hidden, leaving):
+    def watch(layer, hidden, leaving):
         if hidden.shape[1] > 28 and torch.is_grad_enabled() == learning:
             raise torch.OutOfMemoryError("CUDA out of memory")
 
-    learner.network.stack.watch = watch
+    learner.network.layers.observe(watch)
     tiny.assert_same(tiny.gradient(learner, rollouts.prompts())[1], whole[1][1])
     assert learner.runner.retries == 1
 
@@ -120,7 +120,7 @@ def test_a_step_down_cuts_groups_into_smaller_trees(whole, learning, tiny_model)
 def test_a_prompt_is_packed_once_and_groups_of_equal_rewards_not_at_all(tiny_model):
     learner = rollouts.learner(tiny_model(), "grpo", reward=lambda query, response: len(query) * len(response))
     examples, sizes = learner.objective.prepare(rollouts.prompts(), learner.runner, 1), set()
-    learner.network.stack.watch = lambda stage, hidden, leaving: sizes.add(hidden.shape[1])
+    learner.network.layers.observe(lambda layer, hidden, leaving: sizes.add(hidden.shape[1]))
     _, gradients = rollouts.gradient(learner, examples)
     assert sizes == {len(examples[1]) + len(examples[2])}
     learner.objective.pieces = lambda examples: examples

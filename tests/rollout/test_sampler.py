@@ -14,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from snugtune.data.example import Example, Span
 from snugtune.engine.runner import Runner
-from snugtune.model import stages
+from snugtune.model import graph_policy
+from snugtune.model import layers as model_layers
 from snugtune.rollout import decoder
 from snugtune.rollout.sampler import Sampling, sample
 from snugtune.spec.errors import TrainingStopped
@@ -111,11 +112,11 @@ def test_running_out_of_memory_lowers_the_sequences_and_loses_none(family, tiny_
     network = tiny.learner(tiny_model(family), plan=Plan(sequences=8)).network
     expected, calls, streamed = tokens(run(network, copies=3)), iter(range(10**6)), [[] for _ in range(12)]
 
-    def watch(stage, hidden, leaving):
+    def watch(layer, hidden, leaving):
         if next(calls) in (21, 58):
             raise torch.OutOfMemoryError("CUDA out of memory")
 
-    network.stack.watch = watch
+    network.layers.observe(watch)
     runner = Runner(network, lambda plan: replace(plan, sequences=plan.sequences // 2))
     answers = run(network, runner=runner, copies=3, on_token=lambda index, token: streamed[index].append(token))
     assert tokens(answers) == streamed == expected
@@ -142,14 +143,14 @@ def test_graphs_of_fixed_shapes_give_the_same_answers(windowed, monkeypatch):
     network.place(Plan(sequences=7))
     shapes, replays = [], []
 
-    def capture(step, first):
+    def capture(step):
         shape = step.__self__._rows, step.__self__._reach
         shapes.append(shape)
         return lambda: replays.append(shape == (step.__self__._rows, step.__self__._reach)) or step()
 
-    monkeypatch.setattr(decoder, "can_capture", lambda *_: True)
-    monkeypatch.setattr(decoder, "capture", capture)
-    monkeypatch.setattr(decoder, "REACH", 8)
+    monkeypatch.setattr(network.graph_policy, "allows_decoding", lambda *_: True)
+    monkeypatch.setattr(network.graph_policy, "capture_decoding", capture)
+    monkeypatch.setattr(graph_policy, "REACH", 8)
     assert tokens(run(network, copies=3)) == expected
     assert all(replays) and len(replays) > 2 * len(shapes) > 2
 
@@ -158,14 +159,14 @@ def test_graphs_of_fixed_shapes_give_the_same_answers(windowed, monkeypatch):
 @pytest.mark.parametrize(("fault", "sign"), [("fails", "it waits for the host"), ("is wrong", "wrong results")])
 def test_a_graph_that_fails_or_is_wrong_is_reported_and_sampling_goes_on(fault, sign, tiny_model, monkeypatch):
     network, said = tiny.learner(tiny_model("gemma3_text"), device=tiny.card(torch.float32)).network, []
-    expected, record = tokens(run(network, copies=3)), decoder.Recorder.record
+    expected, record = tokens(run(network, copies=3)), graph_policy.Recorder.record
 
     def broken(recorder, step):
         if fault == "fails":
-            raise decoder.CaptureFailed("it waits for the host")
+            raise graph_policy.CaptureFailed("it waits for the host")
         return record(recorder, lambda: 1.1 * step())
 
-    monkeypatch.setattr(decoder.Recorder, "record", broken)
+    monkeypatch.setattr(graph_policy.Recorder, "record", broken)
     network.place(Plan(kernels=True))
     for _ in range(2):
         assert tokens(run(network, runner=Runner(network, tell=said.append), copies=3)) == expected
@@ -218,7 +219,9 @@ def test_compiled_layers_give_the_same_answers_and_compile_once_for_all_layers(t
         graphs.append(graph)
         return graph
 
-    monkeypatch.setattr(stages, "_compiled", lambda forward: torch.compile(forward, backend=backend, dynamic=False))
+    monkeypatch.setattr(
+        model_layers, "_compiled", lambda forward: torch.compile(forward, backend=backend, dynamic=False)
+    )
     try:
         assert count(1) == count(3) > 0
     finally:

@@ -165,7 +165,7 @@ def test_the_rehearsal_allows_for_a_model_that_magnifies_rounding(tiny_model):
     """As Qwen2's first layer does, with its huge biases."""
     model = tiny_model("qwen2", hidden_size=256, initializer_range=0.05, num_hidden_layers=1)
     learner = tiny.learner(model, "sft", Plan(kernels=True), tiny.card(), nudged=False, dtype="bfloat16")
-    attention, generator = learner.network.stack.stages[0].layer.self_attn, torch.Generator().manual_seed(0)
+    attention, generator = learner.network.layers[0].module.self_attn, torch.Generator().manual_seed(0)
     for bias in (attention.q_proj.bias, attention.k_proj.bias):
         bias.data.copy_(20 * torch.randn(len(bias), generator=generator) * (torch.arange(len(bias)) % 5 == 0))
     tiny.rehearse(learner, [(100,)])

@@ -1,7 +1,6 @@
 """The one adapted linear layer, over a 16-bit, an FP8 or a 4-bit base."""
 
 from dataclasses import dataclass
-from types import MethodType
 from typing import Any
 
 import torch
@@ -100,24 +99,3 @@ def _add_product(y: Tensor, rows: Tensor, a: Tensor, b: Tensor, scale: float) ->
     low, up = linear(rows, a.to(rows.dtype)) * scale, b.to(rows.dtype).T
     # In place saves a pass over the output, but torch 2.11 has compiled that into a wrong gradient.
     return torch.addmm(y, low, up) if torch.compiler.is_compiling() else y.addmm_(low, up)
-
-
-def quantize_experts(module: nn.Module, name: str, kind: str) -> Quantized:
-    """Hold a stack of experts as codes, and unpack it for the length of each call."""
-    stored = Quantized.on_meta(tuple(module.get_parameter(name).shape), kind)
-    delattr(module, name)
-    module.register_parameter(f"{name}_codes", stored.codes)  # type: ignore[arg-type]
-    module.register_parameter(f"{name}_scales", stored.scales)  # type: ignore[arg-type]
-    vars(module).setdefault("stacks", {})[name] = (stored.shape, kind)
-    module.forward = MethodType(_with_unpacked_experts, module)
-    return stored
-
-
-def _with_unpacked_experts(module: Any, hidden: Tensor, *others: Any, **options: Any) -> Any:
-    for name, (shape, kind) in module.stacks.items():
-        codes, scales = getattr(module, f"{name}_codes"), getattr(module, f"{name}_scales")
-        setattr(module, name, quantized.dequantize(codes, scales, shape, kind, hidden.detach()))
-    output = type(module).forward(module, hidden, *others, **options)
-    for name in module.stacks:
-        setattr(module, name, None)
-    return output

@@ -232,9 +232,10 @@ class _Tiny:
         network = Network(Blueprint(job, self.source, dtype, fused=fused), device)
         load(network, plan)
         generator = torch.Generator().manual_seed(0)
-        for name, weight in network.trained().items():
-            if "lora_b" in name:  # at zero, half of the adapters' weights would have no gradient to compare
-                weight.detach().copy_(0.02 * torch.randn(weight.shape, generator=generator))
+        for (
+            each
+        ) in network.adapters.trained.values():  # at zero, half of their weights would have no gradient to compare
+            each.lora_b.detach().copy_(0.02 * torch.randn(each.lora_b.shape, generator=generator))
         return Learner(Runner(network), objective_for(network))
 
 

@@ -77,7 +77,7 @@ def _measure(
     runner = loaded(Ladder(report.planning, device), report.estimate.plan, display.say, retraced)
     rehearse_for_use(runner, report.planning.workload)
     network = runner.network
-    network.tokenizer, network.end_tokens = trained.tokenizer, trained.end_tokens
+    network.use_tokenizer(trained.tokenizer, trained.end_tokens)
     objective = objective_for(network)
     runner.movers.append(objective.place)
     objective.position = _position(trained)

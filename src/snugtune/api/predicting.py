@@ -145,7 +145,7 @@ class Predictor:
             with ladder.device.limited(report.budget_bytes, report.estimate.between_layers(report.budget_bytes)):
                 runner = loaded(ladder, report.estimate.plan, self.display.say)
                 rehearse_for_use(runner, workload)
-            runner.network.tokenizer = self.trained.tokenizer
+            runner.network.use_tokenizer(self.trained.tokenizer)
         self._need, self._ready = need, (report, ladder, runner)
         return self._ready
 

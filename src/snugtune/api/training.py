@@ -240,8 +240,7 @@ class _Training:
 
     def _run(self, runner: Runner, state: dict[str, Any] | None) -> None:
         data, folder = self.inputs.data, self.folder
-        runner.network.tokenizer = self.inputs.tokenizer
-        runner.network.end_tokens = end_tokens(self.inputs.tokenizer, data.format)
+        runner.network.use_tokenizer(self.inputs.tokenizer, end_tokens(self.inputs.tokenizer, data.format))
         learner = Learner(runner, objective_for(runner.network))
         # A CPU has no fast path to check and no error to catch, so there a rehearsal would only cost time.
         rehearsal = Rehearsal(runner, learner.gradients) if self.device.is_card else None

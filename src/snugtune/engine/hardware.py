@@ -83,7 +83,7 @@ def dtype_for(job: Job, card: Card, source: Source) -> torch.dtype:
         return torch.bfloat16 if cpu_has_bfloat16() else torch.float32
     if card.abilities.bfloat16:
         return torch.bfloat16
-    return torch.float32 if source.overflowed or families.overflows_float16(source.config) else torch.float16
+    return torch.float32 if source.overflowed or families.family_of(source.config).overflows_float16 else torch.float16
 
 
 def triton_obstacle() -> str | None:

@@ -37,7 +37,7 @@ class Loop:
         self.progress = Progress()
         self.group = learner.network.device.group
         self.interrupts = Interrupts(deferred=self.group.size > 1)
-        learner.network.uninterrupted = self.interrupts.held
+        learner.network.guard_swaps(self.interrupts.held)
         self._whole = True  # false while the weights are part-way through an update
         self._saved_at = time.monotonic()
 

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from snugtune.adapters.projection import Projection
 from snugtune.data.pack import Pack
 from snugtune.engine.gradients import Gradients
 from snugtune.engine.runner import Runner
@@ -55,7 +54,7 @@ class Rehearsal:
         first = next(iter(passes(network.plan.tokens)))[:3]
         long = [min(CHECKED_TOKENS // len(first), span) for span in first]
         small = [long, [min(7, span) for span in first]]
-        with self._adapters_astir(), network.stack.first_layer_alone():  # rounding's noise grows with depth
+        with self._nonzero_adapters(), network.layers.first_layer_alone():
             if network.plan.kernels:
                 self._check_kernels(small)
             if network.plan.kernels and len(first) == 1 and first[0] % EVEN_LENGTH == 0:
@@ -67,7 +66,7 @@ class Rehearsal:
     def check_compiled(self, passes: Callable[[int], Shapes]) -> None:
         """On the very shape that the layers will be compiled for."""
         network = self.network
-        with self._adapters_astir():
+        with self._nonzero_adapters():
             if network.plan.compiled and (fault := self._fault(lambda: passes(network.plan.tokens), {})):
                 self.runner.give_up("compile", fault)
 
@@ -106,7 +105,7 @@ class Rehearsal:
 
         def compare() -> str | None:
             # Both passes are made here, so that running out of memory redoes both under the same smaller Plan.
-            lean = _PLAINER | {"chunk": CHECKED_CHUNK, "recomputed": len(network.stack.stages)}
+            lean = _PLAINER | {"chunk": CHECKED_CHUNK, "recomputed": len(network.layers)}
 
             def plainly() -> dict[str, Tensor]:
                 with self._changed(lean | plainer, None):
@@ -126,7 +125,7 @@ class Rehearsal:
                 return f"it failed ({cause_of(error)})"
             fault = drift(found, expected, self._unit())
             if any(network.device.group.gather(fault)) if network.sharding else fault:
-                with self._jostled():
+                with self._perturbed():
                     fault = drift(found, expected, self._unit(), plainly())
             return fault and f"it gave wrong results in the model ({fault})"
 
@@ -136,8 +135,8 @@ class Rehearsal:
 
     def _unit(self) -> float:
         """The precision of a pass: that of its dtype, less what the layers that run lose of it."""
-        blueprint, stages = self.network.blueprint, self.network.stack.stages
-        depth = 1 + sum(not stage.fused for stage in stages[1:])
+        blueprint, layers = self.network.blueprint, self.network.layers
+        depth = 1 + sum(not layer.fused for layer in layers[1:])
         return (2 * CODED if blueprint.kind == "fp8" else precision(blueprint.dtype)) * sqrt(depth)
 
     @contextmanager
@@ -151,21 +150,21 @@ class Rehearsal:
             device.kernels = before
             self.runner.follow(plan)
 
-    def _jostled(self) -> RemovableHandle:
+    def _perturbed(self) -> RemovableHandle:
         """Move the first layer's input by as much as rounding does. Huge keys, as Qwen2 has, magnify that."""
         device, size = self.network.device, precision(self.network.blueprint.dtype)
 
-        def jostle(layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        def perturb(layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             noise = torch.empty_like(inputs[0]).normal_(1, size, generator=device.generator(1))
             return inputs[0] * noise, *inputs[1:]
 
-        return self.network.stack.stages[0].layer.register_forward_pre_hook(jostle)
+        return self.network.layers[0].module.register_forward_pre_hook(perturb)
 
     @contextmanager
-    def _adapters_astir(self) -> Iterator[None]:
-        """New adapters start at zero, where a fault in their products would not show. Move the first layer's."""
-        layer, generator = self.network.stack.stages[0].layer, self.network.device.generator(0)
-        adapted = [each for each in layer.modules() if isinstance(each, Projection) and each.lora_b is not None]
+    def _nonzero_adapters(self) -> Iterator[None]:
+        """New adapters start at zero, where a fault in their matmuls would not show. Move the first layer's."""
+        first, generator = set(self.network.layers[0].module.modules()), self.network.device.generator(0)
+        adapted = [each for each in self.network.adapters.trained.values() if each in first]
         factors = {each: each.lora_b.detach().to("cpu", copy=True) for each in adapted}
         try:
             for each in adapted:  # so far that the adapter's term is about half as large as its input

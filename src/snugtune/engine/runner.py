@@ -103,7 +103,7 @@ class Runner:
                     raise
                 cause = first_line(error).partition(". GPU")[0]
             # Only here, past the handler, are the failed pass's tensors free.
-            self.network.stack.settle()
+            self.network.layers.finish_transfers()
             gc.collect()
             self.network.device.release()
             if failure:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from snugtune import families
+from snugtune.families.llama import LlamaParts, norm_numbers
 from snugtune.fused.linear import FusedLinear, JoinedAdapter, Product
 from snugtune.fused.steps import AfterAttention, BeforeAttention, Mlp, Normed
 from snugtune.ops.attention import Attention
@@ -29,13 +30,10 @@ class Call:
 
 
 class FusedLayer:
-    def __init__(self, layer: Any) -> None:
-        self.attention, self.kind = layer.self_attn, families.activation_of(layer.mlp)
-        self.siblings = [FusedLinear(modules) for modules in families.siblings_of(layer)]
-        self.norms = families.norms_of(layer)
-        self.head_norms = [
-            getattr(self.attention, name) for name in ("q_norm", "k_norm") if hasattr(self.attention, name)
-        ]
+    def __init__(self, parts: LlamaParts) -> None:
+        self.attention, self.kind = parts.attention, parts.activation
+        self.siblings = [FusedLinear(modules) for modules in parts.linears]
+        self.norms, self.head_norms = parts.norms, parts.head_norms
         config = self.attention.config
         self.heads, self.keys, self.cap = (
             config.num_attention_heads,
@@ -44,7 +42,7 @@ class FusedLayer:
         )
 
     def serves(self) -> bool:
-        return self.kind is not None and all(each.can_join() for each in self.siblings)
+        return all(each.can_join() for each in self.siblings)
 
     def blocks(self) -> list[list[nn.Parameter]]:
         """The weights that should lie end to end."""
@@ -56,7 +54,6 @@ class FusedLayer:
 
     def __call__(self, hidden: Tensor, call: Call, replayed: bool = False) -> Tensor:
         """If `replayed`, the result is good only for running the backward pass from."""
-        assert self.kind
         ops, shape, hidden = call.ops, hidden.shape, hidden.flatten(0, -2).contiguous()
         qkv, out, first, second = (self._product(number, hidden, call) for number in range(4))
         before, after, before_mlp, after_mlp = (module and norm_of(module) for module in self.norms)
@@ -81,7 +78,7 @@ class FusedLayer:
 
 
 def norm_of(module: Any) -> Norm:
-    return Norm(module.weight, *families.norm_numbers(module))
+    return Norm(module.weight, *norm_numbers(module))
 
 
 def normed(module: nn.Module, ops: Plain, hidden: Tensor) -> Tensor:

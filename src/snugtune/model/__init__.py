@@ -1,1 +1,1 @@
-"""Load, adapt, place and save transformers models. The only room that knows model families."""
+"""Build, load, place, run and save transformers models."""

@@ -6,27 +6,20 @@ the adapters' gradients to their sums itself.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from snugtune.data.pack import Pack
+from snugtune.model.context import PassContext
+from snugtune.model.graph_policy import MOST_GRAPHS, filled_size
+from snugtune.model.skeleton import Skeleton
 from snugtune.ops.attention import Attention, Forest, Masked
 from snugtune.ops.graphs import Recorder, refuse_waiting
 from snugtune.ops.tiles import Tiles
-
-if TYPE_CHECKING:
-    from snugtune.model.network import Network
-
-MOST_GRAPHS = 48
-
-
-def filled_size(tokens: int) -> int:
-    """A multiple of 64, and at most an eighth more."""
-    step = max(64, 1 << max(0, tokens.bit_length() - 4))
-    return -(-tokens // step) * step
 
 
 @dataclass
@@ -36,33 +29,37 @@ class _Graphs:
 
 
 class Captured:
-    def __init__(self, network: "Network") -> None:
-        self.network, self.device, self.most = network, network.device, filled_size(network.plan.tokens)
+    """One Plan's graphs and their buffers. `run` and `attention_over` are the Network's."""
+
+    def __init__(self, skeleton: Skeleton, run: Callable[..., Any], attention_over: Callable[..., Attention]) -> None:
+        self.layers, self.adapters, self.backbone = skeleton.wrapped, skeleton.adapters, skeleton.model.base_model
+        self.run, self.attention_over = run, attention_over
+        self.device, self.most = self.layers.device, filled_size(self.layers.plan.tokens)
         self.recorder, self.passes = Recorder(), 0
         self.graphs: dict[Any, _Graphs] = {}
-        self.inputs = self.device.empty((2 * self.most,), torch.int64)  # tokens, and then positions
-        self.keys = self.device.empty((self.most,), torch.int32).zero_()  # of dropout
-        self.hidden = self.device.empty((self.most, network.embedding.weight.shape[1]), network.blueprint.dtype)
+        self.inputs = self.device.empty((2 * self.most,), torch.int64)  # It holds tokens, and then positions.
+        self.keys = self.device.empty((self.most,), torch.int32).zero_()
+        width = skeleton.model.get_input_embeddings().weight.shape[1]
+        self.hidden = self.device.empty((self.most, width), skeleton.blueprint.dtype)
         self.tables: dict[int | None, Tensor] = {}
-        self.adapted = next(each for each in network.skeleton.projections.values() if each.lora_a is not None)
 
-    def __call__(self, packed: Pack) -> Tensor:
+    def __call__(self, packed: Pack, dropout_keys: NDArray[np.int32] | None) -> Tensor:
         """The backbone's output, (tokens, width)."""
-        network, stack, count = self.network, self.network.stack, len(packed)
+        count = len(packed)
         size, inputs = filled_size(count), np.zeros(len(self.inputs), np.int64)
         inputs[:count], inputs[self.most : self.most + count] = packed.tokens, packed.positions
-        if (keys := network.token_keys(packed)) is not None:
-            self.keys[:count] = self.device.put(keys)
+        if dropout_keys is not None:
+            self.keys[:count] = self.device.put(dropout_keys)
         self.inputs.copy_(self.device.put(inputs))
         positions = inputs[self.most : self.most + size]
-        ends = np.concatenate([packed.ends, np.arange(count, size) + 1])  # a filler sees only itself
+        ends = np.concatenate([packed.ends, np.arange(count, size) + 1])  # A filler sees only itself.
         trees = packed.trees + [[count, size]] * (size > count)
         attentions: dict[int | None, Attention] = {}
-        for window in {stage.window for stage in stack.stages}:
+        for window in {layer.window for layer in self.layers}:
             forest = Forest(positions, ends, trees, True, window if window and window < size else None)
-            attentions[window] = self._steady(window, network.attention_over(forest, captured=True))
+            attentions[window] = self._steady(window, self.attention_over(forest, captured=True))
         kinds = [None if isinstance(each, Tiles | Masked) else each for each in attentions.values()]
-        key = size, torch.is_grad_enabled(), self.adapted.enabled, self.adapted.training, *kinds
+        key = size, torch.is_grad_enabled(), self.adapters.mode, *kinds
         if key not in self.graphs and len(self.graphs) == MOST_GRAPHS:
             del self.graphs[next(iter(self.graphs))]
         self.graphs[key] = graphs = self.graphs.pop(key, None) or self._record(size, attentions)
@@ -78,14 +75,17 @@ class Captured:
         return attention
 
     def _record(self, size: int, attentions: dict[int | None, Attention]) -> _Graphs:
-        network, stack, learning = self.network, self.network.stack, torch.is_grad_enabled()
+        learning, context = (
+            torch.is_grad_enabled(),
+            PassContext(attention=attentions.__getitem__, dropout_keys=self.keys[:size]),
+        )
         tokens, positions = self.inputs[None, :size], self.inputs[None, self.most : self.most + size]
-        hidden, keys = self.hidden[:size], self.keys[:size]
+        hidden = self.hidden[:size]
         outputs: list[Tensor] = []
 
         def forward() -> None:
             with torch.set_grad_enabled(learning):
-                output = network.run(network.model.base_model, tokens, positions, lambda s: attentions[s.window], keys)
+                output = self.run(self.backbone, tokens, positions, context)
                 outputs[:] = [output[0].squeeze(0)] * learning
             hidden.copy_(output[0].detach()[0])
 
@@ -93,13 +93,13 @@ class Captured:
             outputs.pop().backward(hidden)
 
         def one_layer() -> None:
-            with stack.first_layer_alone():
+            with self.layers.first_layer_alone():
                 forward()
             if learning:
                 hidden.zero_()
                 backward()
 
-        one_layer()  # which compiles kernels, and has libraries make the handles and plans that a capture cannot
+        one_layer()  # This compiles kernels, and has libraries make the handles and plans that a capture cannot.
         if not self.graphs:
             refuse_waiting(one_layer)
         return _Graphs(self.recorder.record(forward), self.recorder.record(backward) if learning else None)

@@ -14,6 +14,7 @@ from snugtune.model.blueprint import Blueprint
 from snugtune.model.loading import Origin
 from snugtune.model.published import Published
 from snugtune.model.saving import write_weights
+from snugtune.model.transforms import adapt, build
 from snugtune.ops.device import Device
 from snugtune.ops.rounding import round_stochastically
 
@@ -49,4 +50,4 @@ class Merged:
 
 
 def quantized_weights(blueprint: Blueprint) -> dict[str, Quantized]:
-    return blueprint.skeleton().quantized if blueprint.kind else {}
+    return build(blueprint, until=adapt).quantized if blueprint.kind else {}

@@ -13,9 +13,11 @@ from torch import Tensor, nn
 
 from snugtune import families
 from snugtune.adapters.projection import Quantized
+from snugtune.families.modules import LABEL_LAYERS
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.end_rows import fresh_rows, untrained_among, with_rows
 from snugtune.model.network import VALUE_HEAD, Network
+from snugtune.model.transforms import adapt, build
 from snugtune.ops.device import Device
 from snugtune.ops.quantized import BLOCK, dequantize, quantize
 from snugtune.ops.rounding import round_stochastically
@@ -189,7 +191,7 @@ def load(network: Network, plan: Plan) -> None:
     origin = Origin(blueprint, device)
     _start_afresh(network)
     # A run that trains every weight starts from the earlier adapter merged in; any other keeps it beside them.
-    as_adapted = blueprint.as_used().skeleton().quantized if blueprint.full and blueprint.earlier else {}
+    as_adapted = build(blueprint.as_used(), until=adapt).quantized if blueprint.full and blueprint.earlier else {}
     names: dict[Tensor, str] = {
         t: name for name, t in chain(network.model.named_parameters(), network.model.named_buffers())
     }
@@ -220,16 +222,7 @@ def load(network: Network, plan: Plan) -> None:
             for item in sorted((names[t], t) for t in tensors if names.get(t) in origin.weights.expected)
         )
         list((pool.map if threaded else map)(lambda item: read(*item), items))
-    for name, projection in skeleton.projections.items():
-        if projection.earlier_a is not None and blueprint.earlier:
-            a, b, scale = blueprint.earlier.factors(name)
-            projection.earlier_a.copy_(a)
-            projection.earlier_b.copy_(b * scale)
-        if projection.lora_a is not None:
-            bound = projection.in_features**-0.5
-            generator = Device("cpu").generator(blueprint.job.seed, crc32(name.encode()))
-            projection.lora_a.copy_(torch.empty(projection.lora_a.shape).uniform_(-bound, bound, generator=generator))
-            projection.lora_b.zero_()
+    skeleton.adapters.initialize(blueprint.job.seed, blueprint.earlier)
     if network.value_head is not None:
         for weight in network.value_head.parameters():
             weight.zero_()
@@ -239,7 +232,7 @@ def load(network: Network, plan: Plan) -> None:
 def _other_classes(blueprint: Blueprint, name: str) -> bool:
     """Whether this is the last layer of a stored classifier for other labels, which would only mislead."""
     stored = blueprint.source.record.get("labels") or list(blueprint.source.config.id2label.values())
-    last = name.split(".")[-2] in ("classifier", "score", "out_proj")
+    last = name.split(".")[-2] in LABEL_LAYERS
     return last and bool(blueprint.labels) and list(blueprint.labels) != stored and not stored[0].startswith("LABEL_")
 
 
@@ -263,12 +256,11 @@ def restore(network: Network, folder: Path) -> None:
     trained = {name: weight for name, weight in network.model.named_parameters() if weight.requires_grad}
     if (folder / ADAPTER_CONFIG).is_file():
         adapter = Adapter(folder)
-        for name, projection in network.skeleton.projections.items():
-            if projection.lora_a is not None:
-                a, b, _ = adapter.factors(name)
-                rank = len(projection.lora_a)  # the trained part comes first
-                trained.pop(f"{name}.lora_a").copy_(a[:rank])
-                trained.pop(f"{name}.lora_b").copy_(b[:, :rank])
+        for name, projection in network.adapters.trained.items():
+            a, b, _ = adapter.factors(name)
+            rank = len(projection.lora_a)  # The trained part comes first.
+            trained.pop(f"{name}.lora_a").copy_(a[:rank])
+            trained.pop(f"{name}.lora_b").copy_(b[:, :rank])
         for name, weight in trained.items():
             adapter.files.fill(weight, adapter.whole_key(name) or name)
     else:

@@ -2,24 +2,30 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache, partial
+from functools import cache
 from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import embedding
 
 from snugtune import families
 from snugtune.data.example import Example
 from snugtune.data.pack import Pack, pack
+from snugtune.families.config import dropouts, has_token_types
+from snugtune.families.llama import final_norm
+from snugtune.families.modules import pooled
+from snugtune.families.records import first_position
 from snugtune.fused.layer import normed
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.captured import Captured
+from snugtune.model.context import AttentionByWindow, PassContext
+from snugtune.model.forwards import look_up_on_host, replace_forward, tile
+from snugtune.model.graph_policy import GraphPolicy
 from snugtune.model.sharding import Sharding
-from snugtune.model.stages import Attentions, Stack, tile
+from snugtune.model.transforms import build, shard
 from snugtune.ops import choice
 from snugtune.ops.attention import Attention, Blocks, Forest
 from snugtune.ops.device import Device
@@ -29,8 +35,7 @@ from snugtune.ops.masks import token_keys
 from snugtune.ops.plain import LogitShape, Plain
 from snugtune.ops.shards import local
 from snugtune.spec.errors import InputError
-from snugtune.spec.job import SAMPLING_TASKS
-from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Kernels
+from snugtune.spec.kernels import ALL_PLAIN, Kernels
 from snugtune.spec.plan import Plan
 
 VALUE_HEAD = "value_head.safetensors"
@@ -38,40 +43,41 @@ T = TypeVar("T")
 
 
 class Network:
-    """Built on `meta`; `loading.load` gives it weights."""
+    """The model that objectives and the sampler call. It is built on `meta`, and `loading.load` gives it weights."""
 
     def __init__(self, blueprint: Blueprint, device: Device) -> None:
         self.blueprint, self.device = blueprint, device
-        self.skeleton = blueprint.skeleton()
-        self.model = self.skeleton.model
+        self.skeleton = skeleton = build(blueprint, device)
+        self.model, self.layers, self.adapters = skeleton.model, skeleton.wrapped, skeleton.adapters
         self.config = self.model.config
-        if blueprint.packed:
-            families.use_own_attention(self.model)
-        families.keep_experts_grouped(self.model)
-        # A pack has no padding, and looking for some would make the card wait.
-        self.model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
-        layers = list(self.skeleton.layers)
-        windows = [families.window_of(self.config, index) for index in range(len(layers))]
-        self.stack = Stack(layers, windows, device, blueprint.fused)
-        self.dropouts = families.dropouts(self.config)
-        self.has_experts = families.has_experts(self.model)
+        self.graph_policy = GraphPolicy(skeleton)
+        self.dropouts = dropouts(self.config)
         self.embedding = self.model.get_input_embeddings()
         self.value_head = None
         if blueprint.job.task == "ppo" and blueprint.trainable:
             self.value_head = nn.Linear(self.model.get_output_embeddings().in_features, 1, device="meta")
-        self.tokenizer: Any = None  # for objectives that turn answers into text
+        self.tokenizer: Any = None
         self.end_tokens: tuple[int, ...] = ()
         self.sharding: Sharding | None = None
-        self.uninterrupted: Callable[[], AbstractContextManager[None]] = nullcontext  # the loop holds signals back
-        self.swapped: list[tuple[Tensor, Tensor]] = []  # weights that hold the reference's values, and their own
+        self.swapped: list[tuple[Tensor, Tensor]] = []  # Weights that hold the reference's values, with their own.
+        self._uninterrupted: Callable[[], AbstractContextManager[None]] = nullcontext
         self._host_embeddings = False
+        self._layer_seeds = np.random.default_rng(0)
         self._dropout_seed: int | None = None
         self._captured: Captured | None = None
         self._starting: list[Tensor] | None = None
 
+    def use_tokenizer(self, tokenizer: Any, end_tokens: tuple[int, ...] = ()) -> None:
+        """For whatever turns answers into text. A network that is only traced has none."""
+        self.tokenizer, self.end_tokens = tokenizer, end_tokens
+
+    def guard_swaps(self, uninterrupted: Callable[[], AbstractContextManager[None]]) -> None:
+        """`uninterrupted` holds signals back while `reference` exchanges weights."""
+        self._uninterrupted = uninterrupted
+
     @property
     def plan(self) -> Plan:
-        return self.stack.plan
+        return self.layers.plan
 
     @property
     def kernels(self) -> Kernels:
@@ -98,7 +104,7 @@ class Network:
 
     def hosted(self, plan: Plan) -> set[Tensor]:
         """The model's tensors that `plan` keeps in host memory."""
-        streamed = {weight for stage in self.stack.stages[: plan.streamed] for weight in stage.weights}
+        streamed = {weight for layer in self.layers[: plan.streamed] for weight in layer.weights}
         return streamed | ({*self.embedding.parameters(), *self.embedding.buffers()} if plan.host_embeddings else set())
 
     @staticmethod
@@ -112,9 +118,8 @@ class Network:
 
     def unshardable(self) -> set[nn.Parameter]:
         """The small weights that every process keeps whole."""
-        adapters = (w for name, w in self.model.named_parameters() if ".lora_" in name or ".earlier_" in name)
         heads = (head.parameters() for head in (*self.skeleton.heads.values(), self.value_head) if head is not None)
-        return {*adapters, *chain(*heads)}
+        return {*self.adapters.trained_weights(), *self.adapters.earlier_weights(), *chain(*heads)}
 
     def allocating(self, plan: Plan) -> Iterator[set[Tensor]]:
         """Make room for the tensors where `plan` wants them, keeping the values of those that have any.
@@ -124,11 +129,9 @@ class Network:
         if plan.shards > 1:
             self.sharding = Sharding(self.model, self.unshardable(), self.device, plan.shards)
         hosted = set() if self.sharding else self.hosted(plan)
-        layers = [{*stage.layer.parameters(), *stage.layer.buffers()} for stage in self.stack.stages]
-        for stage, tensors in zip(
-            [*self.stack.stages, None], [*layers, set(self.tensors()).difference(*layers)], strict=True
-        ):
-            blocks: list[Any] = [block for block in (stage.blocks if stage else ()) if len(block) > 1]
+        owned = [{*layer.module.parameters(), *layer.module.buffers()} for layer in self.layers]
+        for layer, tensors in zip([*self.layers, None], [*owned, set(self.tensors()).difference(*owned)], strict=True):
+            blocks: list[Any] = [block for block in (layer.blocks if layer else ()) if len(block) > 1]
             for block in blocks + [[tensor] for tensor in tensors.difference(*blocks)]:
                 first = block[0]
                 shape = (sum(map(len, block)), *first.shape[1:]) if len(block) > 1 else first.shape
@@ -136,55 +139,45 @@ class Network:
                 for tensor, room in zip(block, parts_of(whole, block), strict=True):
                     self.materialize(tensor, room if tensor.is_meta else room.copy_(tensor.detach()))
             yield tensors
-            if stage:
-                stage.streamed = stage.index < plan.streamed
-            if self.sharding and stage:
-                stage.weights, stage.blocks = [], []  # FSDP2 brings them, from the host too
-                self.sharding.shard(stage.layer, stage.streamed)
+            if layer:
+                layer.place(plan, allocated=True)
+            if self.sharding and layer:
+                shard(self.skeleton, self.sharding, layer.index)
             elif self.sharding:
                 self.sharding.shard(self.sharding.root)
         self._host_embeddings = plan.host_embeddings
         self.place(plan)
 
     def place(self, plan: Plan) -> None:
-        self._captured = None  # its graphs know where the tensors were
+        self._captured = None  # Its graphs know where the tensors were.
         if plan.host_embeddings != self._host_embeddings:
             for tensor in (*self.embedding.parameters(), *self.embedding.buffers()):
                 tensor.data = self.device.moved(tensor.data, host=plan.host_embeddings)
             self._host_embeddings = plan.host_embeddings
-        vars(self.embedding).pop("forward", None)
-        if plan.host_embeddings:
-            self.embedding.forward = self._look_up_on_host
-        self.stack.place(plan)
+        replace_forward(
+            self.embedding, look_up_on_host if plan.host_embeddings else None, result_device=self.device.torch
+        )
+        self.layers.place(plan)
         tile(self.model.base_model, plan)
+        ops = self.layers.ops
         if self.blueprint.fused:
-            last = self.model.get_submodule(self.skeleton.prefix.rpartition(".")[0]).norm
-            last.forward = partial(normed, last, self.stack.ops)
-        ops = self.stack.ops
-        for projection in self.skeleton.projections.values():  # the compiler fuses plain operations by itself
+            norm = final_norm(self.model, self.layers[-1].layer.name)
+            replace_forward(norm, lambda module, hidden: normed(module, ops, hidden))
+        for projection in self.skeleton.projections.values():  # The compiler fuses plain operations by itself.
             projection.ops = Plain(ops.on_card, ops.multiplies_fp8, ops.upcasts) if plan.compiled else ops
-
-    def _look_up_on_host(self, tokens: Tensor) -> Tensor:
-        table = self.embedding
-        return type(table).forward(table, tokens.to(table.weight.device)).to(self.device.torch)
 
     # Modes
 
     def set_dropout(self, key: Sequence[int], *, own: bool = True) -> None:
         """`key` decides fused layers' draws, and () turns dropout off. `own` is the model's, beside the adapters'."""
         on, own = bool(key), own and bool(self.dropouts)
-        self.stack.seeds = np.random.default_rng([len(key), *key])
+        self._layer_seeds = np.random.default_rng([len(key), *key])
         drops = on and self.blueprint.fused and self.blueprint.job.lora_dropout and self.device.is_card
         self._dropout_seed = int(np.random.default_rng(key).integers(2**30)) if drops else None
         if own or self.blueprint.job.lora_dropout:
             self.model.train(on and own)
-            for module in chain(self.skeleton.layers, self.skeleton.projections.values()):
+            for module in chain((layer.module for layer in self.layers), self.skeleton.projections.values()):
                 module.training = on
-
-    def token_keys(self, packed: Pack) -> NDArray[np.int32] | None:
-        """What the masks of fused layers' dropout follow from, while it is on and this is a card."""
-        seed = self._dropout_seed
-        return None if seed is None else token_keys(packed.tokens, packed.positions, packed.trees, seed)
 
     def remember_start(self) -> None:
         """Keep a copy of the trained weights in host memory, for `reference`."""
@@ -192,30 +185,27 @@ class Network:
 
     def replaced_weights(self) -> list[nn.Parameter]:
         """The trained weights that switching the adapter off does not undo."""
-        return [
-            weight for name, weight in self.model.named_parameters() if weight.requires_grad and "lora_" not in name
-        ]
+        adapters = self.adapters.trained_weights()
+        return [weight for weight in self.model.parameters() if weight.requires_grad and weight not in adapters]
 
     @contextmanager
     def reference(self) -> Iterator[None]:
         """Be the model that the run started from: the trained adapter off, and remembered weights swapped in."""
-        adapted = [projection for projection in self.skeleton.projections.values() if projection.enabled]
+        enabled, _ = self.adapters.mode
         try:
-            for projection in adapted:
-                projection.enabled = False
-            with self.uninterrupted():
+            self.adapters.enable(False)
+            with self._uninterrupted():
                 for weight, waiting in zip(self.replaced_weights(), self._starting or (), strict=False):
                     _exchange(weight, waiting)
                     self.swapped.append((weight, waiting))
             yield
         finally:
-            with self.uninterrupted():
-                self.stack.settle()
+            with self._uninterrupted():
+                self.layers.finish_transfers()
                 while self.swapped:
                     _exchange(*self.swapped[-1])
                     self.swapped.pop()
-                for projection in adapted:
-                    projection.enabled = True
+                self.adapters.enable(enabled)
 
     # Passes
 
@@ -238,7 +228,8 @@ class Network:
                 )
         return pack(examples, share=self.shares_prompts)
 
-    def attentions(self, packed: Pack) -> Attentions:
+    def attention_of(self, packed: Pack) -> AttentionByWindow:
+        """Each window's attention is made when a layer first asks for it."""
         longest = int(packed.positions.max()) + 1
 
         @cache
@@ -247,7 +238,7 @@ class Network:
                 Forest(packed.positions, packed.ends, packed.trees, not self.blueprint.encoder, window)
             )
 
-        return lambda stage: within(stage.window if stage.window and stage.window < longest else None)
+        return lambda window: within(window if window and window < longest else None)
 
     def attention_over(self, forest: Forest, captured: bool = False) -> Attention:
         """The fastest that serves. Only `Blocks` has dropout."""
@@ -259,52 +250,42 @@ class Network:
             return choice.captured_attention(forest, self.device, self.blueprint.dtype, size, capped)
         return choice.attention_over(forest, self.device, self.blueprint.dtype, size, capped, traced=self.plan.compiled)
 
-    def run(
-        self,
-        module: nn.Module,
-        tokens: Tensor,
-        positions: Tensor | None,
-        attentions: Attentions,
-        keys: Tensor | None = None,
-        types: Tensor | None = None,
-    ) -> Any:
-        """Call the model or its backbone on (rows, tokens), each layer attending as `attentions` says."""
+    def run(self, module: nn.Module, tokens: Tensor, positions: Tensor | None, context: PassContext) -> Any:
+        """One pass through the model or its backbone. tokens and positions: (1, tokens)."""
         options: dict[str, Any] = {} if self.blueprint.encoder else {"use_cache": False}
         if positions is not None:
-            options["position_ids"] = positions + families.first_position(self.config)
-        if types is not None:
-            options["token_type_ids"] = types
-        self.stack.attentions, self.stack.keys = attentions, keys
-        try:
-            return module(input_ids=tokens, **options)
-        finally:
-            self.stack.attentions = self.stack.keys = None
-            self.stack.settle()
+            options["position_ids"] = positions + first_position(self.config)
+        with self.layers.running(context):
+            return module(input_ids=tokens, **options, **context.inputs)
 
     def can_capture(self) -> bool:
-        """Whether training passes can be CUDA graphs. Their memory stays taken, which would leave none to sample in."""
-        blueprint, size = self.blueprint, families.head_size(self.config)
-        adapters_alone = blueprint.trainable and not self.embedding.weight.requires_grad
-        attends = choice.can_be_captured(self.device, size, bool(families.attention_cap(self.config)))
-        fused = all(stage.fused for stage in self.stack.stages) and attends and self.device.kernels.graphs != PLAIN
-        steady = not families.rotation_switches(self.config, 2**62)  # else it reads the longest position back
-        return adapters_alone and fused and steady and blueprint.job.task not in SAMPLING_TASKS
+        """Whether training passes can be CUDA graphs."""
+        return self.graph_policy.allows_training()
 
     def _outputs(self, module: nn.Module, packed: Pack) -> list[Tensor]:
+        """The module's first output, (1, tokens, width): one for the pack, or on the plain path one for each row."""
+        put, seed = self.device.put, self._dropout_seed
+        keys = None if seed is None else token_keys(packed.tokens, packed.positions, packed.trees, seed)
         if self.plan.captured and len(packed) <= self.plan.tokens and not self.embedding.weight.is_meta:
-            self._captured = self._captured or Captured(self)
-            return [self._captured(packed)[None]]
-        tokens = self.device.put(packed.tokens)[None]
-        marks = packed.token_types() if getattr(self.config, "type_vocab_size", 0) > 1 else None
-        types = None if marks is None else self.device.put(marks)[None]
-        if self.blueprint.packed:
-            positions, keys = self.device.put(packed.positions)[None], self.token_keys(packed)
-            on_device = None if keys is None else self.device.put(keys)
-            return [self.run(module, tokens, positions, self.attentions(packed), on_device, types)[0]]
-        rows = [slice(tree[0], tree[-1]) for tree in packed.trees]
-        return [
-            self.run(module, tokens[:, r], None, None, types=None if types is None else types[:, r])[0] for r in rows
-        ]
+            self._captured = self._captured or Captured(self.skeleton, self.run, self.attention_over)
+            return [self._captured(packed, keys)[None]]
+        tokens = put(packed.tokens)[None]
+        types = packed.token_types() if has_token_types(self.config) else None
+        inputs = {} if types is None else {"token_type_ids": put(types)[None]}
+        if not self.blueprint.packed:
+            rows = [slice(tree[0], tree[-1]) for tree in packed.trees]
+            contexts = (PassContext(inputs={name: x[:, row] for name, x in inputs.items()}) for row in rows)
+            return [self.run(module, tokens[:, row], None, each)[0] for row, each in zip(rows, contexts, strict=True)]
+        positions = put(packed.positions)[None]
+        seeds = {index: int(self._layer_seeds.integers(2**30)) for index in self.skeleton.fused if keys is None}
+        context = PassContext(
+            packed.trees,
+            self.attention_of(packed),
+            dropout_seeds=seeds,
+            dropout_keys=None if keys is None else put(keys),
+            inputs=inputs,
+        )
+        return [self.run(module, tokens, positions, context)[0]]
 
     def _rows(self, packed: Pack, indices: np.ndarray) -> Tensor:
         outputs = self._outputs(self.model.base_model if self.blueprint.chunked else self.model, packed)
@@ -312,7 +293,7 @@ class Network:
         return embedding(self.device.put(indices), hidden.squeeze(0))  # unlike indexing, its gradient is deterministic
 
     def hidden(self, packed: Pack) -> Tensor:
-        """For each trained token, the hidden state that predicts it."""
+        """For each trained token, the hidden state that predicts it: (trained tokens, width)."""
         return self._rows(packed, packed.readers)
 
     def outputs(self, packed: Pack) -> Tensor:
@@ -321,10 +302,10 @@ class Network:
 
     def head(self, temperature: float = 1.0) -> Head:
         if not self.blueprint.chunked:
-            return Head(None, None, LogitShape(temperature=temperature), self.stack.ops)
+            return Head(None, None, LogitShape(temperature=temperature), self.layers.ops)
         output = self.model.get_output_embeddings()
-        shape = LogitShape(*families.logit_shape(self.config), temperature)
-        return Head(output.weight, output.bias, shape, self.stack.ops)
+        shape = LogitShape(*self.skeleton.family.logit_shape(self.config), temperature)
+        return Head(output.weight, output.bias, shape, self.layers.ops)
 
     def logprobs(
         self, packed: Pack, hidden: Tensor | None = None, *, temperature: float = 1.0, entropy: bool = False
@@ -350,7 +331,7 @@ class Network:
             hidden = output.last_hidden_state
             if self.blueprint.packed:
                 lengths = (packed.lasts - packed.firsts + 1).tolist()
-                hidden = families.pooled(self.config, hidden[0], self.device.put(packed.firsts), lengths)[:, None]
+                hidden = pooled(self.config, hidden[0], self.device.put(packed.firsts), lengths)[:, None]
             if getattr(base, "pooler", None) is not None:
                 output.pooler_output = base.pooler(hidden).float()
             output.last_hidden_state = hidden.float()

@@ -16,6 +16,7 @@ import torch
 import transformers
 
 from snugtune.model.blueprint import Blueprint
+from snugtune.model.transforms import adapt, build
 from snugtune.spec.errors import InputError
 from snugtune.storage.layout import Layout
 from snugtune.storage.source import CONFIG, Source
@@ -60,7 +61,7 @@ class Published:
     def __init__(self, blueprint: Blueprint, tokenizer: Any) -> None:
         self.blueprint, source = blueprint, blueprint.source
         with torch.device("meta"):
-            self._model = blueprint.skeleton().model if blueprint.full else blueprint.stock()
+            self._model = build(blueprint, until=adapt).model if blueprint.full else blueprint.stock()
         self.layout = Layout(source.weight_files(), self._model, self.keeps_class)
         own = (*_TOKENIZER_FILES, *tokenizer.vocab_files_names.values())
         wanted = (*own, *_MODEL_FILES, *(_CODE if getattr(source.config, "auto_map", None) else ()))

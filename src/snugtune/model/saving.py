@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from snugtune.adapters.projection import Projection
-from snugtune.model.blueprint import Skeleton
 from snugtune.model.network import VALUE_HEAD, Network
 from snugtune.model.published import Published
 from snugtune.model.sharding import gathering
+from snugtune.model.skeleton import Skeleton
 from snugtune.spec.job import FORMAT_VERSION
 from snugtune.spec.sizes import GiB
 from snugtune.storage.adapter import PREFIX, ROWS, A, B
@@ -107,10 +107,12 @@ def write_weights(layout: Layout, slices: Slices, folder: Path) -> None:
 
 
 def _write_adapter(network: Network, gathered: Callable[[Tensor], Tensor], base: str, folder: Path) -> None:
-    blueprint, skeleton = network.blueprint, network.skeleton
+    blueprint, skeleton, adapters = network.blueprint, network.skeleton, network.adapters
     job, repo = blueprint.job, blueprint.source.repo
-    adapted = {name: p for name, p in skeleton.projections.items() if p.lora_a is not None or p.earlier_a is not None}
-    rank = job.lora_rank + max(0 if p.earlier_a is None else len(p.earlier_a) for p in adapted.values())
+    adapted = {
+        name: p for name, p in skeleton.projections.items() if name in adapters.trained or name in adapters.earlier
+    }
+    rank = job.lora_rank + max((len(p.earlier_a) for p in adapters.earlier.values()), default=0)
     scale = (job.lora_alpha or job.lora_rank) / job.lora_rank
     layout = {}
     for name, projection in adapted.items():

@@ -25,6 +25,8 @@ class _Root(nn.Module):
 
 
 class Sharding:
+    """The mesh of processes over which FSDP2 spreads a model, all but its `whole` weights."""
+
     def __init__(self, model: nn.Module, whole: set[nn.Parameter], device: Device, shards: int) -> None:
         """With fewer `shards` than processes, each run of that many neighbouring processes holds one copy."""
         from torch.distributed.device_mesh import init_device_mesh

@@ -11,8 +11,10 @@ import transformers
 from torch import Tensor, nn
 
 from snugtune import families
+from snugtune.families.config import stock_attention
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.export import quantized_weights
+from snugtune.model.forwards import replace_forward
 from snugtune.model.loading import Origin
 from snugtune.model.network import Network
 from snugtune.ops.device import Device
@@ -40,7 +42,7 @@ def streamed_folder(folder: Path, classifier: bool) -> "Streamed":
     """What `from_pretrained` would make of a folder, by transformers' config, class and rules for keys."""
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     builder = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
-    attention = "eager" if families.attention_cap(config) else None  # Its fused attention leaves the soft cap out.
+    attention = stock_attention(config)
     with torch.device("meta"):
         model = builder.from_config(config, dtype=torch.float32, attn_implementation=attention, trust_remote_code=False)
     weights, tensors = Weights(sorted(folder.glob("*.safetensors")), model), model.state_dict(keep_vars=True)
@@ -80,13 +82,13 @@ class Streamed:
                 # Some models send their tokens to this weight's device, so it must not stay on `meta`.
                 module.weight = nn.Parameter(torch.zeros(()).expand(module.weight.shape), False)
                 large.add(module.weight)
-                vars(module)["forward"] = partial(self._look_up, module, name)
+                replace_forward(module, partial(self._look_up, name))
             elif families.is_projection(name, module):
                 large.add(module.weight)
-                vars(module)["forward"] = partial(self._product, module, name)
+                replace_forward(module, partial(self._matmul, name))
         for module, part in families.expert_stacks(model):
             large.add(module.get_parameter(part))
-            vars(module)["forward"] = partial(self._holding, module, part, f"{names[module]}.{part}", module.forward)
+            replace_forward(module, partial(self._holding, part, f"{names[module]}.{part}", module.forward))
         for name, tensor in model.state_dict(keep_vars=True).items():
             if tensor not in large and (tensor.is_meta or has(name)):
                 Network.materialize(tensor, self._whole(name, tensor))
@@ -96,7 +98,7 @@ class Streamed:
         fill(whole, self._slices(name))
         return whole
 
-    def _product(self, module: Any, name: str, x: Tensor) -> Tensor:
+    def _matmul(self, name: str, module: Any, x: Tensor) -> Tensor:
         if isinstance(module, nn.Linear):
             y, done = x.new_empty(*x.shape[:-1], module.out_features), 0
             for rows in self._slices(f"{name}.weight"):
@@ -109,7 +111,7 @@ class Streamed:
             y += scale * (x @ a.T) @ b.T
         return y if module.bias is None else y.add_(module.bias)
 
-    def _look_up(self, module: Any, name: str, tokens: Tensor) -> Tensor:
+    def _look_up(self, name: str, module: Any, tokens: Tensor) -> Tensor:
         """Through the module's own code, which may scale, on a table of only the tokens in use."""
         used, places = tokens.unique(return_inverse=True)
         found, done = [], 0
@@ -119,7 +121,7 @@ class Streamed:
         module.weight, module.padding_idx = nn.Parameter(torch.cat(found), False), None
         return type(module).forward(module, places)
 
-    def _holding(self, module: Any, part: str, name: str, forward: Callable[..., Any], *args: Any, **more: Any) -> Any:
+    def _holding(self, part: str, name: str, forward: Callable[..., Any], module: Any, *args: Any, **more: Any) -> Any:
         like = module.get_parameter(part)
         setattr(module, part, nn.Parameter(self._whole(name, like), False))
         output = forward(*args, **more)

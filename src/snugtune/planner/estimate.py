@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from snugtune.model.captured import filled_size
+from snugtune.model.graph_policy import filled_size
 from snugtune.model.loading import READERS
 from snugtune.ops.group import ALONE, Group
 from snugtune.planner.generation import Generation
 from snugtune.planner.holdings import holdings, pinned_size, shard_counts
 from snugtune.planner.profile import ELEMENTWISE, Part, Profile, Profiler
 from snugtune.planner.workload import Workload
-from snugtune.rollout.decoder import can_capture
 from snugtune.rollout.reward_model import judge_plan
 from snugtune.spec.cards import Card
 from snugtune.spec.kernels import PLAIN
@@ -88,7 +87,7 @@ class Estimator:
         self.profiler, self.workload, self.card, self.judges, self.group = profiler, workload, card, judges, group
         self.generation = Generation(profiler, workload) if workload.new_tokens else None
         self.learning = profiler.network.blueprint.trainable
-        self.depth = len(profiler.stages)
+        self.depth = len(profiler.layers)
         self.holdings = cache(partial(holdings, profiler, card, group))
         self.whole = self.holdings(1)
         self.shard_counts = shard_counts(profiler, group)
@@ -237,7 +236,7 @@ class Estimator:
         if not generation:
             return 0.0
         flying = min(plan.sequences, generation.most, workload.answers)
-        graph = generation.packed and can_capture(self.profiler.network, plan)
+        graph = generation.packed and self.profiler.network.graph_policy.allows_decoding(plan)
         busy, launches = self._seconds(generation.work(flying), plan.compiled)
         step = busy + launches * (GRAPH_LAUNCHES if graph else 1.0)
         prefill = generation.prefill(plan.tokens, plan.tile)

@@ -31,7 +31,7 @@ class Generation:
             sizes = [sum(x.nbytes for (at, _), pair in held if at == s.index for x in pair) for s in profiler.alike]
             self.slot = sum(sizes) // self.most
         else:  # the model's own cache, taken to be that of attention with no shared keys
-            self.slot = 2 * len(profiler.stages) * workload.longest * self.network.embedding.weight[0].nbytes
+            self.slot = 2 * len(profiler.layers) * workload.longest * self.network.embedding.weight[0].nbytes
 
     def cache_bytes(self, sequences: int) -> int:
         """With the slot in which a prompt waits for the rest of its copies."""

@@ -74,8 +74,8 @@ def holdings(profiler: Profiler, card: Card, group: Group, shards: int) -> Holdi
     def rate(processes: int) -> float:
         return min(card.peers, BETWEEN_MACHINES) if processes > group.per_machine else card.peers
 
-    layer, layer_grads, layer_sums = max(whole(stage.weights) for stage in profiler.stages)
-    root, root_grads, root_sums = whole(spread.difference(*(stage.weights for stage in profiler.stages)))
+    layer, layer_grads, layer_sums = max(whole(layer.weights) for layer in profiler.layers)
+    root, root_grads, root_sums = whole(spread.difference(*(layer.weights for layer in profiler.layers)))
     everything, _, sums = whole(spread)
     replicated = sum(4 * weight.numel() for weight in trained if weight not in spread)
     copies = group.size // shards
@@ -86,10 +86,10 @@ def holdings(profiler: Profiler, card: Card, group: Group, shards: int) -> Holdi
     )
     return Holdings(
         weights=held(profiler.tensors),
-        layers=np.array([held(stage.weights) for stage in profiler.stages]),
-        pinning=np.array([rounding(stage.weights) for stage in profiler.stages]),
+        layers=np.array([held(layer.weights) for layer in profiler.layers]),
+        pinning=np.array([rounding(layer.weights) for layer in profiler.layers]),
         trained=held(trained),
-        replaced=held(weight for name, weight in profiler.trained.items() if "lora_" not in name),
+        replaced=held(set(trained) - profiler.network.adapters.trained_weights()),
         gradients=int(sum(4 * share(weight) * weight.numel() for weight in trained)) + 4 * PIECE * (group.size > 1),
         moments=int(
             sum(share(w) * size * kind.itemsize for w in trained for size, kind in moment_layout(w, job).values())

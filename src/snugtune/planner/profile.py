@@ -17,8 +17,8 @@ from snugtune.engine.gradients import PIECE, Gradients
 from snugtune.engine.optimizer import Optimizer
 from snugtune.engine.runner import Runner
 from snugtune.model.blueprint import Blueprint
+from snugtune.model.layers import LayerWrapper
 from snugtune.model.network import Network
-from snugtune.model.stages import LayerWrapper
 from snugtune.objectives import objective_for
 from snugtune.ops.attention import Attention, Forest
 from snugtune.ops.device import Device
@@ -52,6 +52,8 @@ class Part:
 
 @dataclass(frozen=True)
 class Profile:
+    """One traced pass of this many tokens."""
+
     tokens: int
     layers: list[Part]  # one for each layer of the whole model
     head: Part
@@ -72,8 +74,8 @@ class _StepTracer(Tracer):
         self.part = self.owner = part
         self._earlier = self.layers[: self.layers.index(part)] if part in self.layers else self.layers * (part == HEAD)
 
-    def watch(self, stage: LayerWrapper, hidden: Tensor, leaving: bool) -> None:
-        name = str(stage.index)
+    def watch(self, layer: LayerWrapper, hidden: Tensor, leaving: bool) -> None:
+        name = str(layer.index)
         if leaving:
             self.charge([hidden], HEAD)
             self._enter(HEAD)
@@ -162,8 +164,10 @@ class _TracedDevice(Device):
 
 
 class _TracedNetwork(Network):
-    tracer: _StepTracer
-    hear: Callable[[Tensor, Tensor, float | None], None] | None = None  # is told of each attention's queries and keys
+    def __init__(self, blueprint: Blueprint, device: Device, attending: Callable[..., None]) -> None:
+        """`attending` is told of each attention: its queries, keys, soft cap, and the pairs of tokens that attend."""
+        super().__init__(blueprint, device)
+        self._attending = attending
 
     def attention_over(self, forest: Forest, captured: bool = False) -> Attention:
         attention = super().attention_over(forest, captured or self.plan.captured)
@@ -171,37 +175,42 @@ class _TracedNetwork(Network):
         pairs = float(seen.sum())
 
         def counted(q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float) -> Tensor:
-            self.tracer.pairs = pairs
-            if self.hear:
-                self.hear(q, k, cap)
+            self._attending(q, k, cap, pairs)
             return attention(q, k, v, scale, cap, dropout)
 
         return counted
 
 
 class Profiler:
-    """Holds the whole model on `meta`, but runs only one layer of each kind."""
+    """Holds the whole model on `meta`, but runs only the first layer of each kind. The others are skipped."""
 
     def __init__(self, blueprint: Blueprint, abilities: Abilities, kernels: Kernels = ALL_PLAIN) -> None:
         self.kernels = kernels
         self._device = _TracedDevice("meta", abilities, kernels)
-        self.network = network = _TracedNetwork(blueprint, self._device)
+        self.network = network = _TracedNetwork(blueprint, self._device, self._attending)
+        self._hear_attention: Callable[..., None] | None = None
         self.objective = objective_for(network)
         self.trained = network.trained()
         self.tensors, self.unshardable = network.tensors(), network.unshardable()
         self.exact = all(weight.dtype == torch.float32 for weight in self.trained.values())  # stepped with no rounding
         self.parameters = set(network.model.parameters())
-        self.stages = list(network.stack.stages)
+        self.layers = network.layers
         firsts: dict[Any, LayerWrapper] = {}
-        self.alike = [firsts.setdefault(_signature(stage), stage) for stage in self.stages]
+        self.alike = [firsts.setdefault(_signature(layer), layer) for layer in self.layers]  # Each layer's stand-in.
+        self._skipped = {layer.index for layer in self.layers if layer not in firsts.values()}
         self._outputs: dict[Any, Any] = {}
         self.joined_adapters = (
-            sum(stage.fused.joined_size() for stage in self.stages if stage.fused) * blueprint.dtype.itemsize
+            sum(layer.fused.joined_size() for layer in self.layers if layer.fused) * blueprint.dtype.itemsize
         )
-        running = list(firsts.values())
-        network.skeleton.layers._modules = {str(place): stage.layer for place, stage in enumerate(running)}
-        self._gradients = Gradients(list(network.trained().values()), network.device, on_host=False)
+        idle = {weight for index in self._skipped for weight in self.layers[index].module.parameters()}
+        idle.difference_update(*(layer.module.parameters() for layer in firsts.values()))
+        self._gradients = Gradients([w for w in self.trained.values() if w not in idle], network.device, on_host=False)
         self.profile = cache(self._profile)
+
+    def _attending(self, q: Tensor, k: Tensor, cap: float | None, pairs: float) -> None:
+        self._tracer.pairs = pairs
+        if self._hear_attention:
+            self._hear_attention(q, k, cap)
 
     def stand_ins(self, shapes: Sequence[Shape]) -> list[Example]:
         return [self.objective.stand_in(shape) for shape in shapes]
@@ -211,11 +220,11 @@ class Profiler:
         self, kernels: Kernels, hear: Callable[..., None], hear_attention: Callable[..., None]
     ) -> Iterator[None]:
         """Trace with `kernels`, telling of each call of one and of each attention."""
-        self._device.kernels, self._device.hear, self.network.hear = kernels, hear, hear_attention
+        self._device.kernels, self._device.hear, self._hear_attention = kernels, hear, hear_attention
         try:
             yield
         finally:
-            self._device.kernels, self._device.hear, self.network.hear = self.kernels, None, None
+            self._device.kernels, self._device.hear, self._hear_attention = self.kernels, None, None
 
     def _profile(self, shapes: tuple[Shape, ...], plan: Plan, learning: bool) -> Profile:
         """One pass over `shapes`. `plan` recomputes all layers or none."""
@@ -232,13 +241,13 @@ class Profiler:
         """`work` makes one pass through the network."""
         network = self.network
         network.place(replace(plan, tokens=2**40, kernels=bool(self.kernels.fast())))
-        network.tracer = tracer = _StepTracer(self._outputs)
-        network.stack.watch = tracer.watch
+        self._tracer = tracer = _StepTracer(self._outputs)
+        network.layers.observe(tracer.watch)
         tracer.tied = network.embedding.weight.shape if network.embedding.weight.requires_grad else None
         self._gradients.clear()
-        with tracer, torch.no_grad():
+        with network.layers.skipping(self._skipped), tracer, torch.no_grad():
             work()
-        layers = [tracer.parts[str(stage.index)] for stage in self.alike]
+        layers = [tracer.parts[str(layer.index)] for layer in self.alike]
         return Profile(tokens, layers, tracer.parts[HEAD], tracer.parts[ENDS])
 
     @cached_property
@@ -256,5 +265,7 @@ class Profiler:
         return tracer.peak // (1 + kernel)  # the kernel needs only copies of what waits in host memory
 
 
-def _signature(stage: LayerWrapper) -> Any:
-    return stage.window, tuple((weight.shape, weight.requires_grad) for weight in stage.layer.parameters())
+def _signature(layer: LayerWrapper) -> Any:
+    """Layers that agree in this cost the same."""
+    shapes = tuple((weight.shape, weight.requires_grad) for weight in layer.module.parameters())
+    return type(layer.module), layer.layer.kind, layer.window, shapes

@@ -69,7 +69,7 @@ class Survey:
             calls.append(MethodCase.of(operation, large, *call))
 
         def hear_attention(q: Tensor, k: Tensor, cap: float | None) -> None:
-            for window in dict.fromkeys(stage.window for stage in profiler.stages):
+            for window in dict.fromkeys(layer.window for layer in profiler.layers):
                 heads[Heads(q.shape[1], k.shape[1], q.shape[3], bool(cap), window, not network.blueprint.encoder)] = (
                     None
                 )

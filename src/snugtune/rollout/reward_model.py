@@ -63,7 +63,7 @@ class RewardRun:
 
 def judge_plan(plan: Plan, judge: Network) -> Plan:
     """How the reward run lies, given the Plan of the model being trained."""
-    layers = len(judge.stack.stages) * plan.host_reward
+    layers = len(judge.layers) * plan.host_reward
     hosted = plan.host_reward and judge.can_host_embeddings()
     return Plan(plan.tokens, recomputed=layers, streamed=layers, host_embeddings=hosted, kernels=plan.kernels)
 

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from snugtune.data.pack import split
+from snugtune.model.context import PassContext
 from snugtune.model.network import Network
 from snugtune.rollout.decoder import Decoder
 from snugtune.rollout.drawing import Answer, Draft, Sampling, TokenSampler
@@ -154,9 +154,9 @@ def _generate(drawer: TokenSampler, drafts: list[Draft]) -> None:
     def finished(*_: Any, **__: Any) -> Tensor:
         return device.put(np.full(len(drafts), all(draft.answer for draft in drafts)))
 
-    tokens, plan = device.put(np.stack([draft.context() for draft in drafts])).long(), network.plan
-    network.stack.plan = replace(plan, compiled=False)  # with the model's own cache, each layer would compile anew
-    try:
+    tokens = device.put(np.stack([draft.context() for draft in drafts])).long()
+    # With the model's own KV cache, each layer would compile anew.
+    with network.layers.running(PassContext(may_compile=False)):
         network.model.generate(
             tokens,
             attention_mask=torch.ones_like(tokens),
@@ -167,6 +167,3 @@ def _generate(drawer: TokenSampler, drafts: list[Draft]) -> None:
             logits_processor=[impose],
             stopping_criteria=[finished],
         )
-    finally:
-        network.stack.plan = plan
-        network.stack.settle()

@@ -1,0 +1,53 @@
+"""The one place that knows which projections have adapters, and which weights are theirs."""
+
+from zlib import crc32
+
+import torch
+from torch import nn
+
+from snugtune.adapters.projection import Projection
+from snugtune.ops.device import Device
+from snugtune.storage.adapter import Adapter
+
+
+class AdapterRegistry:
+    """A model's LoRA adapters, by the name of the projection that each adapts."""
+
+    def __init__(self) -> None:
+        self.trained: dict[str, Projection] = {}
+        self.earlier: dict[str, Projection] = {}  # These carry an earlier run's adapter, which is frozen.
+
+    def add(self, name: str, projection: Projection, rank: int, alpha: float, dropout: float) -> None:
+        projection.add_adapter(rank, alpha, dropout)
+        self.trained[name] = projection
+
+    def add_earlier(self, name: str, projection: Projection, rank: int) -> None:
+        projection.add_earlier(rank)
+        self.earlier[name] = projection
+
+    def trained_weights(self) -> set[nn.Parameter]:
+        return {weight for each in self.trained.values() for weight in (each.lora_a, each.lora_b)}
+
+    def earlier_weights(self) -> set[nn.Parameter]:
+        return {weight for each in self.earlier.values() for weight in (each.earlier_a, each.earlier_b)}
+
+    @property
+    def mode(self) -> tuple[bool, bool]:
+        """Whether the trained adapters are on, and whether their dropout is."""
+        return next(((each.enabled, each.training) for each in self.trained.values()), (False, False))
+
+    def enable(self, on: bool) -> None:
+        for projection in self.trained.values():
+            projection.enabled = on
+
+    def initialize(self, seed: int, earlier: Adapter | None) -> None:
+        """Give new adapters their starting values, at which they change nothing, and read the earlier ones."""
+        for name, projection in self.trained.items():
+            bound, generator = projection.in_features**-0.5, Device("cpu").generator(seed, crc32(name.encode()))
+            projection.lora_a.copy_(torch.empty(projection.lora_a.shape).uniform_(-bound, bound, generator=generator))
+            projection.lora_b.zero_()
+        for name, projection in self.earlier.items():
+            assert earlier
+            a, b, scale = earlier.factors(name)
+            projection.earlier_a.copy_(a)
+            projection.earlier_b.copy_(b * scale)

@@ -1,0 +1,84 @@
+"""What a model's config says, read in the same way for every family."""
+
+from typing import Any
+
+import transformers
+from transformers.models.auto import modeling_auto
+
+from snugtune.spec.errors import InputError
+
+
+def is_encoder(config: Any) -> bool:
+    return config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
+        config, "is_decoder", False
+    )
+
+
+def model_class(config: Any, classifier: bool) -> Any:
+    name = config.model_type
+    if getattr(config, "is_encoder_decoder", False):
+        raise InputError(f"{name} is an encoder-decoder model. snugtune trains decoders, and encoders as classifiers.")
+    if is_encoder(config) and not classifier:
+        raise InputError(f"{name} is an encoder, which cannot generate. Use it for classify or reward.")
+    if name not in _class_names(classifier):
+        raise InputError(f"transformers has no {'classifier' if classifier else 'language model'} of type {name}.")
+    return transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
+
+
+def _class_names(classifier: bool) -> Any:
+    if classifier:
+        return modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    return modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+
+def is_wrapped(config: Any, classifier: bool) -> bool:
+    """Whether the class that is built holds the language model beside others, such as a vision tower."""
+    names = _class_names(classifier)
+    return names.get(config.model_type) != names.get(config.get_text_config().model_type)
+
+
+def layer_type(config: Any, index: int) -> str | None:
+    """transformers' name for this layer's type, where the layers differ."""
+    types = getattr(config.get_text_config(), "layer_types", None) or ()
+    return types[index] if index < len(types) else None
+
+
+def sliding_window(config: Any, index: int) -> int | None:
+    """In this layer, a token sees those fewer than this many positions away. None if it sees them all."""
+    window = getattr(config.get_text_config(), "sliding_window", None)
+    if not window or layer_type(config, index) not in (None, "sliding_attention"):
+        return None
+    return window + 1 if is_encoder(config) else window  # An encoder's config counts the tokens on each side.
+
+
+def logit_shape(config: Any) -> tuple[float, float | None]:
+    """The scale and soft cap that follow the output matrix."""
+    text = config.get_text_config()
+    scale = (getattr(text, "logit_scale", None) or 1.0) / (getattr(text, "logits_scaling", None) or 1.0)
+    return scale, getattr(text, "final_logit_softcapping", None)
+
+
+def has_token_types(config: Any) -> bool:
+    return getattr(config, "type_vocab_size", 0) > 1
+
+
+def stock_attention(config: Any) -> str | None:
+    """The attention to build a stock model with. transformers' default leaves a soft cap out."""
+    return "eager" if attention_cap(config) else None
+
+
+def attention_cap(config: Any) -> float | None:
+    return getattr(config.get_text_config(), "attn_logit_softcapping", None)
+
+
+def dropouts(config: Any) -> dict[str, float]:
+    fields = config.get_text_config().to_dict().items()
+    return {name: rate for name, rate in fields if "drop" in name and isinstance(rate, float) and rate > 0}
+
+
+def head_size(config: Any) -> int | None:
+    """None where values differ in size from queries."""
+    text = config.get_text_config()
+    if hasattr(text, "v_head_dim") or not getattr(text, "num_attention_heads", None):
+        return None
+    return getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads

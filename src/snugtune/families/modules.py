@@ -1,0 +1,64 @@
+"""Which of a model's modules are what, by the names and classes that transformers' families share."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from snugtune.spec.errors import InputError
+
+HEADS = ("lm_head", "embed_out", "score", "classifier", "pre_classifier", "head")
+LABEL_LAYERS = ("classifier", "score", "out_proj")  # In a classifier's head, the layer with a row for each label.
+
+
+def largest_list(model: nn.Module) -> list[str]:
+    """The names of the modules in the list that holds the most weights, which are taken to be the layers."""
+    lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
+    if not lists:
+        raise InputError(f"{type(model).__name__} has no list of layers, which snugtune needs.")
+    largest = max(lists, key=lambda name: sum(weight.numel() for weight in lists[name].parameters()))
+    return [f"{largest}.{index}" for index in range(len(lists[largest]))]
+
+
+def tokenwise_children(parent: nn.Module) -> list[nn.Module]:
+    """Its MLP and RMS norms, which treat each token alone."""
+    return [
+        child for name, child in parent.named_children() if name == "mlp" or type(child).__name__.endswith("RMSNorm")
+    ]
+
+
+def expert_stacks(layer: nn.Module) -> list[tuple[nn.Module, str]]:
+    """An MoE's experts, which are 3-D parameters and not linear layers."""
+    return [
+        (module, name)
+        for path, module in layer.named_modules()
+        if path.endswith("experts")
+        for name, weight in module.named_parameters(recurse=False)
+        if weight.ndim == 3
+    ]
+
+
+def is_projection(name: str, module: nn.Module | None) -> bool:
+    """Whether it is a plain linear layer. An MoE's router may be of that class too, but does more."""
+    return isinstance(module, nn.Linear | Conv1D) and not name.endswith(".router")
+
+
+def has_experts(model: nn.Module) -> bool:
+    return any(path.endswith("experts") for path, _ in model.named_modules())
+
+
+def pin_defaults(model: Any) -> None:
+    """Turn off what transformers would do by itself that costs unplanned memory or time."""
+    # A pack has no padding, and looking for some would make the card wait.
+    model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
+    # Left to choose, it copies an expert for each token of a small or captured pass.
+    if getattr(model.config, "_experts_implementation", None) == "auto":
+        model.config._experts_implementation = "grouped_mm"
+
+
+def pooled(config: Any, hidden: Tensor, firsts: Tensor, lengths: list[int]) -> Tensor:
+    """What an encoder's head reads of each sequence. hidden: (tokens, width). Returns (sequences, width)."""
+    if getattr(config, "classifier_pooling", None) == "mean":
+        return torch.stack([rows.mean(0) for rows in hidden[: sum(lengths)].split(lengths)])
+    return hidden[firsts]

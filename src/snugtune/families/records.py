@@ -1,0 +1,86 @@
+"""One record for each family that differs from the defaults. A family without a record gets the defaults."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from snugtune.families import attention, llama, modules
+from snugtune.families.config import dropouts, layer_type, logit_shape, sliding_window
+
+
+@dataclass(frozen=True)
+class Family:
+    """What a family's layers are, and where it departs from transformers' usual ways."""
+
+    layer_names: Callable[[nn.Module], list[str]] = modules.largest_list  # Given the model; in the order that they run.
+    # These two are given the config and a layer's index. Layers of one kind, window and shape cost the same.
+    layer_kind: Callable[[Any, int], Hashable] = layer_type
+    window: Callable[[Any, int], int | None] = sliding_window
+    # Given a layer, its parts if `FusedLayer` computes what it does, and otherwise None.
+    llama_parts: Callable[[Any], llama.LlamaParts | None] | None = None
+    logit_shape: Callable[[Any], tuple[float, float | None]] = logit_shape
+    drops_keywords: bool = False  # Its layers do not pass keywords on to their attention; see `attention.carrying`.
+    # Given a module that ignores transformers' attention interface, a forward that uses it; for any other, None.
+    attention_forward: Callable[[nn.Module], Callable[..., Any] | None] = lambda module: None
+    positions_follow_padding: bool = False  # Its first position is the one after the padding token's id.
+    overflows_float16: bool = False  # It is known to. Any other model that does is found out when it runs.
+
+
+_LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "phi3", "gemma", "gemma2")
+_ROBERTA_LIKE = ("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet")
+# The keys are the `model_type` of the text config.
+FAMILIES: dict[str, Family] = {
+    **dict.fromkeys(_LLAMA_LIKE, Family(llama_parts=llama.parts_of)),
+    "gemma3_text": Family(llama_parts=llama.parts_of, overflows_float16=True),
+    "falcon": Family(drops_keywords=True, attention_forward=attention.falcon_forward),
+    **dict.fromkeys(("nemotron", "stablelm"), Family(drops_keywords=True)),
+    **dict.fromkeys(_ROBERTA_LIKE, Family(positions_follow_padding=True)),
+}
+
+
+def family_of(config: Any) -> Family:
+    return FAMILIES.get(config.get_text_config().model_type, Family())
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One of a model's layers, as its family's record describes it."""
+
+    index: int
+    name: str
+    module: nn.Module
+    kind: Hashable
+    window: int | None
+
+
+def layers_of(model: Any) -> list[Layer]:
+    config, family = model.config, family_of(model.config)
+    return [
+        Layer(index, name, model.get_submodule(name), family.layer_kind(config, index), family.window(config, index))
+        for index, name in enumerate(family.layer_names(model))
+    ]
+
+
+def can_fuse(config: Any) -> bool:
+    """Whether its family has layers like Llama's, and the config asks for nothing that `FusedLayer` lacks."""
+    rotated = (getattr(config.get_text_config(), "rope_parameters", None) or {}).get("partial_rotary_factor", 1.0)
+    return family_of(config).llama_parts is not None and rotated == 1 and not dropouts(config)
+
+
+def first_position(config: Any) -> int:
+    return config.pad_token_id + 1 if family_of(config).positions_follow_padding else 0
+
+
+def context_of(config: Any) -> int:
+    """The most tokens in a sequence. Families with no positions of their own are taken to have Falcon's."""
+    return getattr(config.get_text_config(), "max_position_embeddings", 2048) - first_position(config)
+
+
+def rotation_switches(config: Any, longest: int) -> bool:
+    """Whether positions this long change the rotation of every row in the pass, as LongRoPE's do."""
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    limit = rope.get("original_max_position_embeddings") or context_of(config)
+    return rope.get("rope_type") in ("longrope", "dynamic") and longest > limit

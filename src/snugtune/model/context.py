@@ -1,0 +1,38 @@
+"""What goes down through the layers with one pass."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from snugtune.families.records import Layer
+from snugtune.fused.layer import Adapters
+from snugtune.ops.attention import Attention
+
+AttentionByWindow = Callable[[int | None], Attention]
+# Given a layer and the attention over the pass's own tokens, if any, an attention that also uses the KV cache.
+CacheAccess = Callable[[Layer, Attention | None], Attention]
+
+
+@dataclass(frozen=True)
+class PassContext:
+    """All that a pass needs beside its tokens, positions and Plan. By default, the model attends in its own way."""
+
+    # For each packed row, the tokens at which its trunk and branches start, and its end. A CUDA graph serves many
+    # packs and so has none; nor has a decoding step, in which each token is a row.
+    row_bounds: Sequence[Sequence[int]] = ()
+    attention: AttentionByWindow | None = None
+    kv_cache: CacheAccess | None = None
+    # A fused layer's dropout masks follow from its seed, by layer index, or on a card from a key for each token.
+    dropout_seeds: Mapping[int, int] = field(default_factory=dict)
+    dropout_keys: Tensor | None = None  # (tokens,)
+    joined_adapters: Adapters | None = None  # Fused layers keep theirs here between passes that change no weight.
+    inputs: Mapping[str, Tensor] = field(default_factory=dict)  # The model's other arguments, such as token types.
+    may_compile: bool = True
+
+    def attention_of(self, layer: Layer) -> Attention | None:
+        attention = self.attention(layer.window) if self.attention else None
+        return self.kv_cache(layer, attention) if self.kv_cache else attention
+
+    def seed_of(self, layer: Layer) -> int:
+        return self.dropout_seeds.get(layer.index, layer.index << 16)

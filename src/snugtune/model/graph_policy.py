@@ -1,0 +1,74 @@
+"""The policy for CUDA graphs, in training and in decoding: when they may be used, in which sizes, and their trial."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from snugtune import families
+from snugtune.families.modules import has_experts
+from snugtune.families.records import rotation_switches
+from snugtune.model.skeleton import Skeleton
+from snugtune.ops import choice
+from snugtune.ops.agreement import mismatch, precision
+from snugtune.ops.graphs import CaptureFailed, Recorder, refuse_waiting
+from snugtune.spec.job import SAMPLING_TASKS
+from snugtune.spec.kernels import PLAIN, KernelFailed
+from snugtune.spec.plan import Plan
+
+Replay = Callable[[], Tensor]
+MOST_GRAPHS = 48  # Beyond this many training graphs, the one that was used longest ago is dropped.
+REACH = 256  # A decoding graph attends over a multiple of this many places in the KV cache.
+SPARSEST = 4  # A decoding graph serves until no more than one of this many of its rows is in use.
+
+
+def filled_size(tokens: int) -> int:
+    """The tokens of the training graph that takes a pack: a multiple of 64, and at most an eighth more."""
+    step = max(64, 1 << max(0, tokens.bit_length() - 4))
+    return -(-tokens // step) * step
+
+
+def decoding_shape(rows: int, reach: int, current: tuple[int, int], slots: int) -> tuple[int, int] | None:
+    """The rows and reach of a new graph for this step, with room to grow. None while the `current` shape serves."""
+    if rows <= current[0] < SPARSEST * rows and reach <= current[1]:
+        return None
+    return min(slots, 1 << (rows - 1).bit_length()), -(-(reach + max(REACH // 4, reach // 4)) // REACH) * REACH
+
+
+class GraphPolicy:
+    """Decides for one model. A graph replays fixed kernels on fixed memory, and can never wait for the host."""
+
+    def __init__(self, skeleton: Skeleton) -> None:
+        self.skeleton, self.blueprint, self.device = skeleton, skeleton.blueprint, skeleton.wrapped.device
+        self._has_experts = has_experts(skeleton.model)
+        self._decoding_checked = False
+
+    def allows_training(self) -> bool:
+        """Their memory stays taken, which would leave none to sample in. `Plan` rules out waits for the host."""
+        blueprint, model, device = self.blueprint, self.skeleton.model, self.device
+        adapters_alone = blueprint.trainable and not model.get_input_embeddings().weight.requires_grad
+        size, capped = families.head_size(model.config), bool(families.attention_cap(model.config))
+        attends = choice.can_be_captured(device, size, capped)
+        fused = all(layer.fused for layer in self.skeleton.wrapped) and attends and device.kernels.graphs != PLAIN
+        steady = not rotation_switches(model.config, 2**62)  # Otherwise it reads the longest position back.
+        return adapters_alone and fused and steady and blueprint.job.task not in SAMPLING_TASKS
+
+    def allows_decoding(self, plan: Plan) -> bool:
+        """Streamed layers, an embedding in host memory, and on most cards an MoE all wait for the host."""
+        grouped = self.device.abilities.grouped_matmul and self.blueprint.dtype == torch.bfloat16
+        waits = plan.streamed or plan.host_embeddings or plan.shards > 1 or (self._has_experts and not grouped)
+        return plan.kernels and self.device.kernels.decode_graphs != PLAIN and not waits
+
+    def capture_decoding(self, step: Replay) -> Replay:
+        """Record `step`, which must be safe to repeat. A model's first graph must give what the step itself gives."""
+        try:
+            if self._decoding_checked:
+                return Recorder().record(step)
+            refuse_waiting(step)
+            expected, replay = step(), Recorder().record(step)
+        except CaptureFailed as failure:
+            raise KernelFailed("decode_graphs", f"this model cannot be captured ({failure})") from failure
+        if fault := mismatch("the output", replay(), expected, 2 * precision(expected.dtype)):
+            raise KernelFailed("decode_graphs", f"it gave wrong results ({fault})")
+        self._decoding_checked = True
+        return replay

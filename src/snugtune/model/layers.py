@@ -1,0 +1,242 @@
+"""How each layer runs under a Plan: fused, compiled or stock; kept or recomputed; resident or streamed."""
+
+import inspect
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snugtune.families.attention import carrying
+from snugtune.families.records import Layer
+from snugtune.fused.layer import Call, FusedLayer
+from snugtune.model.context import PassContext
+from snugtune.model.forwards import hidden_of, replace_forward, tile
+from snugtune.ops.device import Device, Transfer
+from snugtune.ops.joined import joined, lay
+from snugtune.spec.plan import Plan
+
+MOST_COMPILATIONS = 64  # A layer compiles anew for each window, for evaluation, and with its adapter off.
+# It is given a layer, the hidden states, and whether they are leaving that layer or entering it.
+Observer = Callable[["LayerWrapper", Tensor, bool], None]
+
+
+class WrappedLayers(list["LayerWrapper"]):
+    """A model's layers in order, with what they share: the Plan, the pass under way, and the copies in flight."""
+
+    def __init__(self, device: Device, drops_keywords: bool) -> None:
+        self.device, self.drops_keywords = device, drops_keywords
+        self.plan, self.ops = Plan(), device.operations(False)
+        self._context = PassContext()
+        self._observer: Observer = lambda layer, hidden, leaving: None
+        self._skipped: Collection[int] = ()
+        self._extra_outputs: tuple[Any, ...] | None = None  # A skipped layer repeats those of the last that ran.
+        self._prefetched: dict[int, Transfer] = {}
+        self._offloaded: _OffloadedInput | None = None
+
+    def add(self, layer: Layer, weights: list[nn.Parameter], fused: FusedLayer | None) -> None:
+        """Take over this layer's forward. `weights` are those that move when it is streamed."""
+        self.append(LayerWrapper(self, layer, weights, fused))
+        replace_forward(layer.module, self[-1].forward)
+
+    def place(self, plan: Plan) -> None:
+        """Move weights to where `plan` wants them."""
+        self.finish_transfers()
+        for layer in self:
+            layer.place(plan)
+        self.plan, self.ops = plan, self.device.operations(plan.kernels)
+
+    def observe(self, observer: Observer) -> None:
+        self._observer = observer
+
+    @contextmanager
+    def running(self, context: PassContext) -> Iterator[None]:
+        """Hand `context` to each layer that the model calls meanwhile. Not every model would pass a keyword on."""
+        self._context = context
+        try:
+            yield
+        finally:
+            self._context, self._extra_outputs = PassContext(), None
+            self.finish_transfers()
+
+    @contextmanager
+    def skipping(self, indices: Collection[int]) -> Iterator[None]:
+        """Have these layers hand their input on. The first layer must not be among them."""
+        before, self._skipped = self._skipped, indices
+        try:
+            yield
+        finally:
+            self._skipped = before
+
+    def first_layer_alone(self) -> AbstractContextManager[None]:
+        """Skip the other fused layers, so that a check is short and is not drowned in rounding noise."""
+        return self.skipping({layer.index for layer in self[1:] if layer.fused})
+
+    def finish_transfers(self) -> None:
+        """Wait for and drop the copies that a finished or abandoned pass left in flight."""
+        for transfer in self._prefetched.values():
+            transfer.wait()
+        self._prefetched.clear()
+        self._offload(None)
+
+    def _offload(self, hidden: Tensor | None) -> "_OffloadedInput | None":
+        """Send a layer's input to the host, once the previous one has arrived there."""
+        earlier = self._offloaded
+        if earlier:
+            earlier.leaving.wait()
+        self._offloaded = None if hidden is None else _OffloadedInput(self, hidden, earlier)
+        return self._offloaded
+
+    @contextmanager
+    def _on_device(self, layer: "LayerWrapper", direction: int) -> Iterator[None]:
+        """Have a layer's weights on the device, and meanwhile prefetch those of the layer that runs next."""
+        if not layer.streamed:
+            yield
+            return
+        homes = [joined(block) for block in layer.blocks]
+        copies = (self._prefetched.pop(layer.index, None) or self.device.fetch(homes)).wait()
+        following = layer.index + direction
+        if 0 <= following < self.plan.streamed and following not in self._prefetched:
+            self._prefetched[following] = self.device.fetch([joined(block) for block in self[following].blocks])
+        try:
+            for block, copy in zip(layer.blocks, copies, strict=True):
+                lay(block, copy)
+            yield
+        finally:
+            for block, home in zip(layer.blocks, homes, strict=True):
+                for weight in block:
+                    weight.grad = None if weight.grad is None or weight.grad.device != home.device else weight.grad
+                lay(block, home)
+
+
+class LayerWrapper:
+    """One layer's forward. It does activation checkpointing, offloads the input and streams the weights."""
+
+    def __init__(
+        self, layers: WrappedLayers, layer: Layer, weights: list[nn.Parameter], fused: FusedLayer | None
+    ) -> None:
+        self.layers, self.layer, self.weights, self.fused = layers, layer, weights, fused
+        self.index, self.module, self.window = layer.index, layer.module, layer.window
+        self.streamed = False
+        self.blocks = fused.blocks() if fused else []  # The weights of a block lie end to end, and move as one.
+        taken = {weight for block in self.blocks for weight in block}
+        self.blocks += [[weight] for weight in weights if weight not in taken]
+        self._stock_forward = type(self.module).forward
+        self._argument_names = list(inspect.signature(self._stock_forward).parameters)[2:]
+
+    def place(self, plan: Plan, *, allocated: bool = False) -> None:
+        """If its weights have just been `allocated` for `plan`, they need not move."""
+        streamed = self.index < plan.streamed
+        if streamed != self.streamed and not allocated:
+            for block in self.blocks:
+                lay(block, self.layers.device.moved(joined(block), host=streamed))
+        self.streamed = streamed
+        if not self.fused:
+            tile(self.module, plan)
+
+    def disown_weights(self) -> None:
+        """Leave moving them to another."""
+        self.weights, self.blocks = [], []
+
+    def forward(self, module: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """hidden: (rows, tokens, width), where a pack is one row. The rest is as the stock layer has it."""
+        layers, device = self.layers, self.layers.device
+        if self.index in layers._skipped:
+            # FSDP2 warns of an output that is a view of the input, but in a trace a copy would be counted.
+            hidden = hidden if hidden.is_meta else hidden.clone()
+            return hidden if layers._extra_outputs is None else (hidden, *layers._extra_outputs)
+        device.trim_heap()
+        run = self._bound(layers._context, kwargs | dict(zip(self._argument_names, args, strict=False)))
+        learning = torch.is_grad_enabled()
+        if learning and not hidden.requires_grad:
+            hidden = hidden.detach().requires_grad_()
+        if learning and not self.index:  # The embedding's gradient comes next, and may be the largest tensor of all.
+            hidden.register_hook(lambda _: device.trim_heap())
+        layers._observer(self, hidden, False)
+        if learning and self.index < layers.plan.recomputed:
+            rest: list[Any] = []
+            output = _Checkpointed.apply(hidden, self, run, rest)
+            output = (output, *rest[0]) if rest else output
+        else:
+            layers._offload(None)
+            with layers._on_device(self, +1):
+                output = run(hidden)
+        if learning:
+            hidden_of(output).register_hook(lambda _: device.trim_heap())
+        layers._observer(self, hidden_of(output), True)
+        if layers._skipped:
+            layers._extra_outputs = None if isinstance(output, Tensor) else tuple(output[1:])
+        return output
+
+    def _bound(self, context: PassContext, options: dict[str, Any]) -> Callable[..., Any]:
+        """The layer as a function of its input alone, which can run again after the pass has ended."""
+        layers, plan, attention = self.layers, self.layers.plan, context.attention_of(self.layer)
+        if self.fused and attention:
+            fused, recomputed = self.fused, self.index < plan.recomputed
+            angles, seed = options["position_embeddings"], context.seed_of(self.layer)
+            call = Call(layers.ops, attention, angles, seed, context.dropout_keys, plan.tile, context.joined_adapters)
+            return lambda hidden: fused(hidden, call, replayed=recomputed and torch.is_grad_enabled())
+        if attention:
+            options |= carrying(attention, layers.drops_keywords)
+        compiles = plan.compiled and context.may_compile and layers.device.torch.type != "meta"
+        return partial(_compiled(self._stock_forward) if compiles else self._stock_forward, self.module, **options)
+
+
+@cache
+def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """The class's own function, compiled once for all its layers."""
+    # Past the limit it must fail aloud: uncompiled, a layer keeps more than the Plan allows for.
+    limits = torch._dynamo.config.patch(recompile_limit=MOST_COMPILATIONS, fail_on_recompile_limit_hit=True)
+    return limits(torch.compile(forward))
+
+
+class _OffloadedInput:
+    """A layer's input, waiting in host memory for the backward pass."""
+
+    def __init__(self, layers: WrappedLayers, hidden: Tensor, earlier: "_OffloadedInput | None") -> None:
+        self.device, self.earlier = layers.device, earlier
+        self.leaving = self.device.park(hidden.detach(), layers.plan.tokens * hidden.shape[-1])
+        self.returning: Transfer | None = None
+
+    def prefetch(self) -> Transfer:
+        self.returning = self.returning or self.device.fetch(self.leaving.wait())
+        return self.returning
+
+    def take(self) -> Tensor:
+        (hidden,), self.returning = self.prefetch().wait(), None
+        self.leaving.copies.clear()
+        if self.earlier:
+            self.earlier.prefetch()
+        return hidden
+
+
+class _Checkpointed(torch.autograd.Function):
+    """Activation checkpointing, with the chance to bring weights and the input back before the layer runs again."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, layer: LayerWrapper, run: Callable[[Tensor], Any], rest: list[Any]) -> Tensor:
+        layers = layer.layers
+        ctx.layer, ctx.run, ctx.random = layer, run, layers.device.random_state()
+        ctx.offloaded = layers._offload(hidden if layer.index < layers.plan.offloaded else None)
+        if not ctx.offloaded:
+            ctx.save_for_backward(hidden)
+        # Compiled with and without gradients, dropout would draw differently: so with dropout, both runs have them.
+        alike = layers.plan.compiled and layer.module.training and not layer.fused
+        with layers._on_device(layer, +1), torch.set_grad_enabled(alike):
+            output = run(hidden.detach().requires_grad_(torch.is_grad_enabled()))
+        if not isinstance(output, Tensor):
+            rest.append(output[1:])
+        return hidden_of(output).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        layers = ctx.layer.layers
+        hidden = (ctx.offloaded.take() if ctx.offloaded else ctx.saved_tensors[0]).detach().requires_grad_()
+        with layers._on_device(ctx.layer, -1):
+            with torch.enable_grad(), layers.device.randomness(ctx.random):
+                output = hidden_of(ctx.run(hidden))
+            layers.device.trim_heap()
+            torch.autograd.backward(output, grad)
+        return hidden.grad, None, None, None
