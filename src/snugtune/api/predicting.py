@@ -152,5 +152,5 @@ class Predictor:
     def unload(self) -> None:
         if self._ready:
             device, self._ready = self._ready[1].device, None
-            gc.collect()  # layers and their stages refer to each other
+            gc.collect()  # layers and their wrappers refer to each other
             device.release()

@@ -22,7 +22,7 @@ class LlamaParts:
     attention: Any
     linears: list[list[nn.Module]]  # Those that make up qkv_proj, o_proj, gate_up_proj and down_proj.
     norms: list[Any]  # Before and after attention, then before and after the MLP; None where there is none.
-    head_norms: list[nn.Module]  # Those of the queries and of the keys, or none.
+    qk_norms: list[nn.Module]  # Those of the queries and of the keys, or none.
     activation: Activation
 
 
@@ -36,10 +36,10 @@ def parts_of(layer: Any) -> LlamaParts | None:
     norms = [layer.input_layernorm, None, layer.post_attention_layernorm, None]
     if hasattr(layer, "pre_feedforward_layernorm"):
         norms[1:] = layer.post_attention_layernorm, layer.pre_feedforward_layernorm, layer.post_feedforward_layernorm
-    head_norms = [getattr(attention, name) for name in ("q_norm", "k_norm") if hasattr(attention, name)]
+    qk_norms = [getattr(attention, name) for name in ("q_norm", "k_norm") if hasattr(attention, name)]
     activation = _ACTIVATIONS.get(type(getattr(mlp, "act_fn", None) or mlp.activation_fn).__name__)
     linears = [qkv, [attention.o_proj], gate_up, [mlp.down_proj]]
-    return LlamaParts(attention, linears, norms, head_norms, activation) if activation else None
+    return LlamaParts(attention, linears, norms, qk_norms, activation) if activation else None
 
 
 def final_norm(model: nn.Module, last_layer: str) -> nn.Module:

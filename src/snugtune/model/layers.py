@@ -120,7 +120,7 @@ class LayerWrapper:
         self.layers, self.layer, self.weights, self.fused = layers, layer, weights, fused
         self.index, self.module, self.window = layer.index, layer.module, layer.window
         self.streamed = False
-        self.blocks = fused.blocks() if fused else []  # The weights of a block lie end to end, and move as one.
+        self.blocks = fused.weight_groups() if fused else []  # The weights of a block lie end to end, and move as one.
         taken = {weight for block in self.blocks for weight in block}
         self.blocks += [[weight] for weight in weights if weight not in taken]
         self._stock_forward = type(self.module).forward

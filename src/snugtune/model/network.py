@@ -32,7 +32,7 @@ from snugtune.ops.device import Device
 from snugtune.ops.joined import parts_of
 from snugtune.ops.logprobs import Head, token_logprobs
 from snugtune.ops.masks import token_keys
-from snugtune.ops.plain import LogitShape, Plain
+from snugtune.ops.plain import LogitTransform, Plain
 from snugtune.ops.shards import local
 from snugtune.spec.errors import InputError
 from snugtune.spec.kernels import ALL_PLAIN, Kernels
@@ -302,9 +302,9 @@ class Network:
 
     def head(self, temperature: float = 1.0) -> Head:
         if not self.blueprint.chunked:
-            return Head(None, None, LogitShape(temperature=temperature), self.layers.ops)
+            return Head(None, None, LogitTransform(temperature=temperature), self.layers.ops)
         output = self.model.get_output_embeddings()
-        shape = LogitShape(*self.skeleton.family.logit_shape(self.config), temperature)
+        shape = LogitTransform(*self.skeleton.family.logit_shape(self.config), temperature)
         return Head(output.weight, output.bias, shape, self.layers.ops)
 
     def logprobs(

@@ -76,9 +76,9 @@ def fuse(skeleton: Skeleton) -> None:
     """Give each layer like Llama's a `FusedLayer`, with the weights of each fused linear laid end to end."""
     parts_of = skeleton.family.llama_parts if skeleton.blueprint.fused else None
     for layer in skeleton.layers:
-        if parts_of and (parts := parts_of(layer.module)) and (fused := FusedLayer(parts)).serves():
+        if parts_of and (parts := parts_of(layer.module)) and (fused := FusedLayer(parts)).is_supported():
             skeleton.fused[layer.index] = fused
-            for block in fused.blocks():
+            for block in fused.weight_groups():
                 lay(block, joined(block))
 
 

@@ -2,18 +2,20 @@
 
 from torch import Tensor
 
+from snugtune.private.torch import local_shard_of
+
 
 def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")  # importing DTensor itself would slow every start
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This process's rows."""
-    return tensor._local_tensor.detach() if is_sharded(tensor) else tensor.detach()  # type: ignore[attr-defined]
+    """Return this process's rows, (its rows, ...), with no gradient."""
+    return (local_shard_of(tensor) if is_sharded(tensor) else tensor).detach()
 
 
 def offset(tensor: Tensor) -> int:
-    """How many elements come before this process's rows."""
+    """Count the elements that come before this process's rows."""
     if not is_sharded(tensor):
         return 0
     mesh, rows = tensor.device_mesh, len(tensor)  # type: ignore[attr-defined]

@@ -200,7 +200,7 @@ class Profiler:
         self._skipped = {layer.index for layer in self.layers if layer not in firsts.values()}
         self._outputs: dict[Any, Any] = {}
         self.joined_adapters = (
-            sum(layer.fused.joined_size() for layer in self.layers if layer.fused) * blueprint.dtype.itemsize
+            sum(layer.fused.adapter_numel() for layer in self.layers if layer.fused) * blueprint.dtype.itemsize
         )
         idle = {weight for index in self._skipped for weight in self.layers[index].module.parameters()}
         idle.difference_update(*(layer.module.parameters() for layer in firsts.values()))
