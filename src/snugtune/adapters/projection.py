@@ -13,7 +13,7 @@ from snugtune.ops.plain import LinearWeight, Plain
 
 @dataclass(frozen=True)
 class Quantized:
-    """A weight held as codes and scales."""
+    """A quantized weight, held as codes and their scales."""
 
     codes: Tensor
     scales: Tensor
@@ -65,20 +65,20 @@ class Projection(nn.Module):
         rows = x.reshape(-1, self.in_features).contiguous()
         if self.kind:
             shape = self.out_features, self.in_features
-            y = _CodedProduct.apply(rows, self.weight, self.scales, shape, self.kind, self.ops)
+            y = _QuantizedLinear.apply(rows, self.weight, self.scales, shape, self.kind, self.ops)
             y = y if self.bias is None else y + self.bias
         else:
             y = linear(rows, self.weight.T if self.transposed else self.weight, self.bias)
         if self.earlier_a is not None:
-            y = _add_product(y, rows, self.earlier_a, self.earlier_b, 1.0)
+            y = _add_lora(y, rows, self.earlier_a, self.earlier_b, 1.0)
         if self.enabled:
             rows = dropout(rows, self.dropout) if self.dropout and self.training else rows
-            y = _add_product(y, rows, self.lora_a, self.lora_b, self.scale)
+            y = _add_lora(y, rows, self.lora_a, self.lora_b, self.scale)
         return y.view(*x.shape[:-1], self.out_features)
 
 
-class _CodedProduct(torch.autograd.Function):
-    """x @ weight.T that keeps only the codes for the backward pass."""
+class _QuantizedLinear(torch.autograd.Function):
+    """x @ weight.T that keeps only the quantized weights for the backward pass. x: (tokens, in)."""
 
     @staticmethod
     def forward(
@@ -91,11 +91,14 @@ class _CodedProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         codes, scales = ctx.saved_tensors
-        slope = ctx.ops.linear(grad.contiguous(), LinearWeight(codes, scales, ctx.shape, ctx.kind), grad.dtype, True)
-        return slope, None, None, None, None, None
+        grad_input = ctx.ops.linear(
+            grad.contiguous(), LinearWeight(codes, scales, ctx.shape, ctx.kind), grad.dtype, True
+        )
+        return grad_input, None, None, None, None, None
 
 
-def _add_product(y: Tensor, rows: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+def _add_lora(y: Tensor, rows: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    """y + scale * rows @ a.T @ b.T. y: (tokens, out). rows: (tokens, in). a: (rank, in). b: (out, rank)."""
     low, up = linear(rows, a.to(rows.dtype)) * scale, b.to(rows.dtype).T
     # In place saves a pass over the output, but torch 2.11 has compiled that into a wrong gradient.
     return torch.addmm(y, low, up) if torch.compiler.is_compiling() else y.addmm_(low, up)

@@ -7,6 +7,7 @@ import transformers
 from torch import Tensor, nn
 
 from snugtune.ops.attention import Attention
+from snugtune.private.transformers import falcon_head_splitter, set_attention
 
 IMPLEMENTATION, KEYWORD = "snugtune", "snugtune_attention"
 
@@ -14,7 +15,7 @@ IMPLEMENTATION, KEYWORD = "snugtune", "snugtune_attention"
 def use_packed_attention(model: Any) -> None:
     # It is not registered on import, since `snugtune data` needs no model code.
     transformers.AttentionInterface.register(IMPLEMENTATION, _attend)
-    model.config._attn_implementation = IMPLEMENTATION
+    set_attention(model.config, IMPLEMENTATION)
 
 
 def carrying(attention: Attention, drops_keywords: bool) -> dict[str, Any]:
@@ -37,13 +38,13 @@ def _attend(
 
 def falcon_forward(module: nn.Module) -> Callable[..., Any] | None:
     """In transformers 5.17 Falcon ignores the attention interface."""
-    return _falcon if type(module).__name__ == "FalconAttention" and hasattr(module, "_split_heads") else None
+    return _falcon if type(module).__name__ == "FalconAttention" and falcon_head_splitter(module) else None
 
 
 def _falcon(module: Any, hidden: Tensor, attention_mask: Any, position_embeddings: Any, **_: Any) -> Any:
     from transformers.models.falcon.modeling_falcon import apply_rotary_pos_emb
 
-    q, k, v = (x.transpose(1, 2) for x in module._split_heads(module.query_key_value(hidden)))
+    q, k, v = (x.transpose(1, 2) for x in falcon_head_splitter(module)(module.query_key_value(hidden)))
     q, k = apply_rotary_pos_emb(q, k, *position_embeddings)
     mixed, weights = _attend(module, q, k, v, attention_mask)
     return module.dense(mixed.flatten(2)), weights

@@ -14,6 +14,7 @@ from torch import Tensor
 from snugtune.fused.linear import LinearCall, WeightGrads, add_grad
 from snugtune.ops.fast import MOST_GATE_RANK
 from snugtune.ops.plain import Activation, GateAdapters, Norm, Plain, Rotation
+from snugtune.ops.token_tiles import token_tiles
 
 
 @dataclass
@@ -180,10 +181,10 @@ class Mlp(Step):
     def _in_tiles(self, work: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         out, projections = torch.empty_like(tensors[0]), (self.gate_up_proj, self.down_proj)
         dropouts = [projection.dropout for projection in projections]
-        for start in range(0, len(out), self.tile):
+        for number, (room, *parts) in enumerate(token_tiles(self.tile, out, *tensors)):
             for projection, dropout in zip(projections, dropouts, strict=True):
-                projection.dropout = dropout and dropout.of_tile(start)
-            out[start : start + self.tile] = work(*(tensor[start : start + self.tile] for tensor in tensors))
+                projection.dropout = dropout and dropout.of_tile(number * self.tile)
+            room.copy_(work(*parts))
         self.gate_up_proj.dropout, self.down_proj.dropout = dropouts
         return out
 

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from snugtune.adapters.projection import Quantized
 from snugtune.families.modules import tokenwise_children
 from snugtune.ops.quantized import dequantize
+from snugtune.ops.token_tiles import token_tiles
 from snugtune.spec.plan import Plan
 
 
@@ -42,9 +43,8 @@ def _tiled(module: Any, hidden: Tensor, *others: Any, **options: Any) -> Any:
     forward = partial(type(module).forward, module)
     if others or options or hidden.shape[-2] <= module.tile:
         return forward(hidden, *others, **options)
-    # One count of tiles means one graph, however long the pack.
-    parts = hidden.tensor_split(module.tiles, -2) if torch.compiler.is_compiling() else hidden.split(module.tile, -2)
-    results = [checkpoint(forward, part, use_reentrant=False) for part in parts]
+    tiles = token_tiles(module.tile, hidden, count=module.tiles)
+    results = [checkpoint(forward, part, use_reentrant=False) for (part,) in tiles]
     joined = torch.cat([hidden_of(result) for result in results], -2)
     return joined if isinstance(results[0], Tensor) else (joined, *results[0][1:])
 

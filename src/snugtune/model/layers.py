@@ -16,6 +16,7 @@ from snugtune.model.context import PassContext
 from snugtune.model.forwards import hidden_of, replace_forward, tile
 from snugtune.ops.device import Device, Transfer
 from snugtune.ops.joined import joined, lay
+from snugtune.private.torch import with_recompile_limit
 from snugtune.spec.plan import Plan
 
 MOST_COMPILATIONS = 64  # A layer compiles anew for each window, for evaluation, and with its adapter off.
@@ -188,8 +189,7 @@ class LayerWrapper:
 def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
     """The class's own function, compiled once for all its layers."""
     # Past the limit it must fail aloud: uncompiled, a layer keeps more than the Plan allows for.
-    limits = torch._dynamo.config.patch(recompile_limit=MOST_COMPILATIONS, fail_on_recompile_limit_hit=True)
-    return limits(torch.compile(forward))
+    return with_recompile_limit(torch.compile(forward), MOST_COMPILATIONS)
 
 
 class _OffloadedInput:

@@ -21,6 +21,7 @@ from snugtune.model.transforms import adapt, build
 from snugtune.ops.device import Device
 from snugtune.ops.quantized import BLOCK, dequantize, quantize
 from snugtune.ops.rounding import round_stochastically
+from snugtune.private.transformers import init_weights
 from snugtune.spec.errors import InputError
 from snugtune.spec.plan import Plan
 from snugtune.storage.adapter import Adapter
@@ -247,7 +248,7 @@ def _start_afresh(network: Network) -> None:
             for tensor in own:
                 network.materialize(tensor, torch.zeros_like(tensor, device="cpu"))
             if own:
-                model._init_weights(module)
+                init_weights(model, module)
 
 
 @torch.no_grad()

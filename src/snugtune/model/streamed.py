@@ -18,6 +18,7 @@ from snugtune.model.forwards import replace_forward
 from snugtune.model.loading import Origin
 from snugtune.model.network import Network
 from snugtune.ops.device import Device
+from snugtune.private.transformers import init_weights
 from snugtune.spec.errors import InputError
 from snugtune.storage.adapter import Adapter
 from snugtune.storage.tensor_files import fill
@@ -74,7 +75,7 @@ class Streamed:
             if buffers := list(module.buffers(recurse=False)):
                 for buffer in buffers:
                     Network.materialize(buffer, torch.zeros_like(buffer, device="cpu"))
-                model._init_weights(module)
+                init_weights(model, module)
         large = set()
         for module, name in names.items():
             table = isinstance(module, nn.Embedding) and module.num_embeddings >= _LARGE_TABLE

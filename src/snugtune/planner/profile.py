@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from snugtune.data.example import Example
 from snugtune.engine.gradients import PIECE, Gradients
@@ -26,6 +25,7 @@ from snugtune.ops.fast import Fast
 from snugtune.ops.plain import Plain
 from snugtune.planner.tracer import Tracer
 from snugtune.planner.workload import Shape
+from snugtune.private.torch import grouped_mm, read_scalar, schema_of, tree_leaves, unsafe_view
 from snugtune.spec.abilities import Abilities
 from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Kernels
 from snugtune.spec.plan import Plan
@@ -101,11 +101,11 @@ class _StepTracer(Tracer):
         part.peak = max(part.peak, self.live + unseen - sum(self.held[name] for name in self._earlier))
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op is aten._local_scalar_dense.default and args[0].is_meta:  # a branch on a value: take the usual one
+        if op is read_scalar and args[0].is_meta:  # a branch on a value: take the usual one
             return False if args[0].dtype == torch.bool else 0
         if op is aten.add.Tensor and self.tied and all(getattr(arg, "shape", None) == self.tied for arg in args[:2]):
             return args[0]  # autograd sums a tied weight's two gradients in place, except under a tracer
-        if op is aten._grouped_mm.default:  # its `meta` kernel insists on bfloat16 and aligned strides
+        if op is grouped_mm:  # its `meta` kernel insists on bfloat16 and aligned strides
             a, b = args[:2]
             groups = (len(args[2]),) if a.ndim == b.ndim == 2 else ()
             result = a.new_empty(*groups, a.shape[-2], b.shape[-1])
@@ -124,7 +124,7 @@ class _StepTracer(Tracer):
         return result
 
     def _arithmetic(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, float]:
-        name = op._schema.name.partition("::")[2].rstrip("_")
+        name = schema_of(op).name.partition("::")[2].rstrip("_")
         if name in ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm"):
             a, b = args[1:3] if "add" in name else args[:2]
             return PRODUCT, 2.0 * a.numel() * b.shape[-1]
@@ -144,7 +144,7 @@ class _StepTracer(Tracer):
         return (OPAQUE if op.namespace == "snugtune" else ELEMENTWISE), 0.0
 
 
-_FREE = {aten._unsafe_view.default, aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default}
+_FREE = {unsafe_view, aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default}
 
 
 @dataclass(frozen=True)
