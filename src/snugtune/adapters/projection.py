@@ -19,7 +19,7 @@ class Quantized:
     scales: Tensor
     shape: tuple[int, ...]
     kind: str
-    transposed: bool = False  # its file has it as (inputs, outputs)
+    transposed: bool = False  # Its file has it as (inputs, outputs).
 
     @classmethod
     def on_meta(cls, shape: tuple[int, ...], kind: str, transposed: bool = False) -> "Quantized":

@@ -24,16 +24,17 @@ from snugtune.ops.failures import cause_of, is_out_of_memory
 from snugtune.spec.kernels import KernelFailed, Kernels
 
 Shapes = Iterable[Sequence[int]]
-CHECKED_TOKENS, CHECKED_CHUNK = 140, 64  # of an example, which is more than one tile of any kernel; and of logits
-SAMPLED = 4096  # elements of each gradient
-FLOAT16_SCALE = 256.0  # of the loss, or small gradients would be mostly rounding
+# An example is longer than one tile of any kernel, and its logits take several chunks.
+CHECKED_TOKENS, CHECKED_CHUNK = 140, 64
+SAMPLED = 4096  # This many elements of each gradient are compared.
+FLOAT16_SCALE = 256.0  # Unless the loss is scaled up, small gradients are mostly rounding.
 _PLAINER = {"compiled": False, "captured": False}
 
 
 class _Probe(Objective):
     """A loss without the cancellation of a pair's, which would drown a fault in rounding's noise."""
 
-    model_dropout = False  # with which attention would never reach its kernels
+    model_dropout = False  # With it, attention would never reach its kernels.
 
     def terms(self, pack: Pack) -> dict[str, Term]:
         network = self.network
@@ -77,7 +78,7 @@ class Rehearsal:
             self.network.device.begin_measuring()
             self._gradients(objective, passes(self.network.plan.tokens), (0,))
 
-        self.runner.retrying(work, self.network.plan)  # following it anew drops the graphs of smaller passes
+        self.runner.retrying(work, self.network.plan)  # Following it anew drops the graphs of smaller passes.
 
     def _check_kernels(self, shapes: Sequence[Sequence[int]]) -> None:
         def fault_of(kernels: Kernels | None = None) -> str | None:
@@ -101,7 +102,7 @@ class Rehearsal:
     ) -> str | None:
         """What the Plan gets wrong with the `faster` changes and `kernels`, beside itself with the `plainer` ones."""
         network = self.network
-        key = () if network.plan.compiled else (0,)  # compiled layers draw other masks, so they go without dropout
+        key = () if network.plan.compiled else (0,)  # Compiled layers draw other masks, so they go without dropout.
 
         def compare() -> str | None:
             # Both passes are made here, so that running out of memory redoes both under the same smaller Plan.
@@ -116,11 +117,11 @@ class Rehearsal:
                 with self._changed(faster or {}, kernels):
                     found = self._sample(shapes(), key)
             except KernelFailed as failure:
-                if kernels is None or network.sharding:  # the safety net then gives up that one
+                if kernels is None or network.sharding:  # The safety net then gives up that one.
                     raise
                 return failure.reason
-            except RuntimeError as error:  # the plainer pass went through, so this is the fast path's own
-                if network.sharding or is_out_of_memory(error):  # with shards, the other processes wait in this pass
+            except RuntimeError as error:  # The plainer pass went through, so this is the fast path's own.
+                if network.sharding or is_out_of_memory(error):  # With shards, the other processes wait in this pass.
                     raise
                 return f"it failed ({cause_of(error)})"
             fault = drift(found, expected, self._unit())
@@ -167,7 +168,7 @@ class Rehearsal:
         adapted = [each for each in self.network.adapters.trained.values() if each in first]
         factors = {each: each.lora_b.detach().to("cpu", copy=True) for each in adapted}
         try:
-            for each in adapted:  # so far that the adapter's term is about half as large as its input
+            for each in adapted:  # At this size, the adapter's term is about half as large as its input.
                 each.lora_b.detach().normal_(std=0.8 / (each.scale * sqrt(len(each.lora_a))), generator=generator)
             yield
         finally:
@@ -197,4 +198,4 @@ class Rehearsal:
         scale = FLOAT16_SCALE if network.blueprint.dtype == torch.float16 else 1.0
         self.runner.backward(objective, [objective.stand_in(shape) for shape in shapes], scale, key)
         gradients.finish()
-        network.device.release()  # which also waits for copies to the host
+        network.device.release()  # This also waits for copies to the host.

@@ -12,6 +12,10 @@ from snugtune.private.transformers import falcon_head_splitter, set_attention
 IMPLEMENTATION, KEYWORD = "snugtune", "snugtune_attention"
 
 
+class _NoMask:
+    """A pack has no mask. A layer that reads its mask, as recurrent ones do, fails on this and takes the plain path."""
+
+
 def use_packed_attention(model: Any) -> None:
     # It is not registered on import, since `snugtune data` needs no model code.
     transformers.AttentionInterface.register(IMPLEMENTATION, _attend)
@@ -20,7 +24,7 @@ def use_packed_attention(model: Any) -> None:
 
 def carrying(attention: Attention, drops_keywords: bool) -> dict[str, Any]:
     """The arguments that take `attention` into a layer. If that drops unknown keywords, it goes in the mask's place."""
-    return {"attention_mask": attention} if drops_keywords else {"attention_mask": None, KEYWORD: attention}
+    return {"attention_mask": attention} if drops_keywords else {"attention_mask": _NoMask(), KEYWORD: attention}
 
 
 def _attend(
@@ -30,7 +34,7 @@ def _attend(
     if options.get("s_aux") is not None:
         raise NotImplementedError("it has attention sinks")
     attention = options.get(KEYWORD, attention_mask)
-    if attention is None or isinstance(attention_mask, Tensor):  # The keyword was lost, or the layer made a mask.
+    if isinstance(attention, _NoMask) or isinstance(attention_mask, Tensor):  # It lost the keyword, or made a mask.
         raise NotImplementedError("its layers cannot take packed rows")
     scale = options.get("scaling") or q.shape[-1] ** -0.5
     return attention(q, k, v, scale, options.get("softcap"), dropout), None

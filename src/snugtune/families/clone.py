@@ -29,7 +29,7 @@ def clone_config(config: Any, classifier: bool) -> Any:
     for name in clone.sub_configs:
         if getattr(config, name) is text:
             setattr(clone, name, _shrunk(config))
-        elif tower := getattr(clone, name):  # it never runs, and must not be taken for the model's layers
+        elif tower := getattr(clone, name):  # It never runs, and must not be taken for the model's layers.
             tower.update({field: value for field, value in _TOWER.items() if hasattr(tower, field)})
     return clone
 

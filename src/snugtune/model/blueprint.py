@@ -23,13 +23,13 @@ class Blueprint:
     source: Source
     dtype: torch.dtype
     labels: tuple[str, ...] = ()
-    vocabulary: int = 0  # the tokenizer's size, which added tokens may take past the model's
-    trainable: bool = True  # off when a model is only used: it then gets no new adapter
-    fresh_rows: tuple[int, ...] = ()  # tokens whose rows of the output matrix start anew; see `end_rows`
+    vocabulary: int = 0  # It is the tokenizer's size, which added tokens may take past the model's.
+    trainable: bool = True  # A model that is only used gets no new adapter.
+    fresh_rows: tuple[int, ...] = ()  # These tokens' rows of the output matrix start anew; see `end_rows`.
     # The fast path, as far as the check at load allows it:
-    packed: bool = True  # else rows go one at a time through the model's own attention
-    chunked: bool = True  # else the model makes its own logits
-    fused: bool = False  # its layers run as `FusedLayer`
+    packed: bool = True  # Otherwise rows go one at a time through the model's own attention.
+    chunked: bool = True  # Otherwise the model makes its own logits.
+    fused: bool = False  # Its layers run as `FusedLayer`.
 
     @property
     def classifier(self) -> bool:

@@ -40,7 +40,7 @@ def checked(blueprint: Blueprint, longest: int) -> tuple[Blueprint, str | None]:
                 _compare(replace(blueprint, packed=packed, chunked=chunked, fused=fused), cpu)
         except InputError:
             raise
-        except Exception as error:  # whatever goes wrong in an unknown family, the answer is the plain path
+        except Exception as error:  # Whatever goes wrong in an unknown family, the answer is the plain path.
             if fused:
                 unfused = first_line(error)
             else:
@@ -68,7 +68,7 @@ def _compare(blueprint: Blueprint, cpu: Device) -> None:
         raise ValueError("no small copy of it could be made to check")
     stock = small.stock("eager").eval()
     with torch.no_grad():
-        for weight in stock.parameters():  # large enough that attention and caps have an effect
+        for weight in stock.parameters():  # They must be large enough for attention and caps to have an effect.
             if weight.ndim > 1:
                 weight.normal_(std=weight.shape[-1] ** -0.5)
             else:

@@ -215,7 +215,7 @@ def load(network: Network, plan: Plan) -> None:
     # One thread cannot fill a card's link. Experts are put together whole, which the host has room for one at a time.
     threaded = device.is_card and plan.shards == 1 and not families.expert_stacks(origin.stock)
     if threaded and (blueprint.kind not in (None, "fp8") or blueprint.stored_quantization):
-        import_module("bitsandbytes")  # a thread that finds it half imported by another would miss its kernels
+        import_module("bitsandbytes")  # A thread that finds it half imported by another would miss its kernels.
     with ThreadPoolExecutor(READERS) as pool:
         items = (
             item

@@ -219,7 +219,7 @@ class Network:
         return len(example) + repeats * len(example.trunk)
 
     def pack(self, examples: Sequence[Example]) -> Pack:
-        for example in examples:  # on a card, the lookup would end in an assert that names nothing
+        for example in examples:  # On a card, the lookup would end in an assert that names nothing.
             highest = max(int(span.tokens.max()) for span in (example.trunk, *example.branches))
             if highest >= len(self.embedding.weight):
                 raise InputError(
@@ -290,7 +290,7 @@ class Network:
     def _rows(self, packed: Pack, indices: np.ndarray) -> Tensor:
         outputs = self._outputs(self.model.base_model if self.blueprint.chunked else self.model, packed)
         hidden = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
-        return embedding(self.device.put(indices), hidden.squeeze(0))  # unlike indexing, its gradient is deterministic
+        return embedding(self.device.put(indices), hidden.squeeze(0))  # Unlike indexing, its gradient is deterministic.
 
     def hidden(self, packed: Pack) -> Tensor:
         """For each trained token, the hidden state that predicts it: (trained tokens, width)."""

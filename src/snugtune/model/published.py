@@ -30,7 +30,8 @@ _TOKENIZER_FILES = (
     *("vocab.json", "vocab.txt", "merges.txt", _TEMPLATE, "chat_template.json", f"{_TEMPLATES}/*.jinja"),
 )
 _MODEL_FILES = (CONFIG, GENERATION, "*processor_config.json")
-_CODE = ("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py")  # copied, and never run
+# These are copied, and never run.
+_CODE = ("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py")
 _FLAGS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 

@@ -53,7 +53,7 @@ class Sharding:
             offload_policy=CPUOffloadPolicy(pinned) if on_host else OffloadPolicy(),
             ignored_params=self.whole,
         )
-        for weight in before:  # others still refer to these
+        for weight in before:  # Others still refer to these.
             weight.data = weight.new_empty(0)
 
 

@@ -24,7 +24,8 @@ from snugtune.storage.adapter import Adapter
 from snugtune.storage.tensor_files import fill
 from snugtune.storage.weights import Weights
 
-_LARGE_TABLE = 2**16  # rows; some families have a second table of tokens beside their input embeddings
+# An embedding of this many rows is read in slices, since some families have a second table of tokens.
+_LARGE_TABLE = 2**16
 
 
 def streamed_run(blueprint: Blueprint) -> "Streamed":

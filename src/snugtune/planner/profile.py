@@ -31,19 +31,22 @@ from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Kernels
 from snugtune.spec.plan import Plan
 
 aten = torch.ops.aten
-ENDS, HEAD = "ends", "head"  # before the first layer, in either direction; after the last
-ELEMENTWISE, PRODUCT, FP8_PRODUCT, ATTENTION, EVEN_ATTENTION, OPAQUE = range(6)
-ATTENTION_WORKSPACE = 8  # bytes for each element of the queries, in the backward passes of cuDNN and `varlen_attn`
+# ENDS is what comes before the first layer, in either direction, and HEAD what comes after the last.
+ENDS, HEAD = "ends", "head"
+ELEMENTWISE, MATMUL, FP8_MATMUL, ATTENTION, EVEN_ATTENTION, OPAQUE = range(6)
+# The backward passes of cuDNN and `varlen_attn` take this many bytes for each element of the queries.
+ATTENTION_WORKSPACE = 8
 
 
 @dataclass
 class Part:
     """One stretch of a pass: a layer, the head, or the ends."""
 
-    kept: int = 0  # bytes held from its forward pass until its backward pass
-    peak: int = 0  # the most bytes alive while it runs, beyond what earlier layers keep
+    kept: int = 0  # These bytes are held from its forward pass until its backward pass.
+    peak: int = 0  # It is the most bytes alive while it runs, beyond what earlier layers keep.
     input: int = 0
-    operators: list[tuple[int, float, int]] = field(default_factory=list)  # kind, arithmetic, bytes touched
+    # Each operator has a kind, its FLOPs, and the bytes that it touches.
+    operators: list[tuple[int, float, int]] = field(default_factory=list)
 
     @cached_property
     def work(self) -> np.ndarray:
@@ -55,7 +58,7 @@ class Profile:
     """One traced pass of this many tokens."""
 
     tokens: int
-    layers: list[Part]  # one for each layer of the whole model
+    layers: list[Part]  # There is one for each layer of the whole model.
     head: Part
     ends: Part
 
@@ -66,8 +69,8 @@ class _StepTracer(Tracer):
         self.parts: dict[str, Part] = defaultdict(Part)
         self.layers: list[str] = []
         self._queries = 0
-        self.pairs = 0.0  # of tokens that attend, where one kernel takes the whole pack
-        self.tied: torch.Size | None = None  # the shape of the embedding, if it is trained
+        self.pairs = 0.0  # This many pairs of tokens attend, where one kernel takes the whole pack.
+        self.tied: torch.Size | None = None  # It is the shape of the embedding, if that is trained.
         self._enter(ENDS)
 
     def _enter(self, part: str) -> None:
@@ -101,11 +104,11 @@ class _StepTracer(Tracer):
         part.peak = max(part.peak, self.live + unseen - sum(self.held[name] for name in self._earlier))
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op is read_scalar and args[0].is_meta:  # a branch on a value: take the usual one
+        if op is read_scalar and args[0].is_meta:  # Where the code branches on a value, take the usual branch.
             return False if args[0].dtype == torch.bool else 0
         if op is aten.add.Tensor and self.tied and all(getattr(arg, "shape", None) == self.tied for arg in args[:2]):
-            return args[0]  # autograd sums a tied weight's two gradients in place, except under a tracer
-        if op is grouped_mm:  # its `meta` kernel insists on bfloat16 and aligned strides
+            return args[0]  # Autograd sums a tied weight's two gradients in place, except under a tracer.
+        if op is grouped_mm:  # Its `meta` kernel insists on bfloat16 and aligned strides.
             a, b = args[:2]
             groups = (len(args[2]),) if a.ndim == b.ndim == 2 else ()
             result = a.new_empty(*groups, a.shape[-2], b.shape[-1])
@@ -127,11 +130,11 @@ class _StepTracer(Tracer):
         name = schema_of(op).name.partition("::")[2].rstrip("_")
         if name in ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm"):
             a, b = args[1:3] if "add" in name else args[:2]
-            return PRODUCT, 2.0 * a.numel() * b.shape[-1]
+            return MATMUL, 2.0 * a.numel() * b.shape[-1]
         if name == "_scaled_mm":
-            return FP8_PRODUCT, 2.0 * args[0].numel() * args[1].shape[1]
+            return FP8_MATMUL, 2.0 * args[0].numel() * args[1].shape[1]
         backward = name.endswith("backward")
-        each = 10.0 if backward else 4.0  # for a pair of tokens and an element of a query
+        each = 10.0 if backward else 4.0  # These are the FLOPs for a pair of tokens and an element of a query.
         if name.startswith(("attend", "_varlen_attn")):
             self._queries = args[0].numel()
             return ATTENTION, each * args[0][0].numel() * self.pairs
@@ -156,7 +159,7 @@ class _OverheardOps(Fast):
 
 
 class _TracedDevice(Device):
-    hear: Callable[..., None] | None = None  # is told of each call of a kernel
+    hear: Callable[..., None] | None = None  # It is told of each call of a kernel.
 
     def operations(self, kernels: bool) -> Plain:
         ops = super().operations(kernels)
@@ -192,7 +195,8 @@ class Profiler:
         self.objective = objective_for(network)
         self.trained = network.trained()
         self.tensors, self.unshardable = network.tensors(), network.unshardable()
-        self.exact = all(weight.dtype == torch.float32 for weight in self.trained.values())  # stepped with no rounding
+        # float32 weights are stepped with no stochastic rounding.
+        self.exact = all(weight.dtype == torch.float32 for weight in self.trained.values())
         self.parameters = set(network.model.parameters())
         self.layers = network.layers
         firsts: dict[Any, LayerWrapper] = {}
@@ -262,7 +266,7 @@ class Profiler:
         with Tracer() as tracer:
             optimizer.finish(optimizer.begin(gradients, 0.0, 1.0))
         kernel = self.kernels.adamw != PLAIN and not self.exact
-        return tracer.peak // (1 + kernel)  # the kernel needs only copies of what waits in host memory
+        return tracer.peak // (1 + kernel)  # The kernel needs only copies of what waits in host memory.
 
 
 def _signature(layer: LayerWrapper) -> Any:

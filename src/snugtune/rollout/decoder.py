@@ -23,7 +23,8 @@ class Decoder:
         self.network = network
         self.graphs = network.graph_policy.allows_decoding(network.plan)
         self.cache = KVCache(network, slots + spare, length)
-        self._inputs = torch.zeros(2, slots, dtype=torch.int64, device=network.device.torch)  # tokens, positions
+        # Its rows are the tokens and their positions.
+        self._inputs = torch.zeros(2, slots, dtype=torch.int64, device=network.device.torch)
         self._rows = self._reach = 0
         self._replay: Replay | None = None
         self.adapters: Adapters = {}  # They are joined once for all steps.
@@ -40,7 +41,7 @@ class Decoder:
     def step(self, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
         """Add a token to each of the first slots, and return the hidden states that predict the next: (rows, width)."""
         rows, reach = len(tokens), max(positions) + 1
-        inputs = np.zeros(self._inputs.shape, np.int64)  # a graph's unused rows write to the start of unused slots
+        inputs = np.zeros(self._inputs.shape, np.int64)  # A graph's unused rows write to the start of unused slots.
         inputs[:, :rows] = tokens, positions
         self._inputs.copy_(self.network.device.put(inputs))
         if not self.graphs:

@@ -18,7 +18,7 @@ class Plan:
     host_reward: bool = False  # a reward run's layers wait in host memory, and are streamed when it scores
     shards: int = 1  # processes that one copy of the weights and their state is spread over
     kernels: bool = False  # those that the card has passed, in place of plain PyTorch
-    compiled: bool = False  # for layers that `model.layer` does not cover
+    compiled: bool = False  # for layers that `fused.layer` does not cover
     captured: bool = False  # passes are replayed as CUDA graphs
     sequences: int = 64  # sampled at once, each with its keys and values in the cache
 
