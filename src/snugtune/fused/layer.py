@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from snugtune import families
+from snugtune.families.llama import LlamaParts, norm_numbers
 from snugtune.fused.linear import FusedAdapter, FusedLinear, LinearCall
 from snugtune.fused.steps import AfterAttention, BeforeAttention, Mlp, Normed
 from snugtune.ops.attention import Attention
@@ -36,19 +37,18 @@ class FusedLayer:
     hidden += down_proj(act(gate) * up)                       Mlp, with gate, up = gate_up_proj(mlp_norm(hidden))
     """
 
-    def __init__(self, layer: Any) -> None:
-        self.attention, self.activation = layer.self_attn, families.activation_of(layer.mlp)
-        self.linears = [FusedLinear(modules) for modules in families.siblings_of(layer)]
+    def __init__(self, parts: LlamaParts) -> None:
+        self.attention, self.activation = parts.attention, parts.activation
+        self.linears = [FusedLinear(modules) for modules in parts.linears]
         self.qkv_proj, self.o_proj, self.gate_up_proj, self.down_proj = self.linears
-        self.norms = families.norms_of(layer)
-        self.qk_norms = [getattr(self.attention, x) for x in ("q_norm", "k_norm") if hasattr(self.attention, x)]
+        self.norms, self.qk_norms = parts.norms, parts.qk_norms
         config = self.attention.config
         self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
         self.softcap = families.attention_cap(config)
 
     def is_supported(self) -> bool:
-        """Whether the kernels know this layer's activation, and each group of its projections can be fused."""
-        return self.activation is not None and all(each.can_fuse() for each in self.linears)
+        """Whether each group of its projections can be fused."""
+        return all(each.can_fuse() for each in self.linears)
 
     def weight_groups(self) -> list[list[nn.Parameter]]:
         """Return the groups of weights that should lie end to end in memory, so that fusing them copies nothing."""
@@ -63,7 +63,6 @@ class FusedLayer:
 
         With `replayed`, as under activation checkpointing, the result serves only to start the backward pass from.
         """
-        assert self.activation
         ops, shape, hidden = call.ops, hidden.shape, hidden.flatten(0, -2).contiguous()
         qkv_proj, o_proj = self._bind(self.qkv_proj, hidden, call), self._bind(self.o_proj, hidden, call)
         gate_up_proj, down_proj = self._bind(self.gate_up_proj, hidden, call), self._bind(self.down_proj, hidden, call)
@@ -93,7 +92,7 @@ class FusedLayer:
 
 def norm_of(module: Any) -> Norm:
     """Describe a stock RMS norm module in the form that the operations take."""
-    return Norm(module.weight, *families.norm_numbers(module))
+    return Norm(module.weight, *norm_numbers(module))
 
 
 def normed(module: nn.Module, ops: Plain, hidden: Tensor) -> Tensor:

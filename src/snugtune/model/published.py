@@ -16,6 +16,7 @@ import torch
 import transformers
 
 from snugtune.model.blueprint import Blueprint
+from snugtune.model.transforms import adapt, build
 from snugtune.spec.errors import InputError
 from snugtune.storage.layout import Layout
 from snugtune.storage.source import CONFIG, Source
@@ -29,7 +30,8 @@ _TOKENIZER_FILES = (
     *("vocab.json", "vocab.txt", "merges.txt", _TEMPLATE, "chat_template.json", f"{_TEMPLATES}/*.jinja"),
 )
 _MODEL_FILES = (CONFIG, GENERATION, "*processor_config.json")
-_CODE = ("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py")  # copied, and never run
+# These are copied, and never run.
+_CODE = ("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py")
 _FLAGS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -60,7 +62,7 @@ class Published:
     def __init__(self, blueprint: Blueprint, tokenizer: Any) -> None:
         self.blueprint, source = blueprint, blueprint.source
         with torch.device("meta"):
-            self._model = blueprint.skeleton().model if blueprint.full else blueprint.stock()
+            self._model = build(blueprint, until=adapt).model if blueprint.full else blueprint.stock()
         self.layout = Layout(source.weight_files(), self._model, self.keeps_class)
         own = (*_TOKENIZER_FILES, *tokenizer.vocab_files_names.values())
         wanted = (*own, *_MODEL_FILES, *(_CODE if getattr(source.config, "auto_map", None) else ()))

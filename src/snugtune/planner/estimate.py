@@ -6,7 +6,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from snugtune.model.captured import filled_size
+from snugtune.model.graph_policy import filled_size
 from snugtune.model.loading import READERS
 from snugtune.ops.group import ALONE, Group
 from snugtune.planner.generation import Generation
@@ -83,7 +83,7 @@ class Estimator:
         self.reward_models, self.correction, self.timing = reward_models, correction, Timing(profiler, workload, card)
         self.generation = Generation(profiler, workload) if workload.new_tokens else None
         self.learning = profiler.network.blueprint.trainable
-        self.depth = len(profiler.stages)
+        self.depth = len(profiler.layers)
         self.holdings = cache(partial(holdings, profiler, card, group))
         self.whole = self.holdings(1)
         self.shard_counts = shard_counts(profiler, group)

@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from snugtune.data.example import Example
 from snugtune.engine.gradients import PIECE, Gradients
 from snugtune.engine.optimizer import Optimizer
 from snugtune.engine.runner import Runner
 from snugtune.model.blueprint import Blueprint
+from snugtune.model.layers import LayerWrapper
 from snugtune.model.network import Network
-from snugtune.model.stages import LayerWrapper
 from snugtune.objectives import objective_for
 from snugtune.ops.attention import Attention, Forest
 from snugtune.ops.device import Device
@@ -26,24 +25,28 @@ from snugtune.ops.fast import Fast
 from snugtune.ops.plain import Plain
 from snugtune.planner.tracer import Tracer
 from snugtune.planner.workload import Shape
+from snugtune.private.torch import grouped_mm, read_scalar, schema_of, tree_leaves, unsafe_view
 from snugtune.spec.abilities import Abilities
 from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Kernels
 from snugtune.spec.plan import Plan
 
 aten = torch.ops.aten
-ENDS, HEAD = "ends", "head"  # before the first layer, in either direction; after the last
-ELEMENTWISE, PRODUCT, FP8_PRODUCT, ATTENTION, EVEN_ATTENTION, OPAQUE = range(6)
-ATTENTION_WORKSPACE = 8  # bytes for each element of the queries, in the backward passes of cuDNN and `varlen_attn`
+# ENDS is what comes before the first layer, in either direction, and HEAD what comes after the last.
+ENDS, HEAD = "ends", "head"
+ELEMENTWISE, MATMUL, FP8_MATMUL, ATTENTION, EVEN_ATTENTION, OPAQUE = range(6)
+# The backward passes of cuDNN and `varlen_attn` take this many bytes for each element of the queries.
+ATTENTION_WORKSPACE = 8
 
 
 @dataclass
 class Part:
     """One stretch of a pass: a layer, the head, or the ends."""
 
-    kept: int = 0  # bytes held from its forward pass until its backward pass
-    peak: int = 0  # the most bytes alive while it runs, beyond what earlier layers keep
+    kept: int = 0  # These bytes are held from its forward pass until its backward pass.
+    peak: int = 0  # It is the most bytes alive while it runs, beyond what earlier layers keep.
     input: int = 0
-    operators: list[tuple[int, float, int]] = field(default_factory=list)  # kind, arithmetic, bytes touched
+    # Each operator has a kind, its FLOPs, and the bytes that it touches.
+    operators: list[tuple[int, float, int]] = field(default_factory=list)
 
     @cached_property
     def work(self) -> np.ndarray:
@@ -52,8 +55,10 @@ class Part:
 
 @dataclass(frozen=True)
 class Profile:
+    """One traced pass of this many tokens."""
+
     tokens: int
-    layers: list[Part]  # one for each layer of the whole model
+    layers: list[Part]  # There is one for each layer of the whole model.
     head: Part
     ends: Part
 
@@ -64,16 +69,16 @@ class _StepTracer(Tracer):
         self.parts: dict[str, Part] = defaultdict(Part)
         self.layers: list[str] = []
         self._queries = 0
-        self.pairs = 0.0  # of tokens that attend, where one kernel takes the whole pack
-        self.tied: torch.Size | None = None  # the shape of the embedding, if it is trained
+        self.pairs = 0.0  # This many pairs of tokens attend, where one kernel takes the whole pack.
+        self.tied: torch.Size | None = None  # It is the shape of the embedding, if that is trained.
         self._enter(ENDS)
 
     def _enter(self, part: str) -> None:
         self.part = self.owner = part
         self._earlier = self.layers[: self.layers.index(part)] if part in self.layers else self.layers * (part == HEAD)
 
-    def watch(self, stage: LayerWrapper, hidden: Tensor, leaving: bool) -> None:
-        name = str(stage.index)
+    def watch(self, layer: LayerWrapper, hidden: Tensor, leaving: bool) -> None:
+        name = str(layer.index)
         if leaving:
             self.charge([hidden], HEAD)
             self._enter(HEAD)
@@ -99,11 +104,11 @@ class _StepTracer(Tracer):
         part.peak = max(part.peak, self.live + unseen - sum(self.held[name] for name in self._earlier))
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op is aten._local_scalar_dense.default and args[0].is_meta:  # a branch on a value: take the usual one
+        if op is read_scalar and args[0].is_meta:  # Where the code branches on a value, take the usual branch.
             return False if args[0].dtype == torch.bool else 0
         if op is aten.add.Tensor and self.tied and all(getattr(arg, "shape", None) == self.tied for arg in args[:2]):
-            return args[0]  # autograd sums a tied weight's two gradients in place, except under a tracer
-        if op is aten._grouped_mm.default:  # its `meta` kernel insists on bfloat16 and aligned strides
+            return args[0]  # Autograd sums a tied weight's two gradients in place, except under a tracer.
+        if op is grouped_mm:  # Its `meta` kernel insists on bfloat16 and aligned strides.
             a, b = args[:2]
             groups = (len(args[2]),) if a.ndim == b.ndim == 2 else ()
             result = a.new_empty(*groups, a.shape[-2], b.shape[-1])
@@ -122,14 +127,14 @@ class _StepTracer(Tracer):
         return result
 
     def _arithmetic(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, float]:
-        name = op._schema.name.partition("::")[2].rstrip("_")
+        name = schema_of(op).name.partition("::")[2].rstrip("_")
         if name in ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm"):
             a, b = args[1:3] if "add" in name else args[:2]
-            return PRODUCT, 2.0 * a.numel() * b.shape[-1]
+            return MATMUL, 2.0 * a.numel() * b.shape[-1]
         if name == "_scaled_mm":
-            return FP8_PRODUCT, 2.0 * args[0].numel() * args[1].shape[1]
+            return FP8_MATMUL, 2.0 * args[0].numel() * args[1].shape[1]
         backward = name.endswith("backward")
-        each = 10.0 if backward else 4.0  # for a pair of tokens and an element of a query
+        each = 10.0 if backward else 4.0  # These are the FLOPs for a pair of tokens and an element of a query.
         if name.startswith(("attend", "_varlen_attn")):
             self._queries = args[0].numel()
             return ATTENTION, each * args[0][0].numel() * self.pairs
@@ -142,7 +147,7 @@ class _StepTracer(Tracer):
         return (OPAQUE if op.namespace == "snugtune" else ELEMENTWISE), 0.0
 
 
-_FREE = {aten._unsafe_view.default, aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default}
+_FREE = {unsafe_view, aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default}
 
 
 @dataclass(frozen=True)
@@ -154,7 +159,7 @@ class _OverheardOps(Fast):
 
 
 class _TracedDevice(Device):
-    hear: Callable[..., None] | None = None  # is told of each call of a kernel
+    hear: Callable[..., None] | None = None  # It is told of each call of a kernel.
 
     def operations(self, kernels: bool) -> Plain:
         ops = super().operations(kernels)
@@ -162,8 +167,10 @@ class _TracedDevice(Device):
 
 
 class _TracedNetwork(Network):
-    tracer: _StepTracer
-    hear: Callable[[Tensor, Tensor, float | None], None] | None = None  # is told of each attention's queries and keys
+    def __init__(self, blueprint: Blueprint, device: Device, attending: Callable[..., None]) -> None:
+        """`attending` is told of each attention: its queries, keys, soft cap, and the pairs of tokens that attend."""
+        super().__init__(blueprint, device)
+        self._attending = attending
 
     def attention_over(self, forest: Forest, captured: bool = False) -> Attention:
         attention = super().attention_over(forest, captured or self.plan.captured)
@@ -171,37 +178,43 @@ class _TracedNetwork(Network):
         pairs = float(seen.sum())
 
         def counted(q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float) -> Tensor:
-            self.tracer.pairs = pairs
-            if self.hear:
-                self.hear(q, k, cap)
+            self._attending(q, k, cap, pairs)
             return attention(q, k, v, scale, cap, dropout)
 
         return counted
 
 
 class Profiler:
-    """Holds the whole model on `meta`, but runs only one layer of each kind."""
+    """Holds the whole model on `meta`, but runs only the first layer of each kind. The others are skipped."""
 
     def __init__(self, blueprint: Blueprint, abilities: Abilities, kernels: Kernels = ALL_PLAIN) -> None:
         self.kernels = kernels
         self._device = _TracedDevice("meta", abilities, kernels)
-        self.network = network = _TracedNetwork(blueprint, self._device)
+        self.network = network = _TracedNetwork(blueprint, self._device, self._attending)
+        self._hear_attention: Callable[..., None] | None = None
         self.objective = objective_for(network)
         self.trained = network.trained()
         self.tensors, self.unshardable = network.tensors(), network.unshardable()
-        self.exact = all(weight.dtype == torch.float32 for weight in self.trained.values())  # stepped with no rounding
+        # float32 weights are stepped with no stochastic rounding.
+        self.exact = all(weight.dtype == torch.float32 for weight in self.trained.values())
         self.parameters = set(network.model.parameters())
-        self.stages = list(network.stack.stages)
+        self.layers = network.layers
         firsts: dict[Any, LayerWrapper] = {}
-        self.alike = [firsts.setdefault(_signature(stage), stage) for stage in self.stages]
+        self.alike = [firsts.setdefault(_signature(layer), layer) for layer in self.layers]  # Each layer's stand-in.
+        self._skipped = {layer.index for layer in self.layers if layer not in firsts.values()}
         self._outputs: dict[Any, Any] = {}
         self.joined_adapters = (
-            sum(stage.fused.adapter_numel() for stage in self.stages if stage.fused) * blueprint.dtype.itemsize
+            sum(layer.fused.adapter_numel() for layer in self.layers if layer.fused) * blueprint.dtype.itemsize
         )
-        running = list(firsts.values())
-        network.skeleton.layers._modules = {str(place): stage.layer for place, stage in enumerate(running)}
-        self._gradients = Gradients(list(network.trained().values()), network.device, on_host=False)
+        idle = {weight for index in self._skipped for weight in self.layers[index].module.parameters()}
+        idle.difference_update(*(layer.module.parameters() for layer in firsts.values()))
+        self._gradients = Gradients([w for w in self.trained.values() if w not in idle], network.device, on_host=False)
         self.profile = cache(self._profile)
+
+    def _attending(self, q: Tensor, k: Tensor, cap: float | None, pairs: float) -> None:
+        self._tracer.pairs = pairs
+        if self._hear_attention:
+            self._hear_attention(q, k, cap)
 
     def stand_ins(self, shapes: Sequence[Shape]) -> list[Example]:
         return [self.objective.stand_in(shape) for shape in shapes]
@@ -211,11 +224,11 @@ class Profiler:
         self, kernels: Kernels, hear: Callable[..., None], hear_attention: Callable[..., None]
     ) -> Iterator[None]:
         """Trace with `kernels`, telling of each call of one and of each attention."""
-        self._device.kernels, self._device.hear, self.network.hear = kernels, hear, hear_attention
+        self._device.kernels, self._device.hear, self._hear_attention = kernels, hear, hear_attention
         try:
             yield
         finally:
-            self._device.kernels, self._device.hear, self.network.hear = self.kernels, None, None
+            self._device.kernels, self._device.hear, self._hear_attention = self.kernels, None, None
 
     def _profile(self, shapes: tuple[Shape, ...], plan: Plan, learning: bool) -> Profile:
         """One pass over `shapes`. `plan` recomputes all layers or none."""
@@ -232,13 +245,13 @@ class Profiler:
         """`work` makes one pass through the network."""
         network = self.network
         network.place(replace(plan, tokens=2**40, kernels=bool(self.kernels.fast())))
-        network.tracer = tracer = _StepTracer(self._outputs)
-        network.stack.watch = tracer.watch
+        self._tracer = tracer = _StepTracer(self._outputs)
+        network.layers.observe(tracer.watch)
         tracer.tied = network.embedding.weight.shape if network.embedding.weight.requires_grad else None
         self._gradients.clear()
-        with tracer, torch.no_grad():
+        with network.layers.skipping(self._skipped), tracer, torch.no_grad():
             work()
-        layers = [tracer.parts[str(stage.index)] for stage in self.alike]
+        layers = [tracer.parts[str(layer.index)] for layer in self.alike]
         return Profile(tokens, layers, tracer.parts[HEAD], tracer.parts[ENDS])
 
     @cached_property
@@ -253,8 +266,10 @@ class Profiler:
         with Tracer() as tracer:
             optimizer.finish(optimizer.begin(gradients, 0.0, 1.0))
         kernel = self.kernels.adamw != PLAIN and not self.exact
-        return tracer.peak // (1 + kernel)  # the kernel needs only copies of what waits in host memory
+        return tracer.peak // (1 + kernel)  # The kernel needs only copies of what waits in host memory.
 
 
-def _signature(stage: LayerWrapper) -> Any:
-    return stage.window, tuple((weight.shape, weight.requires_grad) for weight in stage.layer.parameters())
+def _signature(layer: LayerWrapper) -> Any:
+    """Layers that agree in this cost the same."""
+    shapes = tuple((weight.shape, weight.requires_grad) for weight in layer.module.parameters())
+    return type(layer.module), layer.layer.kind, layer.window, shapes

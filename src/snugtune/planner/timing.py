@@ -10,7 +10,6 @@ from snugtune.planner.generation import Generation
 from snugtune.planner.holdings import Holdings
 from snugtune.planner.profile import ELEMENTWISE, Part, Profile, Profiler
 from snugtune.planner.workload import Workload
-from snugtune.rollout.decoder import can_capture
 from snugtune.spec.cards import Card
 from snugtune.spec.kernels import PLAIN
 from snugtune.spec.plan import Plan
@@ -93,7 +92,7 @@ class Timing:
         layers = sum(seconds[id(part)] for part in prefill.layers)
         prompts = layers * workload.rows * workload.mean_tokens / prefill.tokens
         in_flight = min(plan.sequences, generation.most, workload.answers)
-        graph = generation.packed and can_capture(self.profiler.network, plan)
+        graph = generation.packed and self.profiler.network.graph_policy.allows_decoding(plan)
         busy, launches = self.operators(generation.work(in_flight), plan.compiled)
         step = busy + launches * (GRAPH_LAUNCHES if graph else 1.0)
         # Copies hide only behind the streamed layers' own arithmetic.

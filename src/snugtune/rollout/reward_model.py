@@ -64,7 +64,7 @@ class RewardRun:
 
 def reward_plan(plan: Plan, network: Network) -> Plan:
     """Where the reward model's weights live, given the Plan of the model being trained."""
-    layers = len(network.stack.stages) * plan.host_reward
+    layers = len(network.layers) * plan.host_reward
     hosted = plan.host_reward and network.can_host_embeddings()
     return Plan(plan.tokens, recomputed=layers, streamed=layers, host_embeddings=hosted, kernels=plan.kernels)
 
