@@ -1,10 +1,13 @@
 """Each private name of another library still exists in the installed version, and does what snugtune needs of it."""
 
 import argparse
+import ast
+import re
 import subprocess
 import sys
 import zipfile
 from inspect import signature
+from pathlib import Path
 
 import openpyxl
 import pytest
@@ -13,6 +16,7 @@ import transformers
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 
+import snugtune
 from snugtune.private import torch as private_torch
 from snugtune.private import transformers as private_transformers
 from snugtune.private import transformers_loading as loading
@@ -21,6 +25,30 @@ from snugtune.private.openpyxl import open_sheet_xml
 
 TINY = {"vocab_size": 8, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 TINY_MOE = TINY | {"num_key_value_heads": 2, "num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
+
+
+def foreign_private_names(sources):
+    """The private attributes and modules that `sources` use, but that none of them defines."""
+    own, used = (
+        {"_replace", "_asdict", "_fields", "_make", "_exit"},
+        set(),
+    )  # These are documented, despite their names.
+    for node in (node for source in sources for node in ast.walk(ast.parse(source))):
+        match node:
+            case (
+                ast.FunctionDef(name) | ast.Name(name, ast.Store()) | ast.Attribute(ast.Name("self"), name, ast.Store())
+            ):
+                own.add(name)
+            case ast.Attribute(_, name) | ast.ImportFrom(str(name)) | ast.alias(name):
+                used.update(name.split("."))
+    return {name for name in used - own if re.match("_[a-zA-Z]", name)}
+
+
+def test_no_other_module_uses_a_private_name_of_a_library():
+    sample = "from a._b import c\nclass D:\n def _e(self): self._f = c._g(self._e, self._f); c.h._i = c.__doc__"
+    assert foreign_private_names([sample]) == {"_b", "_g", "_i"}
+    paths = [path for path in Path(snugtune.__file__).parent.rglob("*.py") if path.parent.name != "private"]
+    assert not foreign_private_names(path.read_text() for path in paths)
 
 
 def test_only_the_files_on_torch_and_on_loading_import_a_heavy_library():
