@@ -1,7 +1,6 @@
 """The one adapted linear layer, over a 16-bit, an FP8 or a 4-bit base."""
 
 from dataclasses import dataclass
-from types import MethodType
 from typing import Any
 
 import torch
@@ -14,13 +13,13 @@ from snugtune.ops.plain import LinearWeight, Plain
 
 @dataclass(frozen=True)
 class Quantized:
-    """A weight held as codes and scales."""
+    """A quantized weight, held as codes and their scales."""
 
     codes: Tensor
     scales: Tensor
     shape: tuple[int, ...]
     kind: str
-    transposed: bool = False  # its file has it as (inputs, outputs)
+    transposed: bool = False  # Its file has it as (inputs, outputs).
 
     @classmethod
     def on_meta(cls, shape: tuple[int, ...], kind: str, transposed: bool = False) -> "Quantized":
@@ -66,20 +65,20 @@ class Projection(nn.Module):
         rows = x.reshape(-1, self.in_features).contiguous()
         if self.kind:
             shape = self.out_features, self.in_features
-            y = _CodedProduct.apply(rows, self.weight, self.scales, shape, self.kind, self.ops)
+            y = _QuantizedLinear.apply(rows, self.weight, self.scales, shape, self.kind, self.ops)
             y = y if self.bias is None else y + self.bias
         else:
             y = linear(rows, self.weight.T if self.transposed else self.weight, self.bias)
         if self.earlier_a is not None:
-            y = _add_product(y, rows, self.earlier_a, self.earlier_b, 1.0)
+            y = _add_lora(y, rows, self.earlier_a, self.earlier_b, 1.0)
         if self.enabled:
             rows = dropout(rows, self.dropout) if self.dropout and self.training else rows
-            y = _add_product(y, rows, self.lora_a, self.lora_b, self.scale)
+            y = _add_lora(y, rows, self.lora_a, self.lora_b, self.scale)
         return y.view(*x.shape[:-1], self.out_features)
 
 
-class _CodedProduct(torch.autograd.Function):
-    """x @ weight.T that keeps only the codes for the backward pass."""
+class _QuantizedLinear(torch.autograd.Function):
+    """x @ weight.T that keeps only the quantized weights for the backward pass. x: (tokens, in)."""
 
     @staticmethod
     def forward(
@@ -92,32 +91,14 @@ class _CodedProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         codes, scales = ctx.saved_tensors
-        slope = ctx.ops.linear(grad.contiguous(), LinearWeight(codes, scales, ctx.shape, ctx.kind), grad.dtype, True)
-        return slope, None, None, None, None, None
+        grad_input = ctx.ops.linear(
+            grad.contiguous(), LinearWeight(codes, scales, ctx.shape, ctx.kind), grad.dtype, True
+        )
+        return grad_input, None, None, None, None, None
 
 
-def _add_product(y: Tensor, rows: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+def _add_lora(y: Tensor, rows: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    """y + scale * rows @ a.T @ b.T. y: (tokens, out). rows: (tokens, in). a: (rank, in). b: (out, rank)."""
     low, up = linear(rows, a.to(rows.dtype)) * scale, b.to(rows.dtype).T
     # In place saves a pass over the output, but torch 2.11 has compiled that into a wrong gradient.
     return torch.addmm(y, low, up) if torch.compiler.is_compiling() else y.addmm_(low, up)
-
-
-def quantize_experts(module: nn.Module, name: str, kind: str) -> Quantized:
-    """Hold a stack of experts as codes, and unpack it for the length of each call."""
-    stored = Quantized.on_meta(tuple(module.get_parameter(name).shape), kind)
-    delattr(module, name)
-    module.register_parameter(f"{name}_codes", stored.codes)  # type: ignore[arg-type]
-    module.register_parameter(f"{name}_scales", stored.scales)  # type: ignore[arg-type]
-    vars(module).setdefault("stacks", {})[name] = (stored.shape, kind)
-    module.forward = MethodType(_with_unpacked_experts, module)
-    return stored
-
-
-def _with_unpacked_experts(module: Any, hidden: Tensor, *others: Any, **options: Any) -> Any:
-    for name, (shape, kind) in module.stacks.items():
-        codes, scales = getattr(module, f"{name}_codes"), getattr(module, f"{name}_scales")
-        setattr(module, name, quantized.dequantize(codes, scales, shape, kind, hidden.detach()))
-    output = type(module).forward(module, hidden, *others, **options)
-    for name in module.stacks:
-        setattr(module, name, None)
-    return output

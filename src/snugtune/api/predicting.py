@@ -146,12 +146,12 @@ class Predictor:
             with ladder.device.limited(report.budget_bytes, report.estimate.between_layers(report.budget_bytes)):
                 runner = loaded(ladder, report.estimate.plan, self.display.say)
                 rehearse_for_use(runner, workload)
-            runner.network.tokenizer = self.trained.tokenizer
+            runner.network.use_tokenizer(self.trained.tokenizer)
         self._need, self._ready = need, (report, ladder, runner)
         return self._ready
 
     def unload(self) -> None:
         if self._ready:
             device, self._ready = self._ready[1].device, None
-            gc.collect()  # layers and their stages refer to each other
+            gc.collect()  # layers and their wrappers refer to each other
             device.release()

@@ -23,7 +23,7 @@ from snugtune.api.setup import Inputs, open_to_train
 from snugtune.data.format import end_tokens, standalone
 from snugtune.data.held_out import saved_rows
 from snugtune.engine.checkpoints import Checkpoints
-from snugtune.engine.folder import HELD_OUT, FollowedFolder, RunFolder
+from snugtune.engine.folder import FollowedFolder, RunFolder
 from snugtune.engine.launch import launch, launched, processes_for
 from snugtune.engine.learner import Learner
 from snugtune.engine.loop import SAVE_SECONDS, Loop
@@ -49,9 +49,9 @@ from snugtune.spec.entries import code_name, entries, is_unsaved
 from snugtune.spec.errors import DoesNotFit, InputError, Overflowed, TrainingStopped
 from snugtune.spec.job import Job, how_to_resume
 from snugtune.spec.plan import Plan
+from snugtune.spec.run_files import HELD_OUT, ORIGIN, ORIGIN_BASE, SUMMARY
 from snugtune.spec.schedule import Schedule
 from snugtune.spec.sizes import show_size
-from snugtune.storage.runs import ORIGIN, ORIGIN_BASE
 
 PROBED_ROWS = 16  # the shortest two of these show whether a model overflows float16
 
@@ -258,8 +258,7 @@ class _Training:
 
     def _run(self, runner: Runner, state: dict[str, Any] | None) -> None:
         data, folder = self.inputs.data, self.folder
-        runner.network.tokenizer = self.inputs.tokenizer
-        runner.network.end_tokens = end_tokens(self.inputs.tokenizer, data.format)
+        runner.network.use_tokenizer(self.inputs.tokenizer, end_tokens(self.inputs.tokenizer, data.format))
         learner = Learner(runner, objective_for(runner.network))
         # A CPU has no fast path to check and no error to catch, so there a rehearsal would only cost time.
         rehearsal = Rehearsal(runner, learner.gradients) if self.device.is_card else None
@@ -288,7 +287,7 @@ class _Training:
         ):
             loop.run()
         summary = self._summary(loop)
-        folder.write("summary.json", json.dumps(summary, indent=2) + "\n")
+        folder.write(SUMMARY, json.dumps(summary, indent=2) + "\n")
         folder.forget_restart()
         self.say(
             f"Done: {summary['steps']:,} updates at {summary['tokens_per_second']:,.0f} tokens/s, with a peak of "

@@ -16,6 +16,7 @@ from snugtune.engine.runner import Restart
 from snugtune.objectives.user_code import call_back, callbacks_of
 from snugtune.spec.errors import InputError, Overflowed, TrainingStopped
 from snugtune.spec.job import how_to_resume
+from snugtune.spec.run_files import SAMPLES
 from snugtune.spec.schedule import Position, Schedule
 
 SAVE_SECONDS = 600
@@ -42,7 +43,7 @@ class Loop:
         self.progress = Progress()
         self.group = learner.network.device.group
         self.interrupts = Interrupts(deferred=self.group.size > 1)
-        learner.network.uninterrupted = self.interrupts.held
+        learner.network.guard_swaps(self.interrupts.held)
         self._whole = True  # This is false while the weights are part-way through an update.
         self._saved_at = time.monotonic()
         self._callbacks = callbacks_of(self.job) if self.group.leads else []
@@ -120,7 +121,7 @@ class Loop:
     def _log(self, line: dict[str, Any]) -> None:
         self.checkpoints.folder.log(line)
         while self.objective.samples:
-            self.checkpoints.folder.log({"step": line["step"]} | self.objective.samples.pop(0), "samples.jsonl")
+            self.checkpoints.folder.log({"step": line["step"]} | self.objective.samples.pop(0), SAMPLES)
         self.listener.logged(line)
 
     def _call_back(self, line: dict[str, Any] | None) -> None:

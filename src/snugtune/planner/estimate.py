@@ -6,7 +6,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from snugtune.model.captured import filled_size
+from snugtune.model.graph_policy import filled_size
 from snugtune.model.loading import READERS
 from snugtune.ops.group import ALONE, Group
 from snugtune.planner.generation import Generation
@@ -21,7 +21,7 @@ from snugtune.spec.plan import Plan
 from snugtune.spec.sizes import GiB, MiB
 from snugtune.storage.tensor_files import SLICE
 
-# What a trace cannot see. docs/memory.md says where each figure comes from.
+# What a trace cannot see. docs/benchmarks.md says where each figure comes from.
 COMPILED_KEEPS = 0.72  # of the activations that an uncompiled layer keeps
 CARD_WORKSPACE, CARD_SLACK = 128 * MiB, 0.05  # cuBLAS and kernels; the allocator's gaps, as a share of activations
 CPU_WORKSPACE, CPU_SLACK = 40 * MiB, 0.08
@@ -83,7 +83,7 @@ class Estimator:
         self.reward_models, self.correction, self.timing = reward_models, correction, Timing(profiler, workload, card)
         self.generation = Generation(profiler, workload) if workload.new_tokens else None
         self.learning = profiler.network.blueprint.trainable
-        self.depth = len(profiler.stages)
+        self.depth = len(profiler.layers)
         self.holdings = cache(partial(holdings, profiler, card, group))
         self.whole = self.holdings(1)
         self.shard_counts = shard_counts(profiler, group)

@@ -33,7 +33,7 @@ class Generation:
             sizes = [sum(x.nbytes for (at, _), pair in held if at == s.index for x in pair) for s in profiler.alike]
             self.slot = sum(sizes) // self.most
         else:  # The model's own KV cache is taken to be that of multi-head attention, with no grouped queries.
-            self.slot = 2 * len(profiler.stages) * workload.longest * self.network.embedding.weight[0].nbytes
+            self.slot = 2 * len(profiler.layers) * workload.longest * self.network.embedding.weight[0].nbytes
 
     def cache_bytes(self, sequences: int) -> int:
         """The KV cache: `slot` bytes a sequence, and one more slot in which a prompt waits for its other copies."""

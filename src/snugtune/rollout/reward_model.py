@@ -22,8 +22,9 @@ from snugtune.ops.device import Device
 from snugtune.spec.errors import InputError, nearest
 from snugtune.spec.job import Job
 from snugtune.spec.plan import Plan
+from snugtune.spec.run_files import RECORD
 from snugtune.spec.tasks import task_named
-from snugtune.storage.source import RECORD, open_folder, saved_model
+from snugtune.storage.source import open_folder, saved_model
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class RewardRun:
 
 def reward_plan(plan: Plan, network: Network) -> Plan:
     """Where the reward model's weights live, given the Plan of the model being trained."""
-    layers = len(network.stack.stages) * plan.host_reward
+    layers = len(network.layers) * plan.host_reward
     hosted = plan.host_reward and network.can_host_embeddings()
     return Plan(plan.tokens, recomputed=layers, streamed=layers, host_embeddings=hosted, kernels=plan.kernels)
 

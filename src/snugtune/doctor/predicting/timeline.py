@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from snugtune.planner.tracer import GRAIN, Tracer
+from snugtune.private.torch import grouped_mm, read_scalar, softmax_backward
 
 DEPTH = 3  # a first, a middle and a last layer
 # Python's meta kernels are most of a trace's time, and the traces of one diagnosis repeat the same calls.
 _RESULTS: dict[Any, Any] = {}
-_MAX_RESULTS = 50_000
 _MAX_ALLOCATIONS = 20_000
 
 
@@ -51,7 +51,7 @@ class Timeline(Tracer):
     """A Tracer that records allocations and frees in stretches, so that one layer's can be repeated."""
 
     def __init__(self, phase: str) -> None:
-        super().__init__()
+        super().__init__(remembered=_RESULTS)
         self.stretches = [Stretch(phase)]
         self._count = 0
         self._open_blocks: dict[int, Allocation] = {}
@@ -104,33 +104,19 @@ class Timeline(Tracer):
         stretch.events.append((block, -1 if stretch.in_layer else -block.copies))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten._softmax_backward_data.default:
+        if func is softmax_backward:
             # CUDA's kernel holds grad * output beside its result: for eager attention, another copy of the scores.
             args = (super().__torch_dispatch__(torch.ops.aten.mul.Tensor, types, args[:2]), *args[1:])
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+        if op is read_scalar and args[0].is_meta:
             return True if args[0].dtype == torch.bool else 0  # models ask whether rows are whole and unpacked
         if op is torch.ops.aten.nonzero.default:  # as if every element were, which is the most memory
             return args[0].new_empty(args[0].numel(), args[0].dim(), dtype=torch.long)
-        if op is torch.ops.aten._grouped_mm.default:  # its meta kernel takes only bf16
+        if op is grouped_mm:  # its meta kernel takes only bf16
             return op(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
-        if op.is_view or op._schema.is_mutable:
-            return op(*args, **kwargs)
-        key = (op, _signature(args), _signature(tuple(kwargs.items())))
-        if known := _RESULTS.get(key):
-            made = [torch.empty_strided(shape, strides, dtype=dtype, device="meta") for shape, strides, dtype in known]
-            return made[0] if len(made) == 1 else tuple(made)
-        result = op(*args, **kwargs)
-        outputs = result if isinstance(result, tuple) else (result,)
-        inputs = {id(value.untyped_storage()) for value in args if isinstance(value, Tensor)}
-        fresh = all(
-            isinstance(out, Tensor) and out.is_meta and id(out.untyped_storage()) not in inputs for out in outputs
-        )
-        if fresh and len(_RESULTS) < _MAX_RESULTS:
-            _RESULTS[key] = [(out.shape, out.stride(), out.dtype) for out in outputs]
-        return result
+        return super().run(op, args, kwargs)
 
     def replay(self) -> Replay:
         held: Counter[str] = Counter()
@@ -155,9 +141,3 @@ class Timeline(Tracer):
                         highest[stretch.phase], replay.peaks[stretch.phase] = live, held.copy()
         replay.left = live
         return replay
-
-
-def _signature(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype, value.is_meta
-    return tuple(map(_signature, value)) if isinstance(value, list | tuple) else (type(value), value)
