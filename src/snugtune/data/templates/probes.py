@@ -49,7 +49,7 @@ class Probed:
         except BadRow as refusal:
             cause = f": {refusal.cause}"
         raise InputError(
-            f"This chat template does not write out a plain question with its answer as text{cause}.\n"
+            f"This chat template does not write out a question with its answer as text{cause}.\n"
             "Set any variable that it needs with --template-options, or give another with --chat-template."
         )
 
