@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 
 import jobs
+import numpy as np
 import pytest
 import runs
 import tiny
@@ -15,7 +16,7 @@ import snugtune
 from snugtune import InputError, Objective, Task, Term, cli
 from snugtune.engine.remote import Lender
 from snugtune.objectives import objective_class, with_objective
-from snugtune.objectives.objective import per_sequence
+from snugtune.objectives.objective import given, per_sequence
 from snugtune.objectives.user_code import loss_fingerprint
 from snugtune.spec.job import Job
 from snugtune.spec.plan import Plan
@@ -171,13 +172,73 @@ def test_code_that_does_not_fit_the_job_is_refused(fields, message):
         with_objective(Job.read(model="m", **fields))
 
 
-def test_a_term_per_an_unknown_count_is_refused(tiny_model):
-    class Misspelt(SimPO):
+@pytest.mark.parametrize(
+    ("slip", "message"),
+    [
+        (lambda loss: {"loss": loss._replace(per="row")}, "per one of rows, tokens"),
+        (lambda loss: {"loss": loss, "accuracy": Term(loss.total, "pairs")}, 'per "pairs"'),
+        (lambda loss: {"loss": loss, "step": Term(loss.total, "rows")}, "logs its own"),
+        (lambda loss: {"loss": loss, "each": Term(loss.total[None], "rows")}, "one number"),
+        (lambda loss: {"loss": loss._replace(total=loss.total.detach())}, "with a gradient"),
+        (lambda loss: loss.total, "something else than Terms"),
+    ],
+)
+def test_terms_that_would_give_wrong_figures_are_refused(slip, message, tiny_model):
+    class Slipped(SimPO):
         def terms(self, pack):
-            return {"loss": super().terms(pack)["loss"]._replace(per="row")}
+            return slip(super().terms(pack)["loss"])
 
-    with pytest.raises(InputError, match="per one of rows, tokens"):
-        tiny.gradient(tiny.learner(tiny_model(), "dpo", objective=Misspelt), tiny.rows("dpo"))
+    with pytest.raises(InputError, match=message):
+        tiny.gradient(tiny.learner(tiny_model(), "dpo", objective=Slipped), tiny.rows("dpo"))
+
+
+def test_a_mean_is_refused(tiny_model, tmp_path):
+    class Mean(SimPO):
+        def terms(self, pack):
+            loss = super().terms(pack)["loss"]
+            return {"loss": loss._replace(total=loss.total / len(pack.examples))}
+
+    with pytest.raises(InputError, match="is not a sum"):
+        snugtune.train(**simpo_job(tiny_model(), tmp_path, objective=Mean))
+
+
+class Anchored(Objective):
+    task = Task("anchored", "answers", reference=True, best_metric="drift", lower_is_better=True)
+
+    def prepare(self, rows, passes, update):
+        def each(pack):
+            return [part.cpu().numpy() for part in self.logprobs(pack).split(pack.trained)]
+
+        with self.network.reference():
+            found = passes.map(rows, each)
+        return [replace(row, given={"reference": values}) for row, values in zip(rows, found, strict=True)]
+
+    def stand_in(self, shape):
+        row = super().stand_in(shape)
+        return replace(row, given={"reference": np.zeros(row.trained_tokens, "float32")})
+
+    def terms(self, pack):
+        logprobs = self.logprobs(pack)
+        drift = (logprobs - given(pack, "reference", self.network)).abs()
+        return {"loss": Term(-logprobs.sum(), "tokens", 1.0), "drift": Term(drift.sum(), "tokens")}
+
+
+def test_the_reference_is_the_starting_model_when_every_weight_is_trained(tiny_model, tmp_path):
+    job = jobs.job("sft", tiny_model(), tmp_path / "run", **SHORT, tune="full", learning_rate=1e-2)
+    run = snugtune.train(**job, objective=Anchored)
+    drifts = [line["eval_drift"] for line in run.metrics if "eval_drift" in line]
+    assert drifts[0] == pytest.approx(0, abs=1e-5)
+    assert run.evaluate(objective=Anchored)["drift"] == pytest.approx(drifts[-1], rel=1e-4)
+    assert drifts[-1] > 0.05
+    forgetful = type("Forgetful", (Anchored,), {"task": Task("forgetful", "answers")})
+    with pytest.raises(InputError, match="reference=True"):
+        run.evaluate(objective=forgetful)
+
+
+def test_a_best_metric_has_a_known_direction():
+    assert Anchored.task.score({"drift": 2.0}) == -2.0
+    with pytest.raises(InputError, match="lower_is_better"):
+        Task("mine", "answers", best_metric="nll")
 
 
 def test_a_lent_loss_has_the_values_and_grads_of_the_original(tmp_path):

@@ -63,7 +63,6 @@ def toy(monkeypatch, tmp_path):
     """A saved model, with transformers' tables as they would be if it shipped this family."""
     monkeypatch.setitem(CONFIG_MAPPING._extra_content, "toy", ToyConfig)
     monkeypatch.setitem(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING._extra_content, ToyConfig, ToyForCausalLM)
-    monkeypatch.setitem(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "toy", "ToyForCausalLM")
     monkeypatch.setitem(tiny.FAMILIES, "toy", tiny.FAMILIES["llama"])
     return tiny.save("toy", tmp_path / "toy")
 

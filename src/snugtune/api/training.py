@@ -91,7 +91,7 @@ def train_here(job: Job, group: Group, plan: Plan | None = None) -> Path:
                 if spent or not goes_on_in_float32(job, display.say):
                     raise
             inputs, plan = replace(inputs, source=replace(inputs.source, overflowed=True)), None
-            job = job.but(overwrite=job.overwrite and not training.began)  # once the old run is gone
+            job = job.but(overwrite=job.overwrite and not training.began)  # The old run is discarded only once.
     return folder.path
 
 

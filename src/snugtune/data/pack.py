@@ -16,6 +16,7 @@ class Pack:
     """A forest: each tree is a trunk followed by its branches, which see the trunk but not each other."""
 
     examples: Sequence[Example]
+    # One entry a token:
     tokens: Indices
     positions: Indices
     ends: Indices  # a token is seen by those from itself up to, but not including, this index
@@ -25,8 +26,8 @@ class Pack:
     targets: Indices
     # One entry a sequence:
     trained: list[int]  # how many trained tokens it has
-    firsts: Indices
-    lasts: Indices
+    firsts: Indices  # the index of its first token
+    lasts: Indices  # and of its last, which a classifier reads
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -43,7 +43,10 @@ class Gradients:
             self._parts.clear()
 
     def clear(self, zeroed: bool = False) -> None:
-        """Unless `zeroed`, a sum is overwritten by its first gradient. A CUDA graph cannot tell which that is."""
+        """Start a new update. Normally the first pass overwrites each sum, and later passes add to it.
+
+        A CUDA graph does the same in every pass, so it always adds, and needs the sums `zeroed`.
+        """
         self._started = set(range(len(self.sums))) if zeroed else set()
         if zeroed:
             foreach_zero(self.sums)

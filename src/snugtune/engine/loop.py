@@ -13,6 +13,7 @@ from snugtune.engine.checkpoints import Checkpoints, Progress
 from snugtune.engine.interrupts import Interrupted, Interrupts
 from snugtune.engine.learner import Learner
 from snugtune.engine.runner import Restart
+from snugtune.objectives.contract import check_sums
 from snugtune.objectives.user_code import call_back, callbacks_of
 from snugtune.spec.errors import InputError, Overflowed, TrainingStopped
 from snugtune.spec.job import how_to_resume
@@ -51,6 +52,8 @@ class Loop:
     def start(self, state: dict[str, Any] | None) -> None:
         """Let the objective see the starting weights, then go to where `state` left off."""
         streaming = self.data.train.rows is None
+        if self.job.objective and not self.objective.task.samples:
+            check_sums(self.objective, self.runner)
         if self.objective.remembers_start(streaming):
             self.learner.network.remember_start()
         if not streaming:
@@ -59,6 +62,7 @@ class Loop:
             if self.schedule.updates > (self.schedule.per_epoch or 0):
                 coming = chain(coming, in_batches(self.data.train.after_first_epoch(self.job.seed)))
             self.objective.begin(chain(coming, in_batches(self.data.held_out or ())), self.runner)
+        self.learner.network.leave_start()
         if state:
             self.progress = self.runner.retrying(lambda: self.checkpoints.load(state))
             self.runner.retries = max(self.runner.retries, self.progress.retries)

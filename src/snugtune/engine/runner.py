@@ -13,10 +13,11 @@ import torch
 from snugtune.data.example import Example
 from snugtune.data.pack import Pack, split
 from snugtune.model.network import Network
+from snugtune.objectives.contract import check_terms
 from snugtune.objectives.objective import Objective, Term
 from snugtune.ops.failures import cause_of, is_from_a_compiler, is_out_of_memory
 from snugtune.ops.graphs import CaptureFailed
-from snugtune.spec.errors import DoesNotFit, InputError, TrainingStopped, first_line
+from snugtune.spec.errors import DoesNotFit, TrainingStopped, first_line
 from snugtune.spec.kernels import PLAIN, Fallback, KernelFailed, in_words
 from snugtune.spec.plan import Plan
 from snugtune.spec.sizes import show_size
@@ -56,16 +57,6 @@ class Totals:
 def added(shares: Sequence[dict[str, float]]) -> dict[str, float]:
     """The whole means, from each process's share of them."""
     return {name: sum(share.get(name, 0.0) for share in shares) for name in ChainMap(*shares)}
-
-
-def _check_terms(objective: Objective, terms: dict[str, Term], counts: Counter[str]) -> None:
-    """A misspelt count would silently turn a mean into a sum."""
-    weighted = [term for term in terms.values() if term.weight]
-    if not weighted or any(term.total.ndim or (term.per and term.per not in counts) for term in weighted):
-        raise InputError(
-            f"{type(objective).__name__}.terms must give at least one Term with a weight. Each is a sum over the "
-            f'pass, per one of {", ".join(counts)}, as in Term(losses.sum(), per="rows", weight=1.0).'
-        )
 
 
 class Restart(TrainingStopped):
@@ -241,12 +232,13 @@ class Runner:
         `key` decides dropout's draws, and () turns it off.
         """
         network, totals = self.network, Totals(objective.counts(examples))
-        own = [examples[index] for index in self.share(examples)] if dealt else examples
+        rows = [examples[index] for index in self.share(examples)] if dealt else examples
         network.set_dropout(key, own=objective.model_dropout)
         try:
             with torch.enable_grad(), network.device.randomness(network.device.generator(*key).get_state()):
-                for indices, terms in self.over(objective.pieces(own) if own else (), objective.terms):
-                    _check_terms(objective, terms, totals.counts)
+                for indices, terms in self.over(objective.pieces(rows) if rows else (), objective.terms):
+                    check_terms(objective, terms, totals.counts)
+                    # A pass with no indices is a borrowed one, which only keeps sharded processes in step.
                     (totals.loss(terms) * (scale if indices else 0.0)).backward()
                     totals.add(terms if indices else {})
                     del terms  # This frees autograd's nodes, which a capture on another stream cannot reuse.

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from snugtune.spec.entries import code_name
 from snugtune.spec.job import FORMAT_VERSION, Job
 from snugtune.spec.run_files import MODEL, RECORD, STATE
 from snugtune.storage import runs
@@ -55,6 +56,8 @@ class SavedJob:
     def changed_options(self, job: Job) -> list[str]:
         """In words. `job` is filled. An option that did not exist when the run began was at its default."""
         before = Job(model=job.model).record() | runs.job_as_moved(self.record, job)
+        if before["loss"] and job.loss and code_name(before["loss"]) == code_name(job.loss):
+            before["loss"] = job.record()["loss"]  # It is known by its values, wherever it now comes from.
         # A run may be older than pinned revisions, and a job that names none leaves the commit to the run.
         free = _FREE if "revision" in self.fields and job.revision else _FREE | {"revision"}
         return [

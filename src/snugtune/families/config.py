@@ -20,7 +20,13 @@ def model_class(config: Any, classifier: bool) -> Any:
         raise InputError(f"{name} is an encoder-decoder model. snugtune trains decoders, and encoders as classifiers.")
     if is_encoder(config) and not classifier:
         raise InputError(f"{name} is an encoder, which cannot generate. Use it for classify or reward.")
-    if name not in _class_names(classifier):
+    known = (
+        transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+        if classifier
+        else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    # The names are quick to look up. A class that the user's program has registered is only in the mapping.
+    if name not in _class_names(classifier) and type(config) not in known:
         raise InputError(f"transformers has no {'classifier' if classifier else 'language model'} of type {name}.")
     return transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
 

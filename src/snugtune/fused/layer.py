@@ -24,7 +24,7 @@ class Call:
     attention: Attention
     angles: tuple[Tensor, Tensor]
     seed: int  # of dropout's masks
-    keys: Tensor | None  # on a card, what else they follow from: one for each token
+    keys: Tensor | None  # (tokens,); on a card, each token's mask also depends on its key
     tile: int
     adapters: Adapters | None  # joined adapters that last from call to call, while the weights stand still
 

@@ -66,6 +66,7 @@ class Network:
         self._dropout_seed: int | None = None
         self._captured: Captured | None = None
         self._starting: list[Tensor] | None = None
+        self._start_is_lost = False
 
     def use_tokenizer(self, tokenizer: Any, end_tokens: tuple[int, ...] = ()) -> None:
         """For whatever turns answers into text. A network that is only traced has none."""
@@ -183,6 +184,10 @@ class Network:
         """Keep a copy of the trained weights in host memory, for `reference`."""
         self._starting = [self.device.moved(local(weight), host=True) for weight in self.replaced_weights()]
 
+    def leave_start(self, *, never_held: bool = False) -> None:
+        """The weights are about to change; or, with `never_held`, were loaded after their training."""
+        self._start_is_lost = never_held or (self._starting is None and bool(self.replaced_weights()))
+
     def replaced_weights(self) -> list[nn.Parameter]:
         """The trained weights that switching the adapter off does not undo."""
         adapters = self.adapters.trained_weights()
@@ -191,6 +196,8 @@ class Network:
     @contextmanager
     def reference(self) -> Iterator[None]:
         """Be the model that the run started from: the trained adapter off, and remembered weights swapped in."""
+        if self._start_is_lost:
+            raise InputError("The objective uses the starting model, which was not kept. Give its Task reference=True.")
         enabled, _ = self.adapters.mode
         try:
             self.adapters.enable(False)

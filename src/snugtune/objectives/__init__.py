@@ -49,6 +49,8 @@ def objective_class(job: Job) -> type[Objective]:
         raise InputError(f"The objective {code_name(given)} is not a subclass of snugtune.Objective. Give the class.")
     if not isinstance(getattr(found, "task", None), Task) or found.terms is Objective.terms:
         raise InputError(f"The objective {found.__name__} needs `task = snugtune.Task(...)` and a method `terms`.")
+    if issubclass(found, Dpo) and not found.task.reference:
+        raise InputError(f"The objective {found.__name__} is a subclass of Dpo, so its Task needs reference=True.")
     if found.task.samples and not issubclass(found, Policy):
         raise InputError(f"The objective {found.__name__} samples answers, so it must be a subclass of Grpo or Ppo.")
     return found

@@ -11,6 +11,7 @@ from torch import Tensor
 from snugtune.data.example import Example, Span
 from snugtune.data.pack import Pack
 from snugtune.model.network import Network
+from snugtune.spec.errors import InputError
 from snugtune.spec.plan import Plan
 from snugtune.spec.schedule import Position
 from snugtune.spec.tasks import Task
@@ -68,7 +69,7 @@ class Objective:
 
     def remembers_start(self, streaming: bool) -> bool:
         """Whether the starting weights must wait in host memory, to serve as the reference."""
-        return False
+        return self.task.reference and bool(self.network.replaced_weights())
 
     def begin(self, batches: Iterable[Sequence[Example]], passes: Passes) -> None:
         """Called on the starting weights, with every batch to come (none, for a stream)."""
@@ -122,4 +123,6 @@ def per_sequence(values: Tensor, pack: Pack) -> Tensor:
 
 def given(pack: Pack, name: str, network: Network) -> Tensor:
     """One of the arrays that `prepare` gave each example, joined over the pack and put on the device."""
+    if name not in pack.examples[0].given:
+        raise InputError(f'The examples are given no "{name}". Add it in both `prepare` and `stand_in`.')
     return network.device.put(np.concatenate([example.given[name] for example in pack.examples]))

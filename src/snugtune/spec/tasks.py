@@ -26,12 +26,19 @@ class Task:
     value_head: bool = False  # whether a value is learned for each token, beside the head
     grouped: bool = False  # whether `group_size` answers are sampled for each prompt
     reference: bool = False  # whether its held-out loss is measured against the model that the run started from
-    best_metric: str = "loss"  # for `keep_best`; lower is better if it ends in "loss", and otherwise higher
+    best_metric: str = "loss"  # for `keep_best`
+    lower_is_better: bool | None = None  # It may be left out for a name that ends in loss, accuracy or reward.
     # Defaults for the Job's fields:
     learning_rates: tuple[float, float] = (2e-4, 2e-5)  # with LoRA, and with every weight trained
     batch_size: int = 8
     beta: float | None = None
     ppo_epochs: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.lower_is_better is None and not self.best_metric.endswith(("loss", "accuracy", "reward")):
+            raise InputError(f'The task {self} must say lower_is_better for its best_metric "{self.best_metric}".')
+        if not isinstance(self.learning_rates, tuple | list) or len(self.learning_rates) != 2:
+            raise InputError(f"The learning_rates of {self} are two: one for LoRA, and one for `tune: full`.")
 
     def __str__(self) -> str:
         return self.name
@@ -56,8 +63,9 @@ class Task:
             if all(getattr(task, name) == getattr(self, name) for name in ("rows", "head", "value_head", "grouped")):
                 return task
         raise InputError(
-            f'The task {self} has rows="{self.rows}" and head="{self.head}", as none of snugtune\'s has.\n'
-            f"Give it the rows, head, value_head and grouped of one of {', '.join(TASKS)}."
+            f'The task {self} has rows="{self.rows}", head="{self.head}", value_head={self.value_head} and '
+            f"grouped={self.grouped}, as none of snugtune's has.\nGive it those of one of {', '.join(TASKS)}. "
+            "GRPO's are grouped, and PPO's have a value_head."
         )
 
     def score(self, metrics: Mapping[str, Any]) -> float:
@@ -66,7 +74,8 @@ class Task:
             raise InputError(
                 f'The best_metric of {self} is "{self.best_metric}", but it measures {", ".join(metrics)}.'
             )
-        return -metrics[self.best_metric] if self.best_metric.endswith("loss") else metrics[self.best_metric]
+        lower = self.best_metric.endswith("loss") if self.lower_is_better is None else self.lower_is_better
+        return -metrics[self.best_metric] if lower else metrics[self.best_metric]
 
 
 SFT = Task("sft", "answers", title="supervised fine-tuning")
