@@ -19,6 +19,8 @@ FEW_ROWS = 2000  # a run that sees no more than this is planned on the very rows
 
 @dataclass(frozen=True)
 class Workload:
+    """The rows that a job will put through the model, as lengths in tokens. Plans are sized and timed on it."""
+
     largest: tuple[Shape, ...]  # largest first; together, no smaller than any update
     mean_tokens: float  # in a row
     rows: int  # in an update
