@@ -35,7 +35,6 @@ class Tracer(TorchDispatchMode):
         self.live = 0
         self.held: Counter[str] = Counter()
         self.peak = 0
-        self.held_at_peak: Counter[str] = Counter()
         self._blocks: dict[int, Block] = {}
 
     def charge(self, tensors: Iterable[Tensor], owner: str) -> None:
@@ -45,10 +44,6 @@ class Tracer(TorchDispatchMode):
             self.held[block.owner] -= block.size
             self.held[owner] += block.size
             block.owner = owner
-        self._note_peak()
-
-    def reset_peak(self) -> None:
-        self.peak = 0
         self._note_peak()
 
     def allocated(self, op: Any, tensor: Tensor) -> None:
@@ -108,8 +103,7 @@ class Tracer(TorchDispatchMode):
         self.held[block.owner] -= block.size
 
     def _note_peak(self) -> None:
-        if self.live > self.peak:
-            self.peak, self.held_at_peak = self.live, +self.held
+        self.peak = max(self.peak, self.live)
 
 
 def _described(value: Any) -> Any:
