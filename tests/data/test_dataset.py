@@ -135,7 +135,7 @@ def test_the_fingerprint_follows_the_content():
 
 def test_sizes_cover_evaluation_rows():
     sizes = opened(["a", "abc"], eval_data=["abcde"], batch_size=2).sizes
-    assert (sizes.largest, sizes.mean_tokens, sizes.mean_trained) == (((6,), (4,)), 3, 2)
+    assert (sizes.largest, sizes.mean_tokens) == (((6,), (4,)), 3)
 
 
 def inputs(source, data, style="chatml", context=4096):

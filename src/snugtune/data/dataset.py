@@ -198,8 +198,7 @@ class _AsRead:
 
 def _sizes(store: Store, encode: Encode, shapes: tuple[Shape, ...]) -> Sizes:
     sample = list(StoredSplit(store, np.unique(np.linspace(0, len(store) - 1, _MEAN_FROM).astype(np.intp)), encode))
-    means = (float(np.mean(counts)) for counts in zip(*((len(e), e.trained_tokens) for e in sample), strict=True))
-    return Sizes(shapes, *means)
+    return Sizes(shapes, float(np.mean([len(example) for example in sample])))
 
 
 def _windows(job: Job, coder: RowEncoder, stream: bool = False) -> Windows | None:

@@ -68,4 +68,3 @@ class Sizes:
 
     largest: tuple[tuple[int, ...], ...]  # (trunk, *branches) lengths of the batch_size largest examples, largest first
     mean_tokens: float
-    mean_trained: float
