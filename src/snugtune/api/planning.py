@@ -128,7 +128,7 @@ def plan_workload(
     budget = Budget(min(memory, host // group.per_machine) if card.is_cpu else int(memory), int(host))
     if group.joined:  # all follow one Plan, so it must fit the one that has least
         budget = Budget(min(group.gather(budget.card)), min(group.gather(budget.host)))
-    planning = Planning(blueprint, workload, card, budget, here, group, fallbacks=fallbacks)
+    planning = Planning(blueprint, workload, card, budget, group, fallbacks=fallbacks)
     if here and not card.is_cpu and not job.plain:
         if obstacle := hardware.triton_obstacle():
             notes.append(f"snugtune's own kernels cannot run here, since {obstacle}. The job is slower without them.")

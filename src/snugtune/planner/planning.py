@@ -39,7 +39,6 @@ class Planning:
     workload: Workload
     card: Card
     budget: Budget
-    here: bool = False  # whether `card` is this machine's
     group: Group = ALONE
     rough: bool = False
     chosen: Kernels | None = None  # by this machine's card, once it has tried them
@@ -120,9 +119,7 @@ class Planning:
         except InputError:
             return None
         budget = Budget(card.usable, self.budget.host)
-        return replace(
-            self, blueprint=blueprint, card=card, budget=budget, here=False, rough=True, chosen=None, correction=0
-        )
+        return replace(self, blueprint=blueprint, card=card, budget=budget, rough=True, chosen=None, correction=0)
 
     def changes(self) -> list[Change]:
         """Single changes that fit; failing those, the same ones piled up."""
