@@ -18,8 +18,6 @@ T = TypeVar("T")
 class CaptureFailed(Exception):
     """A step could not be recorded as a CUDA graph, so it has to run without one."""
 
-    pass
-
 
 @cache  # One stream is reused, since cuBLAS keeps a workspace for each that it has seen.
 def _stream(device: int) -> torch.cuda.Stream:

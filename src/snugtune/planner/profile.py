@@ -123,10 +123,10 @@ class _StepTracer(Tracer):
                 touched = args[1]
             elif op is aten.index_put_.default:
                 touched = 2 * args[2].nbytes
-            self.parts[self.part].operators.append((*self._arithmetic(op, args, kwargs), touched))
+            self.parts[self.part].operators.append((*self._arithmetic(op, args), touched))
         return result
 
-    def _arithmetic(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, float]:
+    def _arithmetic(self, op: Any, args: tuple[Any, ...]) -> tuple[int, float]:
         name = schema_of(op).name.partition("::")[2].rstrip("_")
         if name in ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm"):
             a, b = args[1:3] if "add" in name else args[:2]
