@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from snugtune.data.example import Example
+from snugtune.data.lengths import Shape
 from snugtune.engine.gradients import PIECE, Gradients
 from snugtune.engine.optimizer import Optimizer
 from snugtune.engine.runner import Runner
@@ -24,7 +25,6 @@ from snugtune.ops.device import Device
 from snugtune.ops.fast import Fast
 from snugtune.ops.plain import Plain
 from snugtune.planner.tracer import Tracer
-from snugtune.planner.workload import Shape
 from snugtune.private.torch import grouped_mm, read_scalar, schema_of, tree_leaves, unsafe_view
 from snugtune.spec.abilities import Abilities
 from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Kernels

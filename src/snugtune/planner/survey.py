@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from snugtune import families
+from snugtune.data.lengths import Shape
 from snugtune.engine.gradients import PIECE
 from snugtune.engine.optimizer import SMALLEST_8BIT, is_exact
 from snugtune.engine.runner import Runner
@@ -21,7 +22,7 @@ from snugtune.ops.attention import EVEN_LENGTH
 from snugtune.ops.kernels import padded
 from snugtune.ops.tiles import SIZES
 from snugtune.planner.profile import Profiler
-from snugtune.planner.workload import Shape, Workload
+from snugtune.planner.workload import Workload
 from snugtune.spec.kernels import PLAIN
 from snugtune.spec.plan import Plan
 from snugtune.tuning.cases import AdamWCase, AttentionCase, Case, DecodeCase, Heads, MethodCase

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 from snugtune.data.dataset import Data
-from snugtune.data.example import Example
+from snugtune.data.lengths import Shape, shape_of
 from snugtune.data.pack import split
 from snugtune.data.prefixes import shared_prefix
 from snugtune.ops.group import Group
@@ -13,7 +13,6 @@ from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 from snugtune.spec.schedule import Schedule
 
-Shape = tuple[int, ...]  # the lengths of an example's trunk and branches
 FEW_ROWS = 2000  # a run that sees no more than this is planned on the very rows it will see
 
 
@@ -64,8 +63,8 @@ class Workload:
         seen = list(islice(data.train.batches(batch, job.seed), updates))
         shares = job.task_spec.rows == "answers"
         opening = min((shared_prefix(rows) for rows in seen if len(rows) > 1 and shares), default=0)
-        batches = [[*map(_shape, rows)] for rows in seen]
-        batches += [[max(map(_shape, data.held_out), key=sum)]] if data.held_out else []
+        batches = [[*map(shape_of, rows)] for rows in seen]
+        batches += [[max(map(shape_of, data.held_out), key=sum)]] if data.held_out else []
         largest = sorted(chain(*batches), key=sum, reverse=True)[:batch]
         return replace(workload, largest=tuple(largest), batches=tuple(map(tuple, batches)), opening=opening)
 
@@ -128,10 +127,6 @@ class Workload:
                 rows = [batch[index] for index in chosen]
                 passes.append([(shared, *(row[0] - shared for row in rows))] if shared and len(rows) > 1 else rows)
         return tuple(max(passes, key=lambda shapes: sum(map(sum, shapes)))) if passes else _within(self.largest, tokens)
-
-
-def _shape(example: Example) -> Shape:
-    return (len(example.trunk), *map(len, example.branches))
 
 
 def _within(shapes: Sequence[Shape], tokens: int) -> tuple[Shape, ...]:
