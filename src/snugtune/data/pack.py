@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from snugtune.data.cuts import joined
 from snugtune.data.example import Example, Span
 
 Indices = NDArray[np.int64]
@@ -83,10 +84,7 @@ def _trees(example: Example, share: bool) -> list[tuple[Span, ...]]:
     trunk = example.trunk
     if share or not example.branches:
         return [(trunk, *example.branches)]
-    return [
-        (Span(np.concatenate([trunk.tokens, branch.tokens]), np.concatenate([trunk.trained, branch.trained])),)
-        for branch in example.branches
-    ]
+    return [(joined(trunk, branch),) for branch in example.branches]
 
 
 def split(sizes: Sequence[int], limit: int) -> list[list[int]]:
