@@ -7,8 +7,8 @@ import pytest
 import tiny
 from data.samples import assistant, contents, opened, sequences, text, tokenizer, user
 
-from snugtune.data.dataset import open_queries
 from snugtune.data.format import PromptFormat
+from snugtune.data.queries import open_queries
 from snugtune.spec.errors import InputError
 
 

@@ -9,8 +9,8 @@ from data.samples import merging_tokenizer, tokenizer
 
 from snugtune import InputError, Job
 from snugtune.data import tokens
-from snugtune.data.dataset import Unanswerable, open_queries
 from snugtune.data.format import PromptFormat
+from snugtune.data.queries import Unanswerable, open_queries
 
 
 def asked(path, **options):

@@ -12,8 +12,8 @@ from data.samples import assistant, contents, opened, sequences, tokenizer, user
 from hypothesis import given
 from hypothesis import strategies as st
 
-from snugtune.data.dataset import Unanswerable, open_queries
 from snugtune.data.format import PromptFormat
+from snugtune.data.queries import Unanswerable, open_queries
 from snugtune.report.data import describe
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job

@@ -7,7 +7,7 @@ from data.samples import assistant, opened, user
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from snugtune.data.dataset import STREAM_HEAD
+from snugtune.data.scan import STREAM_HEAD
 from snugtune.spec.errors import InputError
 
 STREAM = {"max_steps": 10, "max_length": 32}

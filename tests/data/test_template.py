@@ -15,8 +15,9 @@ from data.samples import (
     user,
 )
 
-from snugtune.data.dataset import open_data, open_queries
+from snugtune.data.dataset import open_data
 from snugtune.data.format import PromptFormat, end_tokens, export_template
+from snugtune.data.queries import open_queries
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 

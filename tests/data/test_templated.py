@@ -6,9 +6,10 @@ from data.shipped import NAMES, shipped
 from data.test_shipped_templates import CALL, RESULT, TOOLS, WORDS, turns_of
 
 from snugtune.data.cuts import Limits
-from snugtune.data.dataset import open_data, open_queries
+from snugtune.data.dataset import open_data
 from snugtune.data.encode import RowEncoder
 from snugtune.data.format import PromptFormat, end_tokens, standalone
+from snugtune.data.queries import open_queries
 from snugtune.data.rows import Row
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job

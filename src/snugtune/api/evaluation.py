@@ -10,8 +10,9 @@ import torch
 from snugtune.api.lineage import check_reward, started_from
 from snugtune.api.loading import Ladder, device_for, goes_on_in_float32, loaded, rehearse_for_use, within_budget
 from snugtune.api.trained import Trained
-from snugtune.data.dataset import Data, Split
+from snugtune.data.dataset import Data
 from snugtune.data.example import Example
+from snugtune.data.split import Split
 from snugtune.engine.loop import in_batches
 from snugtune.model.loading import restore
 from snugtune.objectives import check_job, objective_class, objective_for, with_objective

@@ -8,11 +8,12 @@ from typing import Any
 
 from snugtune import families
 from snugtune.api.planning import plan_workload
-from snugtune.data.dataset import Data, Unanswerable, open_data, open_queries
+from snugtune.data.dataset import Data, open_data
 from snugtune.data.example import Example
 from snugtune.data.format import PromptFormat
 from snugtune.data.held_out import open_saved_rows
 from snugtune.data.labels import Classes
+from snugtune.data.queries import Unanswerable, open_queries
 from snugtune.planner.workload import Workload
 from snugtune.report.plan import PlanReport
 from snugtune.spec.errors import DoesNotFit, InputError

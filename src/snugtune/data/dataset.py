@@ -15,19 +15,16 @@ from snugtune.data.format import PromptFormat, dialogue_format
 from snugtune.data.labels import Classes, LabelCensus, doubts
 from snugtune.data.lengths import Lengths, Shape, largest
 from snugtune.data.limits import limits_of, stream_shape
-from snugtune.data.queries import Unanswerable, open_queries
 from snugtune.data.reading.columns import Layout
 from snugtune.data.records import Source
 from snugtune.data.rows import Row
-from snugtune.data.scan import STREAM_HEAD, Scan, merged, reading_for, sources_of
+from snugtune.data.scan import Scan, merged, reading_for, sources_of
 from snugtune.data.split import Encode, Split, StoredSplit, StreamSplit, hold_out
 from snugtune.data.store import Checker, Store
 from snugtune.data.templates.template import Template
 from snugtune.data.windows import Windows
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
-
-__all__ = ["STREAM_HEAD", "Data", "Split", "Unanswerable", "open_data", "open_queries", "reopened"]
 
 _MEAN_FROM = 128  # rows
 
