@@ -12,18 +12,8 @@ from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 from snugtune.spec.run_files import ORIGIN
 from snugtune.storage import fingerprint
-from snugtune.storage.runs import job_as_moved, own_files
-from snugtune.storage.source import (
-    ADAPTER_CONFIG,
-    Identity,
-    Source,
-    differences,
-    open_folder,
-    open_source,
-    read_record,
-    run_of,
-    saved_model,
-)
+from snugtune.storage.runs import job_as_moved, own_files, run_of, saved_model
+from snugtune.storage.source import ADAPTER_CONFIG, Identity, Source, differences, open_folder, open_source, read_record
 
 _TOKENIZER = "tokenizer files"
 

@@ -19,8 +19,8 @@ from snugtune.report.plan import PlanReport
 from snugtune.spec.errors import DoesNotFit, InputError
 from snugtune.spec.job import Job
 from snugtune.spec.run_files import RECORD
-from snugtune.storage.runs import record_as_moved
-from snugtune.storage.source import Source, open_folder, saved_model
+from snugtune.storage.runs import record_as_moved, saved_model
+from snugtune.storage.source import Source, open_folder
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,8 @@ from snugtune.spec.job import Job
 from snugtune.spec.plan import Plan
 from snugtune.spec.run_files import RECORD
 from snugtune.spec.tasks import task_named
-from snugtune.storage.source import open_folder, saved_model
+from snugtune.storage.runs import saved_model
+from snugtune.storage.source import open_folder
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,7 @@ from snugtune.spec.job import FORMAT_VERSION
 from snugtune.spec.run_files import ORIGIN, ORIGIN_BASE, RECORD
 from snugtune.storage import fingerprint
 from snugtune.storage.hub import Folder, Repo
-from snugtune.storage.runs import run_of as run_of
-from snugtune.storage.runs import saved_model as saved_model
-from snugtune.storage.runs import with_format
+from snugtune.storage.runs import run_of, saved_model, with_format
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
