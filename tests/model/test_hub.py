@@ -61,9 +61,9 @@ def test_a_cached_model_needs_no_hub(how, hub, sharded, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", how == "offline")
     hub.faults = dict.fromkeys((mock_hub.LISTING, *(path.name for path in sharded.iterdir())), repeat(how))
     source = assert_whole(sharded)
-    assert source.file_names() == sorted(path.name for path in sharded.iterdir())
-    assert source.file("generation_config.json").is_file()
-    assert source.file("tokenizer.model") is None
+    assert source.files.names() == sorted(path.name for path in sharded.iterdir())
+    assert source.files.file("generation_config.json").is_file()
+    assert source.files.file("tokenizer.model") is None
 
 
 def test_a_model_that_another_program_cached_works_offline(hub, sharded, monkeypatch):

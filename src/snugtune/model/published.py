@@ -66,7 +66,7 @@ class Published:
         self.layout = Layout(source.weight_files(), self._model, self.keeps_class)
         own = (*_TOKENIZER_FILES, *tokenizer.vocab_files_names.values())
         wanted = (*own, *_MODEL_FILES, *(_CODE if getattr(source.config, "auto_map", None) else ()))
-        paths = {name: source.file(name) for name in source.file_names() if _matches(name, wanted)}
+        paths = {name: source.files.file(name) for name in source.files.names() if _matches(name, wanted)}
         # Loading a large tokenizer a second time takes seconds, so it is only done if this one may differ.
         if source.adapter or blueprint.job.add_tokens or blueprint.classifier:
             before = None

@@ -56,20 +56,13 @@ class Source:
         return self.may_change and bool(self.adapter) and not self.repo and Path(self.base, RECORD).is_file()
 
     @property
-    def _files(self) -> Folder | Repo:
+    def files(self) -> Folder | Repo:
+        """The base's files. Those on the hub are downloaded as they are asked for."""
         return self.repo or Folder(self.base)
-
-    def file(self, name: str) -> Path | None:
-        """One of the base's files, downloaded if need be, or None if it has no such file."""
-        return self._files.file(name)
-
-    def file_names(self) -> list[str]:
-        """All of the base's files, by their paths within it."""
-        return self._files.names()
 
     def tokenizer_folder(self) -> Path:
         own = self.adapter and (self.adapter / "tokenizer_config.json").exists()
-        return self.folder if own else self._files.on_disk()
+        return self.folder if own else self.files.on_disk()
 
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
@@ -93,7 +86,7 @@ class Source:
         return self._weight_files()
 
     def _weight_files(self) -> list[Path]:
-        files = self._files
+        files = self.files
         files.on_disk()
         index = None if files.file(WEIGHTS) else files.file(WEIGHTS_INDEX)  # transformers prefers the single file too
         names = sorted(set(read_json(index).get("weight_map", {}).values())) if index else [WEIGHTS]
@@ -107,7 +100,7 @@ class Source:
     def base_identity(self) -> Identity:
         return ({"revision": self.repo.commit} if self.repo else {}) | {
             "weights": fingerprint.of_weights(self._weight_files()),
-            CONFIG: fingerprint.of_config(read_json(self._files.on_disk() / CONFIG)),
+            CONFIG: fingerprint.of_config(read_json(self.files.on_disk() / CONFIG)),
         }
 
     def identity(self) -> Identity:
