@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from snugtune.spec.errors import InputError
-from snugtune.storage.tensor_files import TensorFiles, write_tensors
+from snugtune.storage.tensor_files import TensorFiles, fill, write_tensors
 
 
 def tensors():
@@ -23,7 +23,7 @@ def test_tensors_read_back_whole_and_in_slices(tmp_path, monkeypatch, threads):
     files = TensorFiles([tmp_path / "a.safetensors"])
     for name, tensor in tensors().items():
         filled = torch.zeros_like(tensor)
-        files.fill(filled, name)
+        fill(filled, files.slices(name))
         for found in (files.read(name), filled):
             torch.testing.assert_close(found, tensor, rtol=0, atol=0)
 

@@ -263,7 +263,7 @@ def restore(network: Network, folder: Path) -> None:
             trained.pop(f"{name}.lora_a").copy_(a[:rank])
             trained.pop(f"{name}.lora_b").copy_(b[:, :rank])
         for name, weight in trained.items():
-            adapter.files.fill(weight, adapter.whole_key(name) or name)
+            fill(weight, adapter.files.slices(adapter.whole_key(name) or name))
     else:
         weights = Weights(Source(str(folder), None).weight_files(), network.model)
         for name, weight in trained.items():
@@ -271,4 +271,4 @@ def restore(network: Network, folder: Path) -> None:
     if network.value_head is not None:
         files = TensorFiles([folder / VALUE_HEAD])
         for name, weight in network.value_head.named_parameters():
-            files.fill(weight, name)
+            fill(weight, files.slices(name))

@@ -82,9 +82,6 @@ class TensorFiles:
                 file.seek(start + at)
                 yield file.read(min(size, total - at))
 
-    def fill(self, target: Tensor, key: str) -> None:
-        fill(target, self.slices(key))
-
 
 def stamp(path: Path) -> tuple[int, ...]:
     """A key for what this process remembers of a file. It changes whenever the file may have."""
