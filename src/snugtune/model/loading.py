@@ -43,10 +43,7 @@ class Origin:
 
     @cached_property
     def _aliases(self) -> dict[str, list[str]]:
-        names: dict[int, list[str]] = {}
-        for name, tensor in self.stock.state_dict(keep_vars=True).items():
-            names.setdefault(id(tensor), []).append(name)
-        return {name: tied for tied in (*names.values(), self.blueprint.untied) for name in tied}
+        return {name: tied for tied in (*self.weights.tied.values(), self.blueprint.untied) for name in tied}
 
     def _find(self, name: str) -> tuple[tuple[int, ...], Iterator[Tensor]] | None:
         """The weight with all that the earlier adapter does to it, except for LoRA inside the layers."""

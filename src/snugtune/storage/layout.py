@@ -36,15 +36,12 @@ class Layout(Weights):
     def __init__(self, paths: Sequence[Path], model: Any, keeps_class: bool = False) -> None:
         super().__init__(paths, model)
         self._keeps_class = keeps_class
-        self._tied: dict[int, list[str]] = {}
-        for name, tensor in model.state_dict(keep_vars=True).items():
-            self._tied.setdefault(id(tensor), []).append(name)
         embedding = model.get_input_embeddings().weight
-        self._dtype, self._embedding = embedding.dtype, next(filter(self.__contains__, self._tied[id(embedding)]), "")
+        self._dtype, self._embedding = embedding.dtype, next(filter(self.__contains__, self.tied[id(embedding)]), "")
 
     @cached_property
     def blocks(self) -> list[Block]:
-        stored = [name for tied in self._tied.values() for name in [n for n in tied if n in self] or tied[:1]]
+        stored = [name for tied in self.tied.values() for name in [n for n in tied if n in self] or tied[:1]]
         # A base without a head may leave the prefix off its keys. Beside a head's keys, transformers 4 needs it.
         prefix = f"{self._model.base_model_prefix}."
         bare = prefix + self._keys.get(self._embedding, "") == self._embedding

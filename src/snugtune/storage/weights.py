@@ -26,6 +26,9 @@ class Weights:
         self.files = TensorFiles(paths)
         self._model, prefix = model, model.base_model_prefix
         self.expected: dict[str, Tensor] = model.state_dict()
+        self.tied: dict[int, list[str]] = {}  # all the names of each tensor, by its id
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            self.tied.setdefault(id(tensor), []).append(name)
         rules = loading.get_model_conversion_mapping(model)
         self._renamings = renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
