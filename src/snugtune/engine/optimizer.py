@@ -7,7 +7,7 @@ stochastically on the way back, or most small updates would vanish.
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -73,6 +73,7 @@ class Optimizer:
     def __init__(self, weights: dict[str, nn.Parameter], job: Job, device: Device, on_host: bool) -> None:
         self.weights, self.job, self.device, self.on_host = weights, job, device, on_host
         self.steps = 0
+        self._names = list(weights)
         self._rounded: list[int] = []
         self._exact: dict[bool, list[int]] = {}  # float32 throughout: the matrices, and the rest
         for index, weight in enumerate(weights.values()):
@@ -131,10 +132,6 @@ class Optimizer:
     def _resident(self, gradients: Gradients, indices: list[int]) -> bool:
         places = {local(self.weights[self._names[index]]).device for index in indices}
         return places == {self.device.torch} and not (self.on_host or gradients.on_host)
-
-    @cached_property
-    def _names(self) -> list[str]:
-        return list(self.weights)
 
     def _decay(self, index: int) -> float:
         return self.job.weight_decay if self.weights[self._names[index]].ndim > 1 else 0.0
