@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import islice
 
-from snugtune import families
 from snugtune.api import answers
 from snugtune.data import cuts
 from snugtune.data.dataset import Data
 from snugtune.data.example import Example, Span
 from snugtune.engine.runner import Runner
+from snugtune.families.records import context_of
 from snugtune.model.network import Network
 from snugtune.planner.generation import Generation
 from snugtune.planner.workload import Workload
@@ -68,7 +68,7 @@ class Comparison:
         prompts = [self._parts(example)[0].tokens for example in self.examples]
         longest = max(map(len, prompts))
         new = min(STREAMED_TOKENS if network.plan.streamed else NEW_TOKENS, self.data.job.max_new_tokens or NEW_TOKENS)
-        new = min(new, families.context_of(network.config) - longest)
+        new = min(new, context_of(network.config) - longest)
         room = max(report.peak_bytes - report.phases["evaluate"], _SPARE)
         if new < 1:
             return []

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from snugtune import families
 from snugtune.api.card import this_card, tuned
 from snugtune.api.setup import Inputs, open_to_inspect
 from snugtune.engine import hardware
 from snugtune.engine.launch import processes_for
+from snugtune.families.config import is_encoder
+from snugtune.families.records import context_of
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.check import checked
 from snugtune.objectives import with_objective
@@ -49,12 +50,12 @@ def plan(job: Job) -> PlanReport:
             notes.append("The model has no tokenizer here, so the stated lengths stand in for the data.")
         else:
             return plan_inputs(open_to_inspect(job, source, tokenizer), card, group=group)
-    job = job.filled(job.task or (CLASSIFY if job.labels or families.is_encoder(source.config) else SFT))
+    job = job.filled(job.task or (CLASSIFY if job.labels or is_encoder(source.config) else SFT))
     if job.task_spec.rows == "labels" and not job.labels:
         if job.data is None:
             raise InputError("To plan a classifier without data, give the number of classes with --labels.")
         notes.append("The classes were not counted; two are assumed.")
-    workload, context = Workload.stated(job), families.context_of(source.config)
+    workload, context = Workload.stated(job), context_of(source.config)
     if workload.longest > context:
         notes.append(f"This model's context is {context:,} tokens, so rows would be cut to that.")
         workload = workload.cut_to(context)

@@ -6,13 +6,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from snugtune import families
 from snugtune.api import format_1
 from snugtune.api.chat_template import borrowed_template, install
 from snugtune.api.lineage import resumed_source
 from snugtune.data.dataset import Data, open_data
 from snugtune.data.templates.options import ChatTemplate
 from snugtune.engine.saved_job import SavedJob
+from snugtune.families.config import is_encoder
+from snugtune.families.records import context_of
 from snugtune.objectives import with_objective
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import FORMAT_VERSION, Job
@@ -40,7 +41,7 @@ def open_inputs(job: Job, source: Source | None = None, tokenizer: Any = None) -
     borrowed = borrowed_template(job)
     job, notes = install(job, borrowed, tokenizer)
     config = source.config
-    data = open_data(job, tokenizer, context=families.context_of(config), encoder=families.is_encoder(config))
+    data = open_data(job, tokenizer, context=context_of(config), encoder=is_encoder(config))
     data.notes.extend(notes)
     return Inputs(source, tokenizer, data, borrowed)
 

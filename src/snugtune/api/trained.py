@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from snugtune import families
 from snugtune.api.planning import plan_workload
 from snugtune.data.dataset import Data, open_data
 from snugtune.data.example import Example
@@ -14,6 +13,8 @@ from snugtune.data.format import PromptFormat
 from snugtune.data.held_out import open_saved_rows
 from snugtune.data.labels import Classes
 from snugtune.data.queries import Unanswerable, open_queries
+from snugtune.families.config import is_encoder
+from snugtune.families.records import context_of
 from snugtune.planner.workload import Workload
 from snugtune.report.plan import PlanReport
 from snugtune.spec.errors import DoesNotFit, InputError
@@ -68,10 +69,10 @@ class Trained:
 
     @property
     def context(self) -> int:
-        return families.context_of(self.source.config)
+        return context_of(self.source.config)
 
     def _reading(self) -> dict[str, Any]:
-        return {"context": self.context, "encoder": families.is_encoder(self.source.config), "format": self.format}
+        return {"context": self.context, "encoder": is_encoder(self.source.config), "format": self.format}
 
     def data(self, job: Job, evaluating: bool = False) -> Data:
         """`job`'s data, in the form and with the labels of training."""

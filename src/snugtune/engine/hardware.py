@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from snugtune import families
+from snugtune.families.records import family_of
 from snugtune.ops.device import Cpu, Cuda, Device
 from snugtune.private.torch import cpu_has_bfloat16
 from snugtune.spec.abilities import CPU, amd, nvidia
@@ -84,7 +84,7 @@ def dtype_for(job: Job, card: Card, source: Source) -> torch.dtype:
         return torch.bfloat16 if cpu_has_bfloat16() else torch.float32
     if card.abilities.bfloat16:
         return torch.bfloat16
-    return torch.float32 if source.overflowed or families.family_of(source.config).overflows_float16 else torch.float16
+    return torch.float32 if source.overflowed or family_of(source.config).overflows_float16 else torch.float16
 
 
 def triton_obstacle() -> str | None:

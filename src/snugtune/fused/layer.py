@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from snugtune import families
+from snugtune.families.config import attention_cap
 from snugtune.families.llama import LlamaParts, norm_numbers
 from snugtune.fused.linear import FusedAdapter, FusedLinear, LinearCall
 from snugtune.fused.steps import AfterAttention, BeforeAttention, Mlp, Normed
@@ -44,7 +44,7 @@ class FusedLayer:
         self.norms, self.qk_norms = parts.norms, parts.qk_norms
         config = self.attention.config
         self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
-        self.softcap = families.attention_cap(config)
+        self.softcap = attention_cap(config)
 
     def is_supported(self) -> bool:
         """Whether each group of its projections can be fused."""

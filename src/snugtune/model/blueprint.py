@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from snugtune import families
-from snugtune.families.config import model_class, stock_attention
+from snugtune.families.config import is_encoder, model_class, stock_attention
 from snugtune.spec.errors import InputError, Overflowed, TrainingStopped
 from snugtune.spec.job import Job
 from snugtune.storage.adapter import Adapter
@@ -37,7 +36,7 @@ class Blueprint:
 
     @property
     def encoder(self) -> bool:
-        return families.is_encoder(self.source.config)
+        return is_encoder(self.source.config)
 
     @property
     def full(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from snugtune import families
+from snugtune.families.config import attention_cap, head_size
 from snugtune.families.modules import has_experts
 from snugtune.families.records import rotation_switches
 from snugtune.model.skeleton import Skeleton
@@ -46,7 +46,7 @@ class GraphPolicy:
         """Their memory stays taken, which would leave none to sample in. `Plan` rules out waits for the host."""
         blueprint, model, device = self.blueprint, self.skeleton.model, self.device
         adapters_alone = blueprint.trainable and not model.get_input_embeddings().weight.requires_grad
-        size, capped = families.head_size(model.config), bool(families.attention_cap(model.config))
+        size, capped = head_size(model.config), bool(attention_cap(model.config))
         attends = choice.can_be_captured(device, size, capped)
         fused = all(layer.fused for layer in self.skeleton.wrapped) and attends and device.kernels.graphs != PLAIN
         steady = not rotation_switches(model.config, 2**62)  # Otherwise it reads the longest position back.

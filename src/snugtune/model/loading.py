@@ -11,9 +11,8 @@ from zlib import crc32
 import torch
 from torch import Tensor, nn
 
-from snugtune import families
 from snugtune.adapters.projection import Quantized
-from snugtune.families.modules import LABEL_LAYERS
+from snugtune.families.modules import LABEL_LAYERS, expert_stacks
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.end_rows import fresh_rows, untrained_among, with_rows
 from snugtune.model.network import VALUE_HEAD, Network
@@ -210,7 +209,7 @@ def load(network: Network, plan: Plan) -> None:
         device.trim_heap()
 
     # One thread cannot fill a card's link. Experts are put together whole, which the host has room for one at a time.
-    threaded = device.is_card and plan.shards == 1 and not families.expert_stacks(origin.stock)
+    threaded = device.is_card and plan.shards == 1 and not expert_stacks(origin.stock)
     if threaded and (blueprint.kind not in (None, "fp8") or blueprint.stored_quantization):
         import_module("bitsandbytes")  # A thread that finds it half imported by another would miss its kernels.
     with ThreadPoolExecutor(READERS) as pool:

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding
 
-from snugtune import families
 from snugtune.data.example import Example
 from snugtune.data.pack import Pack, pack
-from snugtune.families.config import dropouts, has_token_types
+from snugtune.families.config import attention_cap, dropouts, has_token_types, head_size
 from snugtune.families.llama import final_norm
 from snugtune.families.modules import pooled
 from snugtune.families.records import first_position
@@ -242,7 +241,7 @@ class Network:
 
     def attention_over(self, forest: Forest, captured: bool = False) -> Attention:
         """The fastest that serves. Only `Blocks` has dropout."""
-        size, capped = families.head_size(self.config), bool(families.attention_cap(self.config))
+        size, capped = head_size(self.config), bool(attention_cap(self.config))
         drops = self.model.training and any("att" in name for name in self.dropouts)
         if drops or not self.plan.kernels:
             return Blocks(forest, self.device, self.blueprint.dtype, capped)

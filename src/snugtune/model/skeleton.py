@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from snugtune import families
 from snugtune.adapters.projection import Projection, Quantized
 from snugtune.adapters.registry import AdapterRegistry
-from snugtune.families.modules import HEADS
-from snugtune.families.records import layers_of
+from snugtune.families.modules import HEADS, is_projection
+from snugtune.families.records import family_of, layers_of
 from snugtune.fused.layer import FusedLayer
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.layers import WrappedLayers
@@ -21,7 +20,7 @@ class Skeleton:
     """It starts as transformers' own model. Each transform changes that, and lists here what it has made."""
 
     def __init__(self, blueprint: Blueprint, device: Device) -> None:
-        self.blueprint, self.family = blueprint, families.family_of(blueprint.source.config)
+        self.blueprint, self.family = blueprint, family_of(blueprint.source.config)
         with torch.device("meta"):
             self.model = blueprint.stock().eval().requires_grad_(blueprint.full)
         self.layers = layers_of(self.model)
@@ -66,7 +65,7 @@ class Skeleton:
         tensors, modules, in_layers = self.model.state_dict(), dict(self.model.named_modules()), self.layer_modules()
         for name in earlier.ranks():
             module = in_layers.get(name)
-            if not families.is_projection(name, module):
+            if not is_projection(name, module):
                 raise earlier.refusal(f"adapts {name}, a module that is not a projection in the model's layers")
             shape = tensors[f"{name}.weight"].shape[:: 1 if isinstance(module, nn.Linear) else -1]
             if earlier.shape(name) != shape:

@@ -10,8 +10,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from snugtune import families
-from snugtune.families.config import stock_attention
+from snugtune.families.config import is_encoder, stock_attention
+from snugtune.families.modules import expert_stacks, is_projection
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.export import quantized_weights
 from snugtune.model.forwards import replace_forward
@@ -85,10 +85,10 @@ class Streamed:
                 module.weight = nn.Parameter(torch.zeros(()).expand(module.weight.shape), False)
                 large.add(module.weight)
                 replace_forward(module, partial(self._look_up, name))
-            elif families.is_projection(name, module):
+            elif is_projection(name, module):
                 large.add(module.weight)
                 replace_forward(module, partial(self._matmul, name))
-        for module, part in families.expert_stacks(model):
+        for module, part in expert_stacks(model):
             large.add(module.get_parameter(part))
             replace_forward(module, partial(self._holding, part, f"{names[module]}.{part}", module.forward))
         for name, tensor in model.state_dict(keep_vars=True).items():
@@ -135,7 +135,7 @@ class Streamed:
         """A classifier's, a row each; or a language model's, `at` these rows and positions."""
         config, lengths = self.model.config.get_text_config(), torch.tensor(list(map(len, sequences)))
         used = set(torch.cat(list(sequences)).tolist())
-        if not families.is_encoder(config):
+        if not is_encoder(config):
             config.use_cache = False
             config.pad_token_id = next(token for token in range(len(used) + 1) if token not in used)
         tokens = nn.utils.rnn.pad_sequence(list(sequences), batch_first=True, padding_value=config.pad_token_id or 0)

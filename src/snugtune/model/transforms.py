@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 
-from snugtune import families
 from snugtune.adapters.projection import Projection, Quantized
 from snugtune.families.attention import use_packed_attention
-from snugtune.families.modules import pin_defaults
+from snugtune.families.modules import expert_stacks, is_projection, pin_defaults
 from snugtune.fused.layer import FusedLayer
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.forwards import hold_quantized, replace_forward
@@ -24,7 +23,7 @@ def quantize(skeleton: Skeleton) -> None:
         return
     kind, left_dense = blueprint.kind, blueprint.stored_quantization.get("llm_int8_skip_modules") or ()
     for name, module in modules.items():
-        if families.is_projection(name, module):
+        if is_projection(name, module):
             dense = any(f".{part}." in f".{name}." for part in left_dense)
             dense |= f"{name}.weight" in skeleton.inherited
             dense |= kind == "fp8" and any(side % fp8.MULTIPLE for side in module.weight.shape)
@@ -34,7 +33,7 @@ def quantize(skeleton: Skeleton) -> None:
                 skeleton.quantized[f"{name}.weight"] = projection.quantized
     if kind and not blueprint.stored_quantization:
         paths = {module: name for name, module in modules.items()}
-        for experts, part in families.expert_stacks(skeleton.model):
+        for experts, part in expert_stacks(skeleton.model):
             if experts in paths and (name := f"{paths[experts]}.{part}") not in skeleton.inherited:
                 skeleton.quantized[name] = Quantized.on_meta(tuple(experts.get_parameter(part).shape), kind)
                 hold_quantized(experts, part, skeleton.quantized[name])

@@ -12,11 +12,12 @@ from typing import Any
 
 from torch import Tensor
 
-from snugtune import families
 from snugtune.data.lengths import Shape
 from snugtune.engine.gradients import PIECE
 from snugtune.engine.optimizer import SMALLEST_8BIT, is_exact
 from snugtune.engine.runner import Runner
+from snugtune.families.config import head_size
+from snugtune.families.records import context_of
 from snugtune.ops import choice
 from snugtune.ops.attention import EVEN_LENGTH
 from snugtune.ops.kernels import padded
@@ -90,7 +91,7 @@ class Survey:
 
     def _passes(self, tokens: int, large: bool) -> None:
         profiler, network = self.profiler, self.profiler.network
-        context = families.context_of(network.config)
+        context = context_of(network.config)
         examples = profiler.stand_ins([self._shape(min(tokens, context))] * max(1, tokens // context))
 
         def forward(examples: Any, reference: bool = False) -> object:
@@ -117,7 +118,7 @@ class Survey:
             if not heads.capped:
                 yield DecodeCase("decode_attention", False, small, 3, 45)
                 yield from [DecodeCase("decode_attention", True, heads, sequences, places)] * bool(workload.new_tokens)
-        if families.head_size(network.config) not in SIZES:
+        if head_size(network.config) not in SIZES:
             return
         row = min(LONGEST_ROW, padded(int(workload.tokens / workload.answers), 16))
         branched = len(workload.worst_pass(self._tokens)[0]) > 1 and network.shares_prompts

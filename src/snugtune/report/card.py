@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from snugtune.families import is_encoder
+from snugtune.families.config import is_encoder
 from snugtune.report.text import plain
 from snugtune.spec.entries import code_name
 from snugtune.spec.tasks import task_named

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
-from snugtune import families
 from snugtune.data.cuts import Limits
 from snugtune.data.encode import RowEncoder
 from snugtune.data.example import Example
 from snugtune.data.format import PromptFormat
 from snugtune.data.pack import split
 from snugtune.data.rows import Row
+from snugtune.families.records import context_of
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.check import checked
 from snugtune.model.loading import load
@@ -56,7 +56,7 @@ class RewardRun:
                 f"Say which label of {folder} to reward, as in {folder}:{labels[-1]}.{nearest(label, labels)} "
                 f"Its labels are {', '.join(labels[:32])}."
             )
-        job, context = Job.of_record(source.record), families.context_of(source.config)
+        job, context = Job.of_record(source.record), context_of(source.config)
         blueprint = Blueprint(job, source, dtype, labels, trainable=False)
         return cls(blueprint, label or None, min(job.max_length or context, context))
 
