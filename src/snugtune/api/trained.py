@@ -6,20 +6,22 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from snugtune import families
 from snugtune.api.planning import plan_workload
-from snugtune.data.dataset import Data, Unanswerable, open_data, open_queries
+from snugtune.data.dataset import Data, open_data
 from snugtune.data.example import Example
 from snugtune.data.format import PromptFormat
 from snugtune.data.held_out import open_saved_rows
 from snugtune.data.labels import Classes
+from snugtune.data.queries import Unanswerable, open_queries
+from snugtune.families.config import is_encoder
+from snugtune.families.records import context_of
 from snugtune.planner.workload import Workload
 from snugtune.report.plan import PlanReport
 from snugtune.spec.errors import DoesNotFit, InputError
 from snugtune.spec.job import Job
 from snugtune.spec.run_files import RECORD
-from snugtune.storage.runs import record_as_moved
-from snugtune.storage.source import Source, open_folder, saved_model
+from snugtune.storage.runs import record_as_moved, saved_model
+from snugtune.storage.source import Source, open_folder
 
 
 @dataclass(frozen=True)
@@ -67,10 +69,10 @@ class Trained:
 
     @property
     def context(self) -> int:
-        return families.context_of(self.source.config)
+        return context_of(self.source.config)
 
     def _reading(self) -> dict[str, Any]:
-        return {"context": self.context, "encoder": families.is_encoder(self.source.config), "format": self.format}
+        return {"context": self.context, "encoder": is_encoder(self.source.config), "format": self.format}
 
     def data(self, job: Job, evaluating: bool = False) -> Data:
         """`job`'s data, in the form and with the labels of training."""

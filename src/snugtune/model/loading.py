@@ -11,9 +11,8 @@ from zlib import crc32
 import torch
 from torch import Tensor, nn
 
-from snugtune import families
 from snugtune.adapters.projection import Quantized
-from snugtune.families.modules import LABEL_LAYERS
+from snugtune.families.modules import LABEL_LAYERS, expert_stacks
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.end_rows import fresh_rows, untrained_among, with_rows
 from snugtune.model.network import VALUE_HEAD, Network
@@ -43,10 +42,7 @@ class Origin:
 
     @cached_property
     def _aliases(self) -> dict[str, list[str]]:
-        names: dict[int, list[str]] = {}
-        for name, tensor in self.stock.state_dict(keep_vars=True).items():
-            names.setdefault(id(tensor), []).append(name)
-        return {name: tied for tied in (*names.values(), self.blueprint.untied) for name in tied}
+        return {name: tied for tied in (*self.weights.tied.values(), self.blueprint.untied) for name in tied}
 
     def _find(self, name: str) -> tuple[tuple[int, ...], Iterator[Tensor]] | None:
         """The weight with all that the earlier adapter does to it, except for LoRA inside the layers."""
@@ -213,7 +209,7 @@ def load(network: Network, plan: Plan) -> None:
         device.trim_heap()
 
     # One thread cannot fill a card's link. Experts are put together whole, which the host has room for one at a time.
-    threaded = device.is_card and plan.shards == 1 and not families.expert_stacks(origin.stock)
+    threaded = device.is_card and plan.shards == 1 and not expert_stacks(origin.stock)
     if threaded and (blueprint.kind not in (None, "fp8") or blueprint.stored_quantization):
         import_module("bitsandbytes")  # A thread that finds it half imported by another would miss its kernels.
     with ThreadPoolExecutor(READERS) as pool:
@@ -263,7 +259,7 @@ def restore(network: Network, folder: Path) -> None:
             trained.pop(f"{name}.lora_a").copy_(a[:rank])
             trained.pop(f"{name}.lora_b").copy_(b[:, :rank])
         for name, weight in trained.items():
-            adapter.files.fill(weight, adapter.whole_key(name) or name)
+            fill(weight, adapter.files.slices(adapter.whole_key(name) or name))
     else:
         weights = Weights(Source(str(folder), None).weight_files(), network.model)
         for name, weight in trained.items():
@@ -271,4 +267,4 @@ def restore(network: Network, folder: Path) -> None:
     if network.value_head is not None:
         files = TensorFiles([folder / VALUE_HEAD])
         for name, weight in network.value_head.named_parameters():
-            files.fill(weight, name)
+            fill(weight, files.slices(name))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from snugtune.data.example import Example
+from snugtune.data.lengths import Shape
 from snugtune.engine.gradients import PIECE, Gradients
 from snugtune.engine.optimizer import Optimizer
 from snugtune.engine.runner import Runner
@@ -24,7 +25,6 @@ from snugtune.ops.device import Device
 from snugtune.ops.fast import Fast
 from snugtune.ops.plain import Plain
 from snugtune.planner.tracer import Tracer
-from snugtune.planner.workload import Shape
 from snugtune.private.torch import grouped_mm, read_scalar, schema_of, tree_leaves, unsafe_view
 from snugtune.spec.abilities import Abilities
 from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Kernels
@@ -123,10 +123,10 @@ class _StepTracer(Tracer):
                 touched = args[1]
             elif op is aten.index_put_.default:
                 touched = 2 * args[2].nbytes
-            self.parts[self.part].operators.append((*self._arithmetic(op, args, kwargs), touched))
+            self.parts[self.part].operators.append((*self._arithmetic(op, args), touched))
         return result
 
-    def _arithmetic(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, float]:
+    def _arithmetic(self, op: Any, args: tuple[Any, ...]) -> tuple[int, float]:
         name = schema_of(op).name.partition("::")[2].rstrip("_")
         if name in ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm"):
             a, b = args[1:3] if "add" in name else args[:2]

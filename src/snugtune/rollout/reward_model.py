@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
-from snugtune import families
 from snugtune.data.cuts import Limits
 from snugtune.data.encode import RowEncoder
 from snugtune.data.example import Example
 from snugtune.data.format import PromptFormat
 from snugtune.data.pack import split
 from snugtune.data.rows import Row
+from snugtune.families.records import context_of
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.check import checked
 from snugtune.model.loading import load
@@ -24,7 +24,8 @@ from snugtune.spec.job import Job
 from snugtune.spec.plan import Plan
 from snugtune.spec.run_files import RECORD
 from snugtune.spec.tasks import task_named
-from snugtune.storage.source import open_folder, saved_model
+from snugtune.storage.runs import saved_model
+from snugtune.storage.source import open_folder
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class RewardRun:
                 f"Say which label of {folder} to reward, as in {folder}:{labels[-1]}.{nearest(label, labels)} "
                 f"Its labels are {', '.join(labels[:32])}."
             )
-        job, context = Job.of_record(source.record), families.context_of(source.config)
+        job, context = Job.of_record(source.record), context_of(source.config)
         blueprint = Blueprint(job, source, dtype, labels, trainable=False)
         return cls(blueprint, label or None, min(job.max_length or context, context))
 

@@ -13,9 +13,7 @@ from snugtune.spec.job import FORMAT_VERSION
 from snugtune.spec.run_files import ORIGIN, ORIGIN_BASE, RECORD
 from snugtune.storage import fingerprint
 from snugtune.storage.hub import Folder, Repo
-from snugtune.storage.runs import run_of as run_of
-from snugtune.storage.runs import saved_model as saved_model
-from snugtune.storage.runs import with_format
+from snugtune.storage.runs import run_of, saved_model, with_format
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -58,20 +56,13 @@ class Source:
         return self.may_change and bool(self.adapter) and not self.repo and Path(self.base, RECORD).is_file()
 
     @property
-    def _files(self) -> Folder | Repo:
+    def files(self) -> Folder | Repo:
+        """The base's files. Those on the hub are downloaded as they are asked for."""
         return self.repo or Folder(self.base)
-
-    def file(self, name: str) -> Path | None:
-        """One of the base's files, downloaded if need be, or None if it has no such file."""
-        return self._files.file(name)
-
-    def file_names(self) -> list[str]:
-        """All of the base's files, by their paths within it."""
-        return self._files.names()
 
     def tokenizer_folder(self) -> Path:
         own = self.adapter and (self.adapter / "tokenizer_config.json").exists()
-        return self.folder if own else self._files.on_disk()
+        return self.folder if own else self.files.on_disk()
 
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
@@ -95,7 +86,7 @@ class Source:
         return self._weight_files()
 
     def _weight_files(self) -> list[Path]:
-        files = self._files
+        files = self.files
         files.on_disk()
         index = None if files.file(WEIGHTS) else files.file(WEIGHTS_INDEX)  # transformers prefers the single file too
         names = sorted(set(read_json(index).get("weight_map", {}).values())) if index else [WEIGHTS]
@@ -109,7 +100,7 @@ class Source:
     def base_identity(self) -> Identity:
         return ({"revision": self.repo.commit} if self.repo else {}) | {
             "weights": fingerprint.of_weights(self._weight_files()),
-            CONFIG: fingerprint.of_config(read_json(self._files.on_disk() / CONFIG)),
+            CONFIG: fingerprint.of_config(read_json(self.files.on_disk() / CONFIG)),
         }
 
     def identity(self) -> Identity:
