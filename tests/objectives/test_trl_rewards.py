@@ -73,7 +73,8 @@ def through_both(functions, weights, rows, tokenizer, model, folder, monkeypatch
 
     monkeypatch.setattr(policy, "sample", sample)
     learner = rollouts.learner(model, "grpo", reward=functions, reward_weights=weights)
-    learner.network.tokenizer, learner.objective.position = tokenizer, Position(done=5, updates=9)
+    learner.network.use_tokenizer(tokenizer, (tokenizer.eos_token_id,))
+    learner.objective.position = Position(done=5, updates=9)
     groups = learner.objective.prepare([example(row) for row in rows], learner.runner, 6)
     starts = np.cumsum([0, *map(len, ids[:-1])])
     advantages = np.concatenate([group.given["advantages"][starts] for group in groups])
