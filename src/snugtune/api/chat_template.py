@@ -12,6 +12,7 @@ from snugtune.data.records import listed
 from snugtune.data.templates.options import ChatTemplate, text_of, unread, variables, with_defaults
 from snugtune.data.templates.preamble import without_preamble
 from snugtune.data.templates.probes import ANSWER, RESULT, TOOLS, USER, Probed, call
+from snugtune.engine.folder import another_job
 from snugtune.spec.errors import InputError, first_line
 from snugtune.spec.job import PLAIN_TEMPLATE, Job
 from snugtune.spec.sizes import MiB
@@ -91,10 +92,7 @@ def check_same_template(job: Job, borrowed: ChatTemplate | None) -> None:
     if record and (record.get(RECORDED_AS) or before) != (borrowed or now):
         own = "the model's own"
         change = f"{now} has changed" if before == now else f"was {before or own} and is now {now or own}"
-        raise InputError(
-            f"{job.out} holds another job: chat_template {change}.\n"
-            "Give another --out, or pass --overwrite to discard that run."
-        )
+        raise another_job(job.out, f"chat_template {change}")
 
 
 def install(job: Job, borrowed: ChatTemplate | None, tokenizer: Any) -> tuple[Job, list[str]]:

@@ -23,7 +23,7 @@ from snugtune.api.setup import Inputs, open_to_train
 from snugtune.data.format import end_tokens, standalone
 from snugtune.data.held_out import saved_rows
 from snugtune.engine.checkpoints import Checkpoints
-from snugtune.engine.folder import FollowedFolder, RunFolder
+from snugtune.engine.folder import FollowedFolder, RunFolder, another_job
 from snugtune.engine.launch import launch, launched, processes_for
 from snugtune.engine.learner import Learner
 from snugtune.engine.loop import SAVE_SECONDS, Loop
@@ -102,10 +102,7 @@ def _check_same_loss(job: Job) -> None:
     now, saved = loss_fingerprint(job.loss), None if job.overwrite else SavedJob.of_run(Path(job.out or "."))
     before = (saved and saved.record.get("loss_fingerprint")) or now
     if not torch.allclose(torch.tensor(now), torch.tensor(before), rtol=1e-4, atol=1e-6):
-        raise InputError(
-            f"{job.out} holds another job: the loss {code_name(job.loss)} does not give the values that it was "
-            "trained with.\nGive another --out, or pass --overwrite to discard that run."
-        )
+        raise another_job(job.out, f"the loss {code_name(job.loss)} does not give the values that it was trained with")
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from snugtune.data.limits import limits_of
 from snugtune.data.reading.columns import Columns, known_names
 from snugtune.data.reading.reader import query_reader
 from snugtune.data.records import BadRow, EmptyCell, Record, Source
-from snugtune.data.scan import bad_row, head_of, reading_for
+from snugtune.data.scan import head_of, reading_for
 from snugtune.data.store import Checker
 from snugtune.spec.entries import Entry, entries_of, is_source
 from snugtune.spec.job import Job
@@ -60,7 +60,7 @@ def open_queries(
         if isinstance(result, EmptyCell) and not alone:
             return Unanswerable(record[1], result.cause, file)
         if isinstance(result, BadRow):
-            raise bad_row(record, result)
+            raise result.at(*record[:2])
         return replace(coder.encode(result.row), file=file)
 
     def queries(source: Source) -> Iterator[Example | Unanswerable]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+from snugtune.spec.errors import InputError
 from snugtune.spec.sizes import MiB
 
 MAX_ROW_BYTES = 4 * MiB
@@ -19,6 +20,10 @@ class BadRow(Exception):
     def __init__(self, cause: str, fix: str = "Correct it") -> None:
         super().__init__(cause, fix)
         self.cause, self.fix = cause, fix
+
+    def at(self, source: object, number: int) -> InputError:
+        """The error that ends the job at this row."""
+        return InputError(f"{source}, row {number}: {self.cause}.\n{self.fix}.")
 
 
 class TooLarge(BadRow):

@@ -64,10 +64,6 @@ def head_of(source: Source, records: Records, job: Job, reading: Reading) -> lis
     return head
 
 
-def bad_row(record: Record, fault: BadRow) -> InputError:
-    return InputError(f"{record[0]}, row {record[1]}: {fault.cause}.\n{fault.fix}.")
-
-
 class _Opened(NamedTuple):
     source: Source
     records: Records
@@ -89,7 +85,7 @@ class Scan:
         first = next((each for each in self._ahead if each.columns), None)
         if first is None and self._ahead:
             record = next(self._ahead[0].records)
-            raise bad_row(record, cast(BadRow, record[2]))
+            raise cast(BadRow, record[2]).at(*record[:2])
         if first is None or first.columns is None:
             raise InputError(f"{self.name} has no rows.\nCheck that it is the right data, with rows below any header.")
         self._first = first.source.name
@@ -126,7 +122,7 @@ class Scan:
             elif several and source.found and job.skip_bad_rows and len(head) < _COLUMNS_FROM:
                 yield _Opened(source, iter(head))
             else:
-                raise bad_row(head[0], fault)
+                raise fault.at(*head[0][:2])
         if refusal and unmet:  # A column that the job names need only be in one of the sources.
             raise refusal
 

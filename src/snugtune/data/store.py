@@ -91,9 +91,9 @@ class Checker:
                 continue
             if isinstance(result, BlankRow):
                 continue
-            fault = f"{record[0]}, row {record[1]}: {result.cause}."
             if self.skip is None:
-                raise InputError(f"{fault}\n{result.fix}.")
+                raise result.at(*record[:2])
+            fault = f"{record[0]}, row {record[1]}: {result.cause}."
             if not self.skip:
                 tally = self._tally(records) if count_rest and not isinstance(result, TooLarge) else ""
                 raise InputError(f"{fault}\n{result.fix}, or pass --skip-bad-rows to leave out such rows{tally}.")

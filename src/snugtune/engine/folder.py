@@ -31,6 +31,11 @@ _SAVED_AS = {"lora": ("adapter_config.json", "adapter_model.safetensors"), "full
 _ADVICE = "Give another --out, or pass --overwrite to discard that run."
 
 
+def another_job(out: object, difference: str) -> InputError:
+    """Refuses to resume the run in `out`."""
+    return InputError(f"{out} holds another job: {difference}.\n{_ADVICE}")
+
+
 class RunFolder:
     """Every change goes through `claim` or `discard`, which keep to the files that the run lists."""
 
@@ -146,7 +151,7 @@ class RunFolder:
 
     def _check_same(self, saved: SavedJob | None, job: Job, fingerprint: str) -> None:
         if saved and (changed := saved.changes(job, fingerprint)):
-            raise InputError(f"{self.path} holds another job: {'; '.join(changed)}.\n{_ADVICE}")
+            raise another_job(self.path, "; ".join(changed))
 
     def note_restart(self, job: Job, plan: Plan, processes: int, retries: int, card: dict[str, Any] | None) -> None:
         """Leave word of the Plan to start again on. Any process may, so each writes a file of its own first."""

@@ -33,7 +33,7 @@ def _rest(path: Path, reading: Reading) -> Iterator[str]:
         line, length = 1 + file.read(PIECE).count("\n"), PIECE
         while text := file.read(PIECE):
             if fault := _fault_in(text, line, reading):
-                raise InputError(f"{path}, row {fault[0]}: {fault[1].cause}.\n{fault[1].fix}.")
+                raise fault[1].at(path, fault[0])
             line, length = line + text.count("\n"), length + len(text)
             if length > MAX_DOCUMENT:  # A compressed file's size did not tell.
                 raise _too_long(path)

@@ -179,6 +179,6 @@ def _document(path: Path, reading: Reading, array: bool = True) -> Records:
                     broken = BadRow(f"it is not valid JSON ({where})")
                     fault = undecoded(window[at : error.pos + 1], reading) or broken
                 # Nothing says where the next row starts, so this one cannot be skipped.
-                raise InputError(f"{path}, row {number}: {fault.cause}.\n{fault.fix}.") from None
+                raise fault.at(path, number) from None
             yield str(path), number, undecoded(window[at:end], reading) or as_cells(value)
             at = end

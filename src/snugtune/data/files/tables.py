@@ -165,7 +165,7 @@ def table_records(name: str, rows: Iterator[Line], reading: Reading, pad: bool =
     index, known = header_of(head, reading)
     number, header = head[index]
     if isinstance(header, BadRow):
-        raise InputError(f"{name}, row {number}: {header.cause}.\n{header.fix}.")
+        raise header.at(name, number)
     if index:
         reading.notes.append(f"{name}: the header is row {number}; passed over {counted(index, 'row')} above it.")
     names, first = [cell.strip() for cell in header], index + 1

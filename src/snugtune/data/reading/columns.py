@@ -101,13 +101,13 @@ class Columns:
             try:
                 head.append(self.rewriter.cells(record))
             except BadRow as fault:
-                faults.append(f"{self.source}, row {number}: {fault.cause}.\n{fault.fix}.")
+                faults.append(fault.at(self.source, number))
                 continue
             for key in head[-1].keys() - self.names.keys():
                 spelt = (str(name).strip() for name, cell in record.items() if cell is head[-1][key])
                 self.names[key] = key if key == COMPOSED else next(spelt, key)
         if faults and not head:
-            raise InputError(faults[0])
+            raise faults[0]
         return head
 
     def _check_ignored(self) -> None:

@@ -35,7 +35,7 @@ def is_message(value: Any) -> bool:
     """As opposed to an object that is an answer, which may well have a "role" or a "from" of its own."""
     if not isinstance(value, dict):
         return False
-    if "role" in value and value.keys() <= {"role", "content"} and len(value) == 2:  # whatever its role is
+    if value.keys() == {"role", "content"}:  # whatever its role is
         return True
     says = not fields(value, "").keys().isdisjoint(("content", *TEXT_KEYS, "tool_calls", "function_call"))
     return says and role_of(value) is not None

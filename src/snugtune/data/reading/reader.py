@@ -98,11 +98,7 @@ class RowReader:
     def read(self, number: int, record: dict[Any, Any]) -> Row:
         cells = self._columns.rewriter.cells(record)
         reader = (is_empty(cells.get(self._keys[0])) and self._other_reader(cells)) or self
-        if (
-            self._passes_blanks
-            and cells
-            and all(cell == "" or (isinstance(cell, str) and cell.isspace()) for cell in cells.values())
-        ):
+        if self._passes_blanks and cells and all(isinstance(cell, str) and is_empty(cell) for cell in cells.values()):
             self._unused.note("passed over its rows that have no text.")
             raise BlankRow
         return reader._row(number, cells, record)
