@@ -14,6 +14,7 @@ from snugtune.data.dataset import Data
 from snugtune.data.example import Example
 from snugtune.data.split import Split
 from snugtune.engine.loop import in_batches
+from snugtune.model.blueprint import Blueprint
 from snugtune.model.loading import restore
 from snugtune.objectives import check_job, objective_class, objective_for, with_objective
 from snugtune.ops.device import Device
@@ -176,7 +177,8 @@ def _start_of(trained: Trained, job: Job) -> Source:
         raise InputError(f"{why}. {error}") from None
     if start.adapter and trained.source.adapter and "models" not in trained.source.record:
         # The saved adapter ends with a copy of the one that the run started from.
-        earlier, saved = Adapter(start.adapter), Adapter(trained.source.adapter)
+        names = Blueprint(job, start, torch.float32).text_names
+        earlier, saved = Adapter(start.adapter, names), Adapter(trained.source.adapter, names)
         name, rank = next(iter(earlier.ranks().items()))
         kept = saved.factors(name)[0][job.lora_rank :][:rank] if saved.adapts(name) else torch.empty(0)
         if not torch.equal(kept, earlier.factors(name)[0]):

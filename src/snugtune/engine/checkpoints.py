@@ -13,6 +13,7 @@ from uuid import uuid4
 
 from snugtune.engine.folder import RunFolder
 from snugtune.engine.learner import Learner
+from snugtune.families.wrappers import in_tower, towers_of
 from snugtune.model.loading import restore
 from snugtune.model.saving import write_json
 from snugtune.spec.job import FORMAT_VERSION
@@ -115,12 +116,16 @@ class Checkpoints:
         path = self.path(progress.step)
         restore(learner.network, path / MODEL)
         moments, offsets = learner.optimizer.state(), learner.optimizer.offsets()
+        names, towers = learner.network.blueprint.text_names, towers_of(learner.network.model)
         for shard in range(state["plan"]["shards"]):
             files = TensorFiles([path / MOMENTS / f"shard-{shard:05}.safetensors"])
-            for name, place in json.loads(files.metadata[OFFSETS]).items():
+            for key, place in json.loads(files.metadata[OFFSETS]).items():
+                # An older checkpoint may have the text class's names, or moments for towers, which never learn.
+                if in_tower(name := names.inside(key), towers):
+                    continue
                 start = place["saved_offsets"][0] - offsets[name]
-                if -files.shapes[name][0] < start < len(moments[name]):
-                    fill(moments[name], files.slices(name), start)
+                if -files.shapes[key][0] < start < len(moments[name]):
+                    fill(moments[name], files.slices(key), start)
                     learner.network.device.trim_heap()
         learner.optimizer.steps = state["optimizer_steps"]
         if learner.scaled and state["loss_scale"]:  # with dtype auto, another card may bring another dtype

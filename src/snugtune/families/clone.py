@@ -1,68 +1,81 @@
-"""The config of a small model of the same architecture, for the check at load."""
+"""Configs of small models of the same architecture, for the check at load. They keep every layer, and are narrow."""
 
 import copy
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
-from snugtune.families.config import dropouts, is_wrapped
-
 VOCABULARY = 96
-# The most that each setting may be in the clone. Windows and caps shrink so that short rows feel them.
-_SMALL = {
-    "vocab_size": VOCABULARY,
-    **dict.fromkeys(("intermediate_size", "ffn_hidden_size", "ffn_dim", "hidden_dim", "n_inner"), 32),
-    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size"), 16),
-    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 8),
-    **dict.fromkeys(("num_experts_per_tok", "pad_token_id", "bos_token_id", "cls_token_id", "sep_token_id"), 2),
-    **dict.fromkeys(("sliding_window", "local_attention", "attention_chunk_size", "window_size"), 6),
-    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping"), 1.0),
+# The most that a setting may be in the clone, by a pattern of its name. Windows and caps shrink so that short rows feel
+# them. Each family has its own words, and a setting that is missed here only makes the clone larger.
+_MOST = {
+    r".*vocab_size.*": VOCABULARY,
+    r".*(moe|expert|shared)_.*(intermediate|hidden)_size|moe_latent_size": 16,
+    r".*intermediate_size.*|.*ffn_(hidden_size|dim)|.*ff_dim|hidden_dim|n_inner|d_ff|dff|d_inner": 32,
+    r".*_lora_rank|.*_lowrank|hidden_size_per_layer_input": 16,
+    r"(moe_)?(num|n)_(local_|routed_)?experts|zero_expert_num": 8,
+    r"num_experts_per_tok(en)?|top_k_experts|moe_(top_?)?k": 2,
+    r"(pad|bos|eos|cls|sep)_(token_id|index)": 2,
+    r"(mamba_)?n_?groups?|(num_expert|topk)_groups?|o_groups": 1,
+    r"(.*_)?window(_size)?|local_attention|(.*_)?chunk_size": 6,
+    r".*logit_softcapping": 1.0,
 }
-_TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+_HEADS = re.compile(r"(.*_)?(n|num)_(.*_)?heads?(_kv)?|.*_attention_heads|kv_n_heads")
+_WIDTHS = re.compile(r"hidden_size|d_model|n_embd|.*lru_width|mamba_d_ssm|word_embed_proj_dim|attention_hidden_size")
+Rule = Callable[[str, Any], Any]  # Given a setting's name and value, its value in the clone.
 
 
-def clone_config(config: Any, classifier: bool) -> Any:
-    """A wrapper that the run would build is built here too, since it has a forward pass of its own."""
+def clone_makers(config: Any) -> Iterator[Callable[[], Any]]:
+    """From the smallest to the model as it is, since a family may refuse the proportions of the first ones."""
     text = config.get_text_config()
-    if not is_wrapped(config, classifier):
-        return _shrunk(config)
+    fields = text.to_dict()
+    heads = fields.get(text.attribute_map.get("num_attention_heads", "num_attention_heads")) or fields.get("num_heads")
+    if isinstance(heads, int) and heads > 2:
+        yield partial(_clone, config, _without_dropout, _capped, partial(_narrowed, heads))
+    yield partial(_clone, config, _without_dropout, _capped)
+    yield partial(_clone, config, _without_dropout)
+
+
+def _without_dropout(name: str, value: Any) -> Any:
+    return 0.0 if isinstance(value, float) and ("drop" in name or "jitter" in name) else value
+
+
+def _capped(name: str, value: Any) -> Any:
+    most = next((most for pattern, most in _MOST.items() if re.fullmatch(pattern, name)), None)
+    return value if most is None else min(value, most)
+
+
+def _narrowed(heads: int, name: str, value: Any) -> Any:
+    """Two heads of attention of the model's own size, and all that grows with the width in proportion."""
+    if _WIDTHS.fullmatch(name):
+        return 2 * (value // heads)
+    return max(1, 2 * value // heads) if _HEADS.fullmatch(name) and value > 0 else value
+
+
+def _clone(config: Any, *rules: Rule) -> Any:
+    """A wrapper is cloned too, since it has a forward pass of its own. Its towers get no weights, so they stay."""
+    text = config.get_text_config()
+    fields = _changed("", text.to_dict(), rules)
+    fields.pop("quantization_config", None)
+    small = type(text).from_dict(fields)
+    return small if text is config else _with_text(config, text, small)
+
+
+def _with_text(config: Any, text: Any, small: Any) -> Any:
     clone = copy.deepcopy(config)
     vars(clone).pop("quantization_config", None)
-    for name in clone.sub_configs:
-        if getattr(config, name) is text:
-            setattr(clone, name, _shrunk(config))
-        elif tower := getattr(clone, name):  # It never runs, and must not be taken for the model's layers.
-            tower.update({field: value for field, value in _TOWER.items() if hasattr(tower, field)})
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            setattr(clone, name, small if part is text else _with_text(part, text, small))
     return clone
 
 
-def _shrunk(config: Any) -> Any:
-    fields = config.get_text_config().to_dict()
-    text = config.get_text_config()
-    fields.pop("quantization_config", None)
-
-    def put(name: str, value: Any) -> None:
-        name = text.attribute_map.get(name, name)
-        if fields.get(name) is not None:
-            fields[name] = value
-
-    for name, most in _SMALL.items():
-        value = fields.get(text.attribute_map.get(name, name))
-        if isinstance(value, int | float):
-            put(name, min(value, most))
-    put("eos_token_id", 2)
-    for name in dropouts(config):
-        put(name, 0.0)
-    heads = getattr(text, "num_attention_heads", None)
-    if heads:
-        shared = getattr(text, "num_key_value_heads", None) or getattr(text, "num_kv_heads", None) or heads
-        put("hidden_size", 2 * (text.hidden_size // heads))
-        put("num_attention_heads", 2)
-        for name in ("num_key_value_heads", "num_kv_heads"):
-            put(name, 2 if shared == heads else 1)
-    # One layer of each kind, and at least two.
-    kinds = fields.get("layer_types") or [None]
-    chosen = sorted({kinds.index(kind) for kind in kinds} | {0, min(1, text.num_hidden_layers - 1)})
-    for name, value in fields.items():
-        if isinstance(value, list) and len(value) == text.num_hidden_layers and not name.endswith("architectures"):
-            fields[name] = [value[index] for index in chosen]
-    put("num_hidden_layers", len(chosen))
-    return type(text).from_dict(fields)
+def _changed(name: str, value: Any, rules: tuple[Rule, ...]) -> Any:
+    if isinstance(value, dict):
+        return {key: _changed(str(key), item, rules) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_changed(name.removesuffix("_per_layer"), item, rules) for item in value]
+    for rule in rules if type(value) in (int, float) else ():
+        value = rule(name, value)
+    return value

@@ -15,32 +15,32 @@ def is_encoder(config: Any) -> bool:
 
 
 def model_class(config: Any, classifier: bool) -> Any:
+    """The `AutoModel` that builds it as its publisher does, so that weights and adapters have the same names there."""
     name = config.model_type
     if getattr(config, "is_encoder_decoder", False):
         raise InputError(f"{name} is an encoder-decoder model. snugtune trains decoders, and encoders as classifiers.")
     if is_encoder(config) and not classifier:
         raise InputError(f"{name} is an encoder, which cannot generate. Use it for classify or reward.")
-    known = (
-        transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
-        if classifier
-        else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    )
-    # The names are quick to look up. A class that the user's program has registered is only in the mapping.
-    if name not in _class_names(classifier) and type(config) not in known:
-        raise InputError(f"transformers has no {'classifier' if classifier else 'language model'} of type {name}.")
-    return transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
-
-
-def _class_names(classifier: bool) -> Any:
     if classifier:
-        return modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
-    return modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        builder = transformers.AutoModelForSequenceClassification
+        names = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+        known = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    else:
+        builder, known = transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        names = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        wrapper = modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(name)
+        if wrapper and names.get(name) not in (wrapper, *(config.architectures or ())):
+            return transformers.AutoModelForMultimodalLM
+    # The names are quick to look up. A class that the user's program has registered is only in the mapping.
+    if name not in names and type(config) not in known:
+        raise InputError(f"transformers has no {'classifier' if classifier else 'language model'} of type {name}.")
+    return builder
 
 
-def is_wrapped(config: Any, classifier: bool) -> bool:
-    """Whether the class that is built holds the language model beside others, such as a vision tower."""
-    names = _class_names(classifier)
-    return names.get(config.model_type) != names.get(config.get_text_config().model_type)
+def has_text_class(config: Any, classifier: bool) -> bool:
+    """Whether `AutoModelForCausalLM` would build the language model without the wrapper that is built here."""
+    wrapped = model_class(config, classifier) is transformers.AutoModelForMultimodalLM
+    return wrapped and config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 
 def layer_type(config: Any, index: int) -> str | None:

@@ -63,6 +63,24 @@ def layers_of(model: Any) -> list[Layer]:
     ]
 
 
+def stand_ins(layers: list[Layer]) -> list[int]:
+    """For each layer, the index of the first that does the same work. Traces and checks run only those."""
+    firsts: dict[tuple[Any, ...], int] = {}
+    return [firsts.setdefault(_signature(layer), layer.index) for layer in layers]
+
+
+def _signature(layer: Layer) -> tuple[Any, ...]:
+    """Its modules' switches count too, such as the one that makes a layer keep its keys for later layers."""
+    shapes = tuple((weight.shape, weight.requires_grad) for weight in layer.module.parameters())
+    switches = tuple(
+        (type(module), name, bool(value))
+        for module in layer.module.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, int | float | None) and not name.endswith(("idx", "index", "_id", "number"))
+    )
+    return layer.kind, layer.window, shapes, switches
+
+
 def can_fuse(config: Any) -> bool:
     """Whether its family has layers like Llama's, and the config asks for nothing that `FusedLayer` lacks."""
     rotated = (getattr(config.get_text_config(), "rope_parameters", None) or {}).get("partial_rotary_factor", 1.0)

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from snugtune.families.config import is_encoder, model_class, stock_attention
-from snugtune.spec.errors import InputError, Overflowed, TrainingStopped
+from snugtune.families.config import has_text_class, is_encoder, model_class, stock_attention
+from snugtune.families.wrappers import TextNames, without_towers
+from snugtune.spec.errors import InputError, Overflowed, TrainingStopped, first_line
 from snugtune.spec.job import Job
 from snugtune.storage.adapter import Adapter
 from snugtune.storage.source import Source
@@ -29,6 +30,9 @@ class Blueprint:
     packed: bool = True  # Otherwise rows go one at a time through the model's own attention.
     chunked: bool = True  # Otherwise the model makes its own logits.
     fused: bool = False  # Its layers run as `FusedLayer`.
+    # The rungs, as far as the check at load has proved them:
+    recomputes: bool = True  # Its layers may be recomputed, and so offloaded and streamed.
+    tiles: bool = True  # Its MLPs and norms may take a few tokens at a time.
 
     @property
     def classifier(self) -> bool:
@@ -44,7 +48,15 @@ class Blueprint:
 
     @cached_property
     def earlier(self) -> Adapter | None:
-        return Adapter(self.source.adapter) if self.source.adapter else None
+        return Adapter(self.source.adapter, self.text_names) if self.source.adapter else None
+
+    @cached_property
+    def text_names(self) -> TextNames:
+        """For adapters and checkpoints that were made on the language model without its wrapper."""
+        if not has_text_class(self.source.config, self.classifier):
+            return TextNames()
+        with torch.device("meta"):
+            return TextNames.of(self._build(self._unadapted_config(), None))
 
     @cached_property
     def _ends(self) -> list[str]:
@@ -114,9 +126,17 @@ class Blueprint:
         return config
 
     def stock(self, attention: str | None = None) -> Any:
-        """transformers' own model, untouched."""
+        """transformers' own model, without the weights of its towers."""
         return self._build(self.config(), attention)
 
     def _build(self, config: Any, attention: str | None) -> Any:
-        attention, builder = attention or stock_attention(config), model_class(config, self.classifier)
-        return builder.from_config(config, dtype=self.dtype, attn_implementation=attention, trust_remote_code=False)
+        return stock_model(config, self.classifier, self.dtype, attention)
+
+
+def stock_model(config: Any, classifier: bool, dtype: torch.dtype, attention: str | None = None) -> Any:
+    attention, builder = attention or stock_attention(config), model_class(config, classifier)
+    try:
+        model = builder.from_config(config, dtype=dtype, attn_implementation=attention, trust_remote_code=False)
+        return without_towers(model)
+    except Exception as error:  # Each family validates in its own way, and some need another package.
+        raise InputError(f"transformers cannot build this {config.model_type}: {first_line(error)}") from None

@@ -32,7 +32,7 @@ class Captured:
     """One Plan's graphs and their buffers. `run` and `attention_over` are the Network's."""
 
     def __init__(self, skeleton: Skeleton, run: Callable[..., Any], attention_over: Callable[..., Attention]) -> None:
-        self.layers, self.adapters, self.backbone = skeleton.wrapped, skeleton.adapters, skeleton.model.base_model
+        self.layers, self.adapters, self.backbone = skeleton.wrapped, skeleton.adapters, skeleton.backbone
         self.run, self.attention_over = run, attention_over
         self.device, self.most = self.layers.device, filled_size(self.layers.plan.tokens)
         self.recorder, self.passes = Recorder(), 0

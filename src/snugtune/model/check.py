@@ -1,106 +1,167 @@
-"""The check at load: a small random clone through the fast path, against the stock model row by row.
+"""The check at load: a small random clone through each path and rung, against the stock model row by row.
 
-A family that fails it takes a plainer path, and is then slower but never wrong.
+A family that fails it takes a plainer path, or fewer rungs, and is then slower or larger but never wrong.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from snugtune.data.example import Example, Span
-from snugtune.families.clone import clone_config
 from snugtune.families.config import model_class
 from snugtune.families.records import can_fuse, rotation_switches
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.network import Network
+from snugtune.model.twin import TooLarge, Twin, backward, twin_makers
 from snugtune.ops.device import Device
 from snugtune.spec.errors import InputError, first_line
 from snugtune.spec.plan import Plan
-from snugtune.spec.tasks import REWARD, SFT
-from snugtune.storage.source import Source
 
 TOLERANCE = 2e-3
-_MOST_WEIGHTS = 50_000_000
+_KEPT = Plan(tokens=16, chunk=8)
 
 
 def checked(blueprint: Blueprint, longest: int) -> tuple[Blueprint, str | None]:
     """The fastest path that gives the stock model's loss and gradients, and a line to show if that is a plain one."""
-    config = blueprint.source.config
-    model_class(config, blueprint.classifier)
+    model_class(blueprint.source.config, blueprint.classifier)
     cpu = Device("cpu")
+    with cpu.randomness(cpu.generator(0).get_state()), torch.enable_grad():
+        passed, notes = _fastest(blueprint, longest)
+    return passed, " ".join(notes) or None
+
+
+def _fastest(blueprint: Blueprint, longest: int) -> tuple[Blueprint, list[str]]:
+    config, name = blueprint.source.config, blueprint.source.config.model_type
+    twin = _twin_of(blueprint)
+    if twin is None:
+        plainest = replace(blueprint, packed=False, chunked=blueprint.classifier, recomputes=False, tiles=False)
+        why = "no small copy of it could be made to check"
+        return plainest, [f"{name} takes the plain path, a row at a time and with no recomputation: {why}."]
     reason = f"rows of {longest:,} tokens change its rotations" if rotation_switches(config, longest) else None
-    paths = [(True, True, True)] * (not reason and can_fuse(config))
-    paths += [(True, True, False)] * (not reason) + [(False, True, False)] * (not blueprint.classifier)
     unfused = None
-    for packed, chunked, fused in paths:
+    for path in _paths(blueprint, packs=not reason):
+        small = replace(twin.blueprint, packed=path.packed, chunked=path.chunked, fused=path.fused)
         try:
-            with cpu.randomness(cpu.generator(0).get_state()), torch.enable_grad():
-                _compare(replace(blueprint, packed=packed, chunked=chunked, fused=fused), cpu)
-        except InputError:
-            raise
-        except Exception as error:  # Whatever goes wrong in an unknown family, the answer is the plain path.
-            if fused:
-                unfused = first_line(error)
-            else:
-                # An error of any other type comes from a layer that cannot do without its mask.
-                worded = isinstance(error, ValueError | NotImplementedError)
-                reason = reason or (first_line(error) if worded else "its layers cannot take packed rows")
+            network = _network_like(twin, small)
+            _compare(network, twin, _KEPT)
+            path, lost = _with_proven_rungs(path, network, twin)
+        except Exception as error:  # Whatever goes wrong in an unknown family, the answer is a plainer path.
+            failure = first_line(error)
+            if path.fused:
+                unfused = failure
+            elif path.packed:
+                reason = failure if _is_worded(error) else "its layers cannot take packed rows"
             continue
-        break
-    else:
-        packed, chunked, fused = False, blueprint.classifier, False
-    note = None if packed else f"{config.model_type} takes the plain path, a row at a time: {reason}."
-    if packed and unfused:
-        note = f"{config.model_type} runs transformers' own layers, which are slower than the fused ones: {unfused}."
-    return replace(blueprint, packed=packed, chunked=chunked, fused=fused), note
-
-
-def _compare(blueprint: Blueprint, cpu: Device) -> None:
-    job = blueprint.job.but(
-        tune="full", quantize="none", add_tokens=(), task=(REWARD if blueprint.classifier else SFT).name
+        notes = [] if path.packed else [f"{name} takes the plain path, a row at a time: {reason}."]
+        if path.packed and unfused:
+            notes = [f"{name} runs transformers' own layers, which are slower than the fused ones: {unfused}."]
+        return path, notes + lost
+    raise InputError(
+        f"snugtune cannot train {name}: on a small copy, no path gave what transformers gives ({failure}).\n"
+        "Choose another model."
     )
-    source = Source("clone", clone_config(blueprint.source.config, blueprint.classifier))
-    small = replace(blueprint, job=job, source=source, dtype=torch.float32, labels=(), vocabulary=0, trainable=True)
-    network = Network(small, cpu)
-    if sum(weight.numel() for weight in network.model.parameters()) > _MOST_WEIGHTS:
-        raise ValueError("no small copy of it could be made to check")
-    stock = small.stock("eager").eval()
+
+
+def _twin_of(blueprint: Blueprint) -> Twin | None:
+    """None if only its size is in the way. A model that transformers itself cannot run on text is refused."""
+    failure: Exception = TooLarge()
+    for make in twin_makers(blueprint):
+        try:
+            return make()
+        except Exception as error:  # Each family refuses a clone's proportions in its own way.
+            failure = error
+    if isinstance(failure, TooLarge):
+        return None
+    if isinstance(failure, InputError):
+        raise failure
+    raise InputError(
+        f"transformers cannot train {blueprint.source.config.model_type} on text alone ({first_line(failure)}).\n"
+        "Choose another model."
+    )
+
+
+def _paths(blueprint: Blueprint, packs: bool) -> Iterator[Blueprint]:
+    """From the fastest to the plainest."""
+    if packs and can_fuse(blueprint.source.config):
+        yield replace(blueprint, packed=True, chunked=True, fused=True)
+    if packs:
+        yield replace(blueprint, packed=True, chunked=True, fused=False)
+    yield replace(blueprint, packed=False, chunked=True, fused=False)
+    if not blueprint.classifier:
+        yield replace(blueprint, packed=False, chunked=False, fused=False)
+
+
+def _is_worded(error: Exception) -> bool:
+    """Whether snugtune raised it to say why. Any other comes from a layer that cannot do without its mask."""
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    ours = trace is not None and trace.tb_frame.f_globals["__name__"].startswith("snugtune.")
+    return ours and isinstance(error, ValueError | NotImplementedError)
+
+
+def _with_proven_rungs(path: Blueprint, network: Network, twin: Twin) -> tuple[Blueprint, list[str]]:
+    """`path` without the rungs that change the result, and a line for each. A fused layer must pass them all."""
+    name, depth = path.source.config.model_type, len(twin.layers)
+    recomputed = replace(_KEPT, recomputed=depth, offloaded=depth, streamed=depth)
+    if path.fused:
+        _compare(network, twin, replace(recomputed, tile=8))
+    if path.fused or _passes(network, twin, replace(recomputed, tile=8)):
+        return replace(path, recomputes=True, tiles=True), []
+    recomputes, tiles = _passes(network, twin, recomputed), _passes(network, twin, replace(_KEPT, tile=8))
+    tiles &= not recomputes  # They have failed together.
+    lost = f"{name} needs more memory, since its layers give other gradients when they are recomputed."
+    return replace(path, recomputes=recomputes, tiles=tiles), [] if recomputes else [lost]
+
+
+def _passes(network: Network, twin: Twin, plan: Plan) -> bool:
+    try:
+        _compare(network, twin, plan)
+    except Exception:  # A rung that fails in any way is not used.
+        return False
+    return True
+
+
+def _network_like(twin: Twin, blueprint: Blueprint) -> Network:
+    """With the twin's weights. Adapters start as in a run, where they change nothing."""
+    network = Network(blueprint, Device("cpu"))
+    network.embedding.requires_grad_()  # Its gradient has been through every layer.
     with torch.no_grad():
-        for weight in stock.parameters():  # They must be large enough for attention and caps to have an effect.
-            if weight.ndim > 1:
-                weight.normal_(std=weight.shape[-1] ** -0.5)
-            else:
-                weight.add_(torch.randn_like(weight), alpha=0.1)
-    theirs = dict(stock.named_parameters()) | dict(stock.named_buffers())
-    for name, tensor in (*network.model.named_parameters(), *network.model.named_buffers()):
-        network.materialize(tensor, theirs[name].detach().clone())
-    network.place(Plan(chunk=8, recomputed=int(small.packed)))
+        for name, tensor in (*network.model.named_parameters(), *network.model.named_buffers()):
+            theirs = twin.tensors.get(name)
+            network.materialize(tensor, torch.zeros_like(tensor, device="cpu") if theirs is None else theirs.clone())
+        network.adapters.initialize(0, None)
+    return network
 
-    def span(length: int, trained: bool = True) -> Span:
-        tokens = torch.randint(3, source.config.get_text_config().vocab_size, (length,), dtype=torch.int32).numpy()
-        return Span(tokens, np.full(length, trained))
 
-    examples = [Example(span(3, False), (span(11),)), Example(span(9, False), (span(4), span(7)))]
-    packed = network.pack(examples)
-    ours = network.scores(packed)[:, 0] if small.classifier else network.logprobs(packed)[0]
-    expected = torch.cat([_stock(stock, e.trunk, branch, small.classifier) for e in examples for branch in e.branches])
-    for outputs in (ours, expected):
-        (outputs * torch.linspace(1, 2, len(outputs))).sum().backward()
-    gradients = [
-        torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.grad is not None])
-        for model in (network.model, stock)
-    ]
-    for found, wanted in ((ours, expected), gradients):
+def _compare(network: Network, twin: Twin, plan: Plan) -> None:
+    network.place(plan)
+    network.model.zero_grad()
+    packed = network.pack(twin.examples)
+    with network.layers.skipping(twin.skipped):
+        ours = network.scores(packed)[:, 0] if network.blueprint.classifier else network.logprobs(packed)[0]
+    backward(ours)
+    for found, wanted in ((ours, twin.outputs), *_gradients(network, twin)):
         if not (found - wanted).norm() <= TOLERANCE * (wanted - wanted.mean()).norm():
-            raise ValueError("packed rows did not give the stock model's loss and gradients")
+            rows = "packed rows" if network.blueprint.packed else "single rows"
+            raise ValueError(f"{rows} did not give the stock model's loss and gradients")
 
 
-def _stock(model: Any, trunk: Span, branch: Span, classifier: bool) -> Tensor:
-    tokens = torch.from_numpy(np.concatenate([trunk.tokens, branch.tokens])).long()
-    logits = model(input_ids=tokens[None]).logits[0]
-    if classifier:
-        return logits
-    return logits[len(trunk) - 1 : -1].log_softmax(-1).gather(1, tokens[len(trunk) :, None])[:, 0]
+def _gradients(network: Network, twin: Twin) -> Iterator[tuple[Tensor, Tensor]]:
+    """Ours and the twin's: first of the weights that are trained whole, then of the adapters' second factors."""
+
+    def grad(weight: Tensor) -> Tensor:
+        return torch.zeros_like(weight) if weight.grad is None else weight.grad
+
+    whole = [(grad(w), grad(twin.tensors[name])) for name, w in network.trained().items() if name in twin.tensors]
+    factors = []
+    for name, projection in network.skeleton.projections.items():
+        # One whose weight the model reads without calling it learns nothing, as in PEFT.
+        if projection.lora_b is not None and projection.lora_b.grad is not None:
+            theirs = grad(twin.tensors[f"{name}.weight"])
+            theirs = theirs.T if projection.transposed else theirs
+            factors.append((projection.lora_b.grad, projection.scale * theirs @ projection.lora_a.T))
+    for pairs in filter(None, (whole, factors)):
+        found, wanted = (torch.cat([tensor.flatten() for tensor in side]) for side in zip(*pairs, strict=True))
+        yield found, wanted

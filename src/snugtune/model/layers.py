@@ -14,6 +14,7 @@ from snugtune.families.records import Layer
 from snugtune.fused.layer import Call, FusedLayer
 from snugtune.model.context import PassContext
 from snugtune.model.forwards import hidden_of, replace_forward, tile
+from snugtune.model.shared_state import Outcome, Replay
 from snugtune.ops.device import Device, Transfer
 from snugtune.ops.joined import joined, lay
 from snugtune.private.torch import with_recompile_limit
@@ -99,6 +100,8 @@ class WrappedLayers(list["LayerWrapper"]):
         homes = [joined(block) for block in layer.blocks]
         copies = (self._prefetched.pop(layer.index, None) or self.device.fetch(homes)).wait()
         following = layer.index + direction
+        for passed_over in self._prefetched.keys() - {following}:  # A model need not run every layer.
+            self._prefetched.pop(passed_over).wait()
         if 0 <= following < self.plan.streamed and following not in self._prefetched:
             self._prefetched[following] = self.device.fetch([joined(block) for block in self[following].blocks])
         try:
@@ -125,7 +128,7 @@ class LayerWrapper:
         taken = {weight for block in self.blocks for weight in block}
         self.blocks += [[weight] for weight in weights if weight not in taken]
         self._stock_forward = type(self.module).forward
-        self._argument_names = list(inspect.signature(self._stock_forward).parameters)[2:]
+        _, self._hidden_name, *self._argument_names = inspect.signature(self._stock_forward).parameters
 
     def place(self, plan: Plan, *, allocated: bool = False) -> None:
         """If its weights have just been `allocated` for `plan`, they need not move."""
@@ -141,15 +144,16 @@ class LayerWrapper:
         """Leave moving them to another."""
         self.weights, self.blocks = [], []
 
-    def forward(self, module: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """hidden: (rows, tokens, width), where a pack is one row. The rest is as the stock layer has it."""
-        layers, device = self.layers, self.layers.device
+    def forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """The stock layer's arguments. The first is hidden: (rows, tokens, width), where a pack is one row."""
+        layers, device, context = self.layers, self.layers.device, self.layers._context
+        options = kwargs | dict(zip((self._hidden_name, *self._argument_names), args, strict=False))
+        hidden = options.pop(self._hidden_name)
         if self.index in layers._skipped:
             # FSDP2 warns of an output that is a view of the input, but in a trace a copy would be counted.
             hidden = hidden if hidden.is_meta else hidden.clone()
             return hidden if layers._extra_outputs is None else (hidden, *layers._extra_outputs)
         device.trim_heap()
-        run = self._bound(layers._context, kwargs | dict(zip(self._argument_names, args, strict=False)))
         learning = torch.is_grad_enabled()
         if learning and not hidden.requires_grad:
             hidden = hidden.detach().requires_grad_()
@@ -157,13 +161,13 @@ class LayerWrapper:
             hidden.register_hook(lambda _: device.trim_heap())
         layers._observer(self, hidden, False)
         if learning and self.index < layers.plan.recomputed:
-            rest: list[Any] = []
-            output = _Checkpointed.apply(hidden, self, run, rest)
-            output = (output, *rest[0]) if rest else output
+            replay, outcomes = Replay(lambda x, own: self._bound(context, own)(x), options), list[Outcome]()
+            tensors = _Checkpointed.apply(self, replay, outcomes, hidden, *replay.inputs)
+            output = outcomes.pop().handed_on(tensors, options)
         else:
             layers._offload(None)
             with layers._on_device(self, +1):
-                output = run(hidden)
+                output = self._bound(context, options)(hidden)
         if learning:
             hidden_of(output).register_hook(lambda _: device.trim_heap())
         layers._observer(self, hidden_of(output), True)
@@ -216,27 +220,34 @@ class _Checkpointed(torch.autograd.Function):
     """Activation checkpointing, with the chance to bring weights and the input back before the layer runs again."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, layer: LayerWrapper, run: Callable[[Tensor], Any], rest: list[Any]) -> Tensor:
+    def forward(
+        ctx: Any, layer: LayerWrapper, replay: Replay, outcomes: list[Outcome], hidden: Tensor, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        """Only tensors can be returned, so the rest of what the layer gave is left in `outcomes`."""
         layers = layer.layers
-        ctx.layer, ctx.run, ctx.random = layer, run, layers.device.random_state()
+        ctx.set_materialize_grads(False)
+        ctx.layer, ctx.replay, ctx.random = layer, replay, layers.device.random_state()
         ctx.offloaded = layers._offload(hidden if layer.index < layers.plan.offloaded else None)
         if not ctx.offloaded:
             ctx.save_for_backward(hidden)
         # Compiled with and without gradients, dropout would draw differently: so with dropout, both runs have them.
         alike = layers.plan.compiled and layer.module.training and not layer.fused
+        hidden, *others = (tensor.detach().requires_grad_(alike) for tensor in (hidden, *inputs))
         with layers._on_device(layer, +1), torch.set_grad_enabled(alike):
-            output = run(hidden.detach().requires_grad_(torch.is_grad_enabled()))
-        if not isinstance(output, Tensor):
-            rest.append(output[1:])
-        return hidden_of(output).detach()
+            outcomes.append(replay(hidden, others))
+        return tuple(tensor.detach() for tensor in outcomes[0].tensors)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         layers = ctx.layer.layers
-        hidden = (ctx.offloaded.take() if ctx.offloaded else ctx.saved_tensors[0]).detach().requires_grad_()
+        hidden = ctx.offloaded.take() if ctx.offloaded else ctx.saved_tensors[0]
+        inputs = [tensor.detach().requires_grad_() for tensor in (hidden, *ctx.replay.inputs)]
         with layers._on_device(ctx.layer, -1):
             with torch.enable_grad(), layers.device.randomness(ctx.random):
-                output = hidden_of(ctx.run(hidden))
+                outputs = ctx.replay(inputs[0], inputs[1:]).tensors
+            used = {
+                out: grad for out, grad in zip(outputs, grads, strict=True) if grad is not None and out.requires_grad
+            }
             layers.device.trim_heap()
-            torch.autograd.backward(output, grad)
-        return hidden.grad, None, None, None
+            torch.autograd.backward(list(used), list(used.values()))
+        return None, None, None, *(tensor.grad for tensor in inputs)

@@ -237,14 +237,14 @@ def _start_afresh(network: Network) -> None:
     """Give real values to what a checkpoint may not hold: computed buffers, and a new head."""
     model = network.model
     heads = [module for head in network.skeleton.heads.values() for module in head.modules()]
-    cpu = Device("cpu")
+    cpu, fresh = Device("cpu"), list[nn.Module]()
     with cpu.randomness(cpu.generator(network.blueprint.job.seed).get_state()):
         for module in model.modules():
             own = [*module.buffers(recurse=False), *(module.parameters(recurse=False) if module in heads else ())]
             for tensor in own:
                 network.materialize(tensor, torch.zeros_like(tensor, device="cpu"))
-            if own:
-                init_weights(model, module)
+            fresh += [module] * bool(own)
+        init_weights(model, *fresh)
 
 
 @torch.no_grad()
@@ -252,7 +252,7 @@ def restore(network: Network, folder: Path) -> None:
     """Set the trained weights to those that `save_model` wrote to `folder` during this same run."""
     trained = {name: weight for name, weight in network.model.named_parameters() if weight.requires_grad}
     if (folder / ADAPTER_CONFIG).is_file():
-        adapter = Adapter(folder)
+        adapter = Adapter(folder, network.blueprint.text_names)
         for name, projection in network.adapters.trained.items():
             a, b, _ = adapter.factors(name)
             rank = len(projection.lora_a)  # The trained part comes first.

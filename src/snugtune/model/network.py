@@ -158,7 +158,7 @@ class Network:
             self.embedding, look_up_on_host if plan.host_embeddings else None, result_device=self.device.torch
         )
         self.layers.place(plan)
-        tile(self.model.base_model, plan)
+        tile(self.skeleton.backbone, plan)
         ops = self.layers.ops
         if self.blueprint.fused:
             norm = final_norm(self.model, self.layers[-1].layer.name)
@@ -294,7 +294,7 @@ class Network:
         return [self.run(module, tokens, positions, context)[0]]
 
     def _rows(self, packed: Pack, indices: np.ndarray) -> Tensor:
-        outputs = self._outputs(self.model.base_model if self.blueprint.chunked else self.model, packed)
+        outputs = self._outputs(self.skeleton.backbone if self.blueprint.chunked else self.model, packed)
         hidden = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
         return embedding(self.device.put(indices), hidden.squeeze(0))  # Unlike indexing, its gradient is deterministic.
 

@@ -130,6 +130,8 @@ def _write_adapter(network: Network, gathered: Callable[[Tensor], Tensor], base:
     values = chain(factors, map(gathered, weights.values()), rows.values())
     write_tensors(folder / ADAPTER_WEIGHTS, layout | weights | rows, values)
 
+    # On a wrapper's text class, short names would match and the keys would not, and PEFT would only warn of that.
+    targets = list(adapted) if blueprint.text_names.places else _shortened(list(adapted), network.model)
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if blueprint.classifier else "CAUSAL_LM",
@@ -141,7 +143,7 @@ def _write_adapter(network: Network, gathered: Callable[[Tensor], Tensor], base:
         "bias": "all" if any(name.endswith(".bias") for name in loose) else "none",
         "fan_in_fan_out": any(projection.transposed for projection in adapted.values()),
         "inference_mode": True,
-        "target_modules": _shortened(list(adapted), network.model),
+        "target_modules": targets,
         "modules_to_save": _shortened(whole, network.model) or None,
     }
     write_json(folder / ADAPTER_CONFIG, config | ({"trainable_token_indices": tokens} if tokens else {}))

@@ -9,6 +9,7 @@ from snugtune.adapters.projection import Projection, Quantized
 from snugtune.adapters.registry import AdapterRegistry
 from snugtune.families.modules import HEADS, is_projection
 from snugtune.families.records import family_of, layers_of
+from snugtune.families.wrappers import backbone_of
 from snugtune.fused.layer import FusedLayer
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.layers import WrappedLayers
@@ -23,6 +24,7 @@ class Skeleton:
         self.blueprint, self.family = blueprint, family_of(blueprint.source.config)
         with torch.device("meta"):
             self.model = blueprint.stock().eval().requires_grad_(blueprint.full)
+        self.backbone = backbone_of(self.model)
         self.layers = layers_of(self.model)
         self.heads = self._heads()
         self.embeddings = self._embeddings()

@@ -10,9 +10,9 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from snugtune.families.config import is_encoder, stock_attention
+from snugtune.families.config import is_encoder
 from snugtune.families.modules import expert_stacks, is_projection
-from snugtune.model.blueprint import Blueprint
+from snugtune.model.blueprint import Blueprint, stock_model
 from snugtune.model.export import quantized_weights
 from snugtune.model.forwards import replace_forward
 from snugtune.model.loading import Origin
@@ -43,10 +43,8 @@ def streamed_run(blueprint: Blueprint) -> "Streamed":
 def streamed_folder(folder: Path, classifier: bool) -> "Streamed":
     """What `from_pretrained` would make of a folder, by transformers' config, class and rules for keys."""
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    builder = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
-    attention = stock_attention(config)
     with torch.device("meta"):
-        model = builder.from_config(config, dtype=torch.float32, attn_implementation=attention, trust_remote_code=False)
+        model = stock_model(config, classifier, torch.float32)
     weights, tensors = Weights(sorted(folder.glob("*.safetensors")), model), model.state_dict(keep_vars=True)
     found = {id(tensor): name for name, tensor in tensors.items() if name in weights}
     stored = {name: name if name in weights else found.get(id(tensor)) for name, tensor in tensors.items()}
@@ -72,13 +70,13 @@ class Streamed:
     ) -> None:
         self.model, self._slices, self.adapter = model.eval().requires_grad_(False), slices, adapter
         names: dict[Any, str] = {module: name for name, module in model.named_modules()}
-        for module in names:
-            if buffers := list(module.buffers(recurse=False)):
-                for buffer in buffers:
-                    Network.materialize(buffer, torch.zeros_like(buffer, device="cpu"))
-                init_weights(model, module)
+        for buffer in model.buffers():
+            Network.materialize(buffer, torch.zeros_like(buffer, device="cpu"))
+        init_weights(model, *(module for module in names if list(module.buffers(recurse=False))))
         large = set()
         for module, name in names.items():
+            if getattr(module, "weight", None) is None:  # A tower's modules have none.
+                continue
             table = isinstance(module, nn.Embedding) and module.num_embeddings >= _LARGE_TABLE
             if table or module is model.get_input_embeddings():
                 # Some models send their tokens to this weight's device, so it must not stay on `meta`.

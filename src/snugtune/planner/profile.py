@@ -16,6 +16,7 @@ from snugtune.data.lengths import Shape
 from snugtune.engine.gradients import PIECE, Gradients
 from snugtune.engine.optimizer import Optimizer
 from snugtune.engine.runner import Runner
+from snugtune.families.records import stand_ins
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.layers import LayerWrapper
 from snugtune.model.network import Network
@@ -199,15 +200,14 @@ class Profiler:
         self.exact = all(weight.dtype == torch.float32 for weight in self.trained.values())
         self.parameters = set(network.model.parameters())
         self.layers = network.layers
-        firsts: dict[Any, LayerWrapper] = {}
-        self.alike = [firsts.setdefault(_signature(layer), layer) for layer in self.layers]  # Each layer's stand-in.
-        self._skipped = {layer.index for layer in self.layers if layer not in firsts.values()}
+        self.alike = [self.layers[index] for index in stand_ins(network.skeleton.layers)]  # Each layer's stand-in.
+        self._skipped = {layer.index for layer in self.layers if layer not in self.alike}
         self._outputs: dict[Any, Any] = {}
         self.joined_adapters = (
             sum(layer.fused.adapter_numel() for layer in self.layers if layer.fused) * blueprint.dtype.itemsize
         )
         idle = {weight for index in self._skipped for weight in self.layers[index].module.parameters()}
-        idle.difference_update(*(layer.module.parameters() for layer in firsts.values()))
+        idle.difference_update(*(layer.module.parameters() for layer in set(self.alike)))
         self._gradients = Gradients([w for w in self.trained.values() if w not in idle], network.device, on_host=False)
         self.profile = cache(self._profile)
 
@@ -267,9 +267,3 @@ class Profiler:
             optimizer.finish(optimizer.begin(gradients, 0.0, 1.0))
         kernel = self.kernels.adamw != PLAIN and not self.exact
         return tracer.peak // (1 + kernel)  # The kernel needs only copies of what waits in host memory.
-
-
-def _signature(layer: LayerWrapper) -> Any:
-    """Layers that agree in this cost the same."""
-    shapes = tuple((weight.shape, weight.requires_grad) for weight in layer.module.parameters())
-    return type(layer.module), layer.layer.kind, layer.window, shapes

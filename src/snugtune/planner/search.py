@@ -89,6 +89,10 @@ class Search:
                 break
         return min(found, key=lambda estimate: (_cost(estimate), estimate.host), default=None)
 
+    @property
+    def _recomputes(self) -> bool:
+        return self.estimator.profiler.network.blueprint.recomputes
+
     def _may_capture(self, plan: Plan) -> bool:
         """Not once memory has run out, since graphs hold on to theirs."""
         return plan.kernels and not self.floor and self.estimator.profiler.network.can_capture()
@@ -114,7 +118,7 @@ class Search:
             yield plan
             plan = replace(plan, chunk=small)
         yield plan
-        if tokens > tile:
+        if tokens > tile and self.estimator.profiler.network.blueprint.tiles:
             yield replace(plan, tile=max(tile, -(-tokens // 16)))
 
     def _placements(self, shape: Plan) -> Iterator[Plan]:
@@ -155,7 +159,7 @@ class Search:
                 if start == shape:
                     return
                 continue
-            for ladder in ladders:
+            for ladder in ladders if self._recomputes else ():
                 rungs = range(len(ladder) * self.estimator.depth + 1)
 
                 def estimate(rung: int, ladder: tuple[tuple[str, ...], ...] = ladder, start: Plan = start) -> Estimate:
@@ -175,7 +179,7 @@ class Search:
 
     def smallest(self, host: int) -> Estimate:
         """The Plan that needs least of the card within `host` bytes; or, if none is within them, least of the host."""
-        depth, estimator = self.estimator.depth, self.estimator
+        depth, estimator = self.estimator.depth * self._recomputes, self.estimator
         found = []
         for shape in list(self.shapes(self.pass_sizes()[0], self.may_compile))[-2:]:
             for start in self._placements(replace(shape, sequences=1) if estimator.generation else shape):

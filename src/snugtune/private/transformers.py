@@ -18,9 +18,15 @@ def set_experts_if_auto(config: Any, name: str) -> None:
         config._experts_implementation = name
 
 
-def init_weights(model: Any, module: Any) -> None:
-    """Initialize one module's own parameters and buffers, as `model` would if it were new."""
-    model._init_weights(module)
+def init_weights(model: Any, *modules: Any) -> None:
+    """Initialize these modules' own parameters and buffers, as `model` would if it were new.
+
+    In a wrapper, only the innermost model around a module knows how.
+    """
+    models = (each for each in model.modules() if hasattr(each, "_init_weights"))
+    owners = {part: each for each in models for part in each.modules()}
+    for module in modules:
+        owners[module]._init_weights(module)
 
 
 def falcon_head_splitter(attention: Any) -> Any:

@@ -35,7 +35,7 @@ class Decoder:
         packed = network.pack([Example(Span(prompt, np.zeros(len(prompt), bool))) for prompt in prompts])
         tokens, positions = put(packed.tokens)[None], put(packed.positions)[None]
         context = PassContext(packed.trees, network.attention_of(packed), self.cache.filling(packed, slots))
-        output = network.run(network.model.base_model, tokens, positions, context)
+        output = network.run(network.skeleton.backbone, tokens, positions, context)
         return output[0][0, put(packed.lasts)]
 
     def step(self, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
@@ -58,4 +58,4 @@ class Decoder:
         # The sequences lie along the axis of tokens, as in a pack, so compiled layers see the shapes they know.
         tokens, positions = self._inputs[:, : self._rows]
         context = PassContext(kv_cache=self.cache.reading(positions, self._reach), joined_adapters=self.adapters)
-        return self.network.run(self.network.model.base_model, tokens[None], positions[None], context)[0][0]
+        return self.network.run(self.network.skeleton.backbone, tokens[None], positions[None], context)[0][0]

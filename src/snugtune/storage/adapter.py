@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from snugtune.families.wrappers import TextNames
 from snugtune.spec.errors import InputError
 from snugtune.storage.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 from snugtune.storage.tensor_files import TensorFiles, stamp
@@ -44,13 +45,17 @@ class Adapter:
     LoRA inside the layers stays beside the weights. Outside them, as on the embeddings, it is folded into them.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, names: TextNames | None = None) -> None:
+        """With `names`, one that was made on a wrapper's language model alone is read under the wrapper's names."""
         self.folder = folder
         self.config = _DEFAULTS | read_json(folder / ADAPTER_CONFIG)
         for name, value in self.config.items():
             if name not in _HONOURED | _WITHOUT_EFFECT and value not in _CHOICES.get(name, _OFF):
                 raise self.refusal(f"has {name}={str(value)[:80]}")
         self.files = TensorFiles([folder / ADAPTER_WEIGHTS])
+        # Its config speaks of modules by the names that they were stored under.
+        renamed = names and self.files.rename(lambda key: _renamed(key, names))
+        self._as_stored = (names if names and renamed else TextNames()).alone
         self._pairs: dict[str, tuple[str, str]] = {}  # the keys of A and B, by module
         # Both are keys by the weight's name. A saved module is a copy, which a weight tied to it does not follow.
         self.copies: dict[str, str] = {}
@@ -91,7 +96,9 @@ class Adapter:
     def _tokens_of(self, module: str, key: str) -> list[int]:
         tokens = self.config.get("trainable_token_indices")
         if isinstance(tokens, dict):
-            tokens = next((ids for name, ids in tokens.items() if f".{module}".endswith(f".{name}")), None)
+            tokens = next(
+                (ids for name, ids in tokens.items() if f".{self._as_stored(module)}".endswith(f".{name}")), None
+            )
         shape = self.files.shapes[key]
         if (
             not tokens
@@ -107,10 +114,11 @@ class Adapter:
         return self.files.read(PREFIX + weight.removesuffix(".weight") + ROWS)
 
     def _is_saved(self, weight: str) -> bool:
+        weight = self._as_stored(weight)
         return any(f".{module}." in f".{weight}" for module in self.config.get("modules_to_save") or ())
 
     def _scale(self, name: str) -> float:
-        if not self._targets(name):
+        if not self._targets(self._as_stored(name)):
             raise self.refusal(f"has LoRA weights for {name}, a module that its config does not target")
         rank, alpha = self._setting("r", "rank_pattern", name), self._setting("lora_alpha", "alpha_pattern", name)
         a, b = (self.files.shapes[key] for key in self._pairs[name])
@@ -119,7 +127,7 @@ class Adapter:
         return alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
 
     def _setting(self, field: str, patterns: str, name: str) -> Any:
-        given = self.config.get(patterns) or {}
+        given, name = self.config.get(patterns) or {}, self._as_stored(name)
         found = (value for pattern, value in given.items() if re.fullmatch(rf"(.*\.)?({pattern})", name))
         return next(found, given.get(name, self.config[field]))
 
@@ -178,8 +186,12 @@ class Adapter:
             return True
         if embedding in self.copies and head in self.copies:
             path = self.folder / ADAPTER_WEIGHTS
-            return not _equal(path, stamp(path), self.copies[embedding], self.copies[head])
+            return not _equal(path, stamp(path), *(PREFIX + self._as_stored(name) for name in (embedding, head)))
         return embedding in self.copies or head in self.copies
+
+
+def _renamed(key: str, names: TextNames) -> str:
+    return PREFIX + names.inside(key.removeprefix(PREFIX)) if key.startswith(PREFIX) else key
 
 
 def _layer_of(name: str) -> int | None:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snugtune.families.modules import HEADS
+from snugtune.families.wrappers import towers_of
 from snugtune.private import transformers_loading as loading
 from snugtune.storage.weights import Weights
 
@@ -30,7 +32,8 @@ class Block:
 class Layout(Weights):
     """Maps a model's weights back to the keys and shapes of its base checkpoint, which is the inverse of `Weights`.
 
-    With `keeps_class`, what the base holds beyond `model`, such as a vision tower, is kept.
+    With `keeps_class`, what the base holds beyond `model`, such as a head for further tokens, is kept. Towers are
+    kept in any case.
     """
 
     def __init__(self, paths: Sequence[Path], model: Any, keeps_class: bool = False) -> None:
@@ -57,7 +60,7 @@ class Layout(Weights):
             elif name not in self:
                 (key,) = loading.revert_weight_conversion(self._model, {name: self._like(name)})
                 blocks.append(self._as_it_is(name, key))
-        return blocks + (list(self._carried()) if self._keeps_class else [])
+        return blocks + (list(self._carried()) if self._keeps_class or towers_of(self._model) else [])
 
     @property
     def bytes(self) -> int:
@@ -86,6 +89,8 @@ class Layout(Weights):
 
     def _carried(self) -> Iterator[Block]:
         used = {*self._keys.values(), *(key for parts in self._parts.values() for key, _ in parts)}
+        if not self._keeps_class:
+            used |= {key for key in self.files.shapes if key.split(".")[-2:][0] in HEADS and key.count(".") < 3}
         if others := [key for key in self.files.shapes if key not in used and not self._is_quantization_state(key)]:
             usual = next(self.slices(self._embedding)).dtype
             yield from (self._copied(key, usual) for key in others)

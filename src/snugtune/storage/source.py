@@ -240,9 +240,17 @@ def read_config(name: str, repo: Repo | None = None) -> Any:
             "runs a model's own code. Upgrade transformers, or choose another model."
         )
     try:
-        return CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+        return CONFIG_MAPPING[fields["model_type"]].from_dict(_with_floats(fields))
     except Exception as error:  # each family validates in its own way
         raise InputError(f"{path} is not a valid config: {' '.join(str(error).split())}") from None
+
+
+def _with_floats(value: Any) -> Any:
+    """transformers writes a number that JSON lacks as {"__float__": "Infinity"}."""
+    if isinstance(value, dict):
+        tagged = value.keys() == {"__float__"}
+        return float(value["__float__"]) if tagged else {name: _with_floats(item) for name, item in value.items()}
+    return [_with_floats(item) for item in value] if isinstance(value, list) else value
 
 
 def read_json(path: Path) -> dict[str, Any]:

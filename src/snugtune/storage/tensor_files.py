@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import prod
 from pathlib import Path
 
@@ -43,6 +43,14 @@ class TensorFiles:
                 self.shapes[key] = tuple(entry["shape"])
                 self.sizes[key] = entry["data_offsets"][1] - entry["data_offsets"][0]
                 self._places[key] = path, start + entry["data_offsets"][0], entry["dtype"]
+
+    def rename(self, new: Callable[[str], str]) -> bool:
+        """Go by other keys from now on. Returns whether any has changed."""
+        before = set(self.shapes)
+        self.shapes = {new(key): shape for key, shape in self.shapes.items()}
+        self.sizes = {new(key): size for key, size in self.sizes.items()}
+        self._places = {new(key): place for key, place in self._places.items()}
+        return before != set(self.shapes)
 
     def read(self, key: str, rows: slice | None = None) -> Tensor:
         """Read a whole tensor, or some `rows` along its axis 0, into host memory.

@@ -1,0 +1,87 @@
+"""A language model inside a multimodal wrapper: where it lies, which modules only serve other media, and its names."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import transformers
+from torch import nn
+
+from snugtune.families.modules import HEADS
+
+
+def _holds(parent: nn.Module, module: nn.Module | None) -> bool:
+    return any(each is module for each in parent.modules())
+
+
+def decoder_of(model: Any) -> tuple[str, Any]:
+    """The innermost of transformers' models that holds the token embedding, and its name."""
+    embedding = model.get_input_embeddings()
+    models = (item for item in model.named_modules() if isinstance(item[1], transformers.PreTrainedModel))
+    return [item for item in models if _holds(item[1], embedding)][-1]
+
+
+def backbone_of(model: Any) -> Any:
+    """The outermost module that takes tokens and gives the last hidden states. A wrapper may treat tokens specially."""
+    base = model.base_model
+    return decoder_of(model)[1] if _holds(base, model.get_output_embeddings()) else base
+
+
+def towers_of(model: Any) -> list[str]:
+    """The names of the modules that text never passes through, such as a vision tower and its projector."""
+    if not model.config.sub_configs:
+        return []
+    path, decoder = decoder_of(model)
+    head, found = model.get_output_embeddings(), list[str]()
+    for name, module in model.named_modules():
+        if not name or in_tower(name, found) or _holds(module, decoder) or _holds(module, head):
+            continue
+        if name.startswith(f"{path}."):
+            is_tower = isinstance(module, transformers.PreTrainedModel) and hasattr(decoder.config, "vision_config")
+            is_tower = is_tower and module.config is not decoder.config
+        else:
+            beside = f"{path}.".startswith(name[: name.rfind(".") + 1]) and name not in HEADS
+            is_tower = beside and model.config.get_text_config() is not model.config and not _embeds_tokens(module)
+        found += [name] * is_tower
+    return found
+
+
+def _embeds_tokens(module: nn.Module) -> bool:
+    """Some wrappers look up the tokens of other media in a small table beside the text's, in every pass."""
+    has_layers = any(isinstance(each, nn.ModuleList) for each in module.modules())
+    return any(isinstance(child, nn.Embedding) for child in module.children()) and not has_layers
+
+
+def in_tower(name: str, towers: list[str]) -> bool:
+    return f"{name}.".startswith(tuple(f"{tower}." for tower in towers))
+
+
+def without_towers(model: Any) -> Any:
+    """Take the towers' weights out of `model`. Their modules stay, since an adapter's config must not match those."""
+    for tower in towers_of(model):
+        for module in model.get_submodule(tower).modules():
+            for name, _ in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+                setattr(module, name, None)
+    return model
+
+
+@dataclass(frozen=True)
+class TextNames:
+    """transformers can build some wrappers' language models alone, and their modules then have other names."""
+
+    places: dict[str, str] = field(default_factory=dict)  # A module's name in the wrapper, by its name alone.
+
+    @classmethod
+    def of(cls, wrapper: Any) -> "TextNames":
+        path, decoder = decoder_of(wrapper)
+        modules, head = dict(wrapper.named_modules()), wrapper.get_output_embeddings()
+        places = {f"model.{child}": f"{path}.{child}" for child, _ in decoder.named_children()}
+        places["lm_head"] = next(name for name, module in modules.items() if module is head)
+        return cls({alone: inside for alone, inside in places.items() if alone not in modules})
+
+    def inside(self, name: str) -> str:
+        """The wrapper's name for a module or a weight. A name that is the wrapper's already stays."""
+        alone = next((alone for alone in self.places if f"{name}.".startswith(f"{alone}.")), None)
+        return self.places[alone] + name.removeprefix(alone) if alone else name
+
+    def alone(self, name: str) -> str:
+        return TextNames({inside: alone for alone, inside in self.places.items()}).inside(name)

@@ -1,0 +1,118 @@
+"""A small random clone of a model, run by transformers alone: what the check at load compares with."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from snugtune.data.example import Example, Span
+from snugtune.families.clone import clone_makers
+from snugtune.families.records import layers_of, stand_ins
+from snugtune.families.wrappers import towers_of
+from snugtune.model.blueprint import Blueprint
+from snugtune.model.forwards import replace_forward
+from snugtune.model.network import Network
+from snugtune.private.transformers import init_weights
+from snugtune.spec.tasks import REWARD, SFT
+from snugtune.storage.source import Source
+
+MOST_WEIGHTS = 50_000_000
+
+
+class TooLarge(Exception):
+    """No clone is small enough to check."""
+
+
+class Twin:
+    """The stock model with its outputs and gradients on a few rows. Of layers that are alike, only the first runs."""
+
+    def __init__(self, blueprint: Blueprint, config: Any, skips: bool) -> None:
+        task = (REWARD if blueprint.classifier else SFT).name
+        job = blueprint.job.but(quantize="none", add_tokens=(), lora_targets=(), lora_dropout=0.0, task=task)
+        self.blueprint = replace(
+            blueprint, job=job, source=Source("clone", config), dtype=torch.float32, labels=(), vocabulary=0
+        )
+        self.blueprint = replace(self.blueprint, fresh_rows=(), trainable=True)
+        with torch.device("meta"):
+            self.model = self.blueprint.stock("eager").eval()
+        self.layers = layers_of(self.model)
+        self.stand_ins = stand_ins(self.layers) if skips else list(range(len(self.layers)))
+        self.skipped = {layer.index for layer in self.layers} - set(self.stand_ins)
+        self._randomize()
+        self._skip_layers()
+        self.examples = [
+            Example(self.span(3, False), (self.span(11),)),
+            Example(self.span(9, False), (self.span(4), self.span(7))),
+        ]
+        self.outputs = torch.cat([self.run(each.trunk, branch) for each in self.examples for branch in each.branches])
+        backward(self.outputs)
+        if not self.outputs.isfinite().all():
+            raise ValueError("its outputs are not finite")
+
+    def _randomize(self) -> None:
+        """The skipped layers stay on `meta`, apart from what they share with the others."""
+        idle = {module for index in self.skipped for module in self.layers[index].module.modules()}
+        idle.difference_update(*(self.layers[index].module.modules() for index in set(self.stand_ins)))
+        idle.update(*(self.model.get_submodule(tower).modules() for tower in towers_of(self.model)))
+        modules = [module for module in self.model.modules() if module not in idle]
+        weights = dict.fromkeys(weight for module in modules for weight in module.parameters(recurse=False))
+        if sum(weight.numel() for weight in weights) > MOST_WEIGHTS:
+            raise TooLarge
+        for tensor in (*weights, *(buffer for module in modules for buffer in module.buffers(recurse=False))):
+            Network.materialize(tensor, torch.zeros_like(tensor, device="cpu"))
+        with torch.no_grad():
+            init_weights(self.model, *reversed(modules))
+            for weight in weights:  # They must be large enough for attention and caps to have an effect.
+                if weight.ndim > 1 and weight.is_floating_point():
+                    weight.normal_(std=weight.shape[-1] ** -0.5)
+                elif weight.is_floating_point():
+                    weight.add_(torch.randn_like(weight), alpha=0.1)
+
+    def _skip_layers(self) -> None:
+        """A skipped layer hands its input on, with whatever else the last layer that ran returned."""
+        last: list[Any] = [None]
+
+        def hand_on(module: nn.Module, *args: Any, **options: Any) -> Any:
+            hidden = args[0] if args else options["hidden_states"]
+            return hidden if isinstance(last[0], Tensor) else (hidden, *last[0][1:])
+
+        for layer in self.layers:
+            if layer.index in self.skipped:
+                replace_forward(layer.module, hand_on)
+            else:
+                layer.module.register_forward_hook(lambda _, __, output: last.__setitem__(0, output))
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """Those that have values, by name."""
+        weights = self.model.named_parameters(remove_duplicate=False)
+        buffers = self.model.named_buffers(remove_duplicate=False)
+        return {name: tensor for name, tensor in (*weights, *buffers) if not tensor.is_meta}
+
+    def span(self, length: int, trained: bool = True) -> Span:
+        tokens = torch.randint(3, self.model.config.get_text_config().vocab_size, (length,), dtype=torch.int32)
+        return Span(tokens.numpy(), np.full(length, trained))
+
+    def run(self, trunk: Span, branch: Span) -> Tensor:
+        """A classifier's score, or the log-probabilities of the branch's tokens."""
+        tokens = torch.from_numpy(np.concatenate([trunk.tokens, branch.tokens])).long()
+        logits = self.model(input_ids=tokens[None], **{} if self.blueprint.encoder else {"use_cache": False}).logits[0]
+        if self.blueprint.classifier:
+            return logits
+        return logits[len(trunk) - 1 : -1].log_softmax(-1).gather(1, tokens[len(trunk) :, None])[:, 0]
+
+
+def twin_makers(blueprint: Blueprint) -> Iterator[Callable[[], Twin]]:
+    """In the order to try them in. Some models cannot do without any of their layers."""
+    for make in clone_makers(blueprint.source.config):
+        for skips in (True, False):
+            yield partial(lambda make, skips: Twin(blueprint, make(), skips), make, skips)
+
+
+def backward(outputs: Tensor) -> None:
+    """Each output has its own weight in the loss, so that errors do not cancel."""
+    (outputs * torch.linspace(1, 2, len(outputs))).sum().backward()
