@@ -7,7 +7,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from snugtune.api.importing import imported
-from snugtune.spec.errors import DoesNotFit, InputError, SnugtuneError, TrainingStopped
+from snugtune.spec.errors import DoesNotFit, FinishEarly, InputError, SnugtuneError, TrainingStopped
 from snugtune.spec.job import Job
 from snugtune.spec.tasks import Task
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DoesNotFit",
+    "FinishEarly",
     "InputError",
     "Job",
     "Objective",

@@ -1,5 +1,6 @@
 """A user's own loss, callbacks and objective. The task SimPO is defined wholly in this file."""
 
+import inspect
 import json
 import shutil
 from dataclasses import replace
@@ -16,6 +17,7 @@ import snugtune
 from snugtune import InputError, Objective, Task, Term, cli
 from snugtune.engine.remote import Lender
 from snugtune.objectives import objective_class, with_objective
+from snugtune.objectives.dpo import Dpo
 from snugtune.objectives.objective import given, per_sequence
 from snugtune.objectives.user_code import loss_fingerprint
 from snugtune.spec.job import Job
@@ -165,11 +167,116 @@ def test_a_loss_that_cannot_be_trained_with_is_refused(loss, message):
         ({"objective": Objective}, "needs `task"),
         ({"objective": SimPO, "task": "sft"}, "rows and head of dpo"),
         ({"objective": type("Odd", (SimPO,), {"task": Task("odd", "pairs", "classes")})}, "none of snugtune's"),
+        (
+            {"objective": type("Mine", (Dpo,), {"task": Task("mine", "pairs")})},
+            "of Dpo, so its Task needs reference=True",
+        ),
+        ({"objective": f"{jobs.__file__}:Missing"}, 'has no class "Missing".*jobs.py:class'),
+        ({"objective": SimPO, "dpo_loss": "ipo"}, "dpo_loss is ipo, but the objective SimPO does not"),
+        ({"objective": SimPO, "sft_weight": 0.5}, "sft_weight is 0.5"),
+        ({"objective": SimPO, "group_size": 4}, "group_size is 4"),
+        ({"objective": SimPO, "ppo_epochs": 2}, "ppo_epochs is 2"),
+        ({"objective": type("Mine", (SimPO,), {"task": Task("mine", "pairs")}), "beta": 0.3}, "beta is 0.3"),
+        ({"objective": type("Mine", (Dpo,), {"terms": SimPO.terms}), "sft_weight": 0.5}, "sft_weight is 0.5"),
     ],
 )
 def test_code_that_does_not_fit_the_job_is_refused(fields, message):
     with pytest.raises(InputError, match=message):
         with_objective(Job.read(model="m", **fields))
+
+
+@pytest.mark.parametrize(
+    ("own", "fields"),
+    [
+        (SimPO, {"beta": 0.3}),
+        (type("Mine", (SimPO,), {"options": ("sft_weight",)}), {"sft_weight": 0.5}),
+        (type("Mine", (Dpo,), {"task": Task("mine", "pairs", reference=True)}), {"dpo_loss": "ipo", "beta": 0.3}),
+        (type("Mine", (SimPO,), {"task": Task("mine", "pairs")}), {"beta": 0.1}),  # as its job.yaml would have it
+    ],
+)
+def test_an_objective_is_given_the_options_that_it_reads(own, fields):
+    assert fields.items() <= dict(with_objective(Job.read(model="m", objective=own, **fields))).items()
+
+
+def broken(*_):
+    raise KeyError("gamma")
+
+
+BROKEN_AT = rf"KeyError: 'gamma' \(test_extending.py, line {inspect.getsourcelines(broken)[1] + 1}\)"
+
+
+def in_place(self, pack):
+    probabilities = self.logprobs(pack).exp()
+    return {"loss": Term(probabilities.add_(1).sum(), "tokens", 1.0)}
+
+
+@pytest.mark.parametrize(
+    ("methods", "message"),
+    [
+        ({"terms": lambda self, pack: broken()}, f"Mine.terms raised {BROKEN_AT}"),
+        ({"prepare": torch.no_grad()(broken)}, f"Mine.prepare raised {BROKEN_AT}"),
+        ({"summarise": broken}, f"Mine.summarise raised {BROKEN_AT}"),
+        ({"terms": in_place}, "backward pass of Mine.terms raised RuntimeError.*inplace"),
+        ({"prepare": lambda *_: None}, r"Mine.prepare \(test_extending.py, line \d+\) returned None. It must return"),
+        ({"pieces": lambda *_: []}, r"Mine.pieces .* returned \[\]"),
+        ({"counts": lambda *_: 3}, "must return a Counter"),
+        ({"evaluation_terms": lambda *_: {"loss": 1.0}}, "must return a dict of Terms"),
+        ({"summarise": lambda *_: None}, "must return a dict of metrics"),
+        ({"__init__": lambda *_: None}, r"must call super\(\).__init__"),
+    ],
+)
+def test_a_slip_in_an_objective_is_told_with_its_place(methods, message, tiny_model):
+    with pytest.raises(InputError, match=message):
+        learner = tiny.learner(tiny_model(), "dpo", objective=type("Mine", (SimPO,), methods))
+        tiny.gradient(learner, tiny.rows("dpo"))
+        learner.runner.evaluate(learner.objective, [tiny.rows("dpo")])
+
+
+def test_plan_says_that_its_tensors_have_no_values(tiny_model):
+    class Reads(SimPO):
+        def terms(self, pack):
+            return self.logprobs(pack).tolist()
+
+    with pytest.raises(InputError, match=r"(?s)Reads.terms raised .*test_extending.py, line.*no values"):
+        snugtune.plan(model=tiny_model(), objective=Reads, max_length=32)
+
+
+def test_a_run_whose_loss_fails_is_saved_and_resumes(tiny_model, tmp_path):
+    lines = []
+
+    def fragile(logprobs):
+        return broken() if len(lines) == 2 else -logprobs
+
+    job = jobs.job("sft", tiny_model(), tmp_path, **SHORT, loss=fragile)
+    with pytest.raises(InputError, match=f"The loss fragile raised {BROKEN_AT}") as failure:
+        snugtune.train(**job, callbacks=lines.append)
+    assert isinstance(failure.value.__cause__, KeyError)
+    lines.clear()
+    later = []
+    snugtune.train(**job, callbacks=later.append)
+    assert [line["step"] for line in later] == [2, 2]
+
+
+def test_a_callback_finishes_the_run_with_its_best_weights(tiny_model, tmp_path, capsys):
+    def enough(line):
+        if line["step"] == 2:
+            raise snugtune.FinishEarly("No better.")
+
+    # This loss unlearns, so the best weights are the first.
+    job = jobs.job("sft", tiny_model(), tmp_path, **SHORT) | {"max_steps": 5, "loss": torch.positive, "keep_best": True}
+    seen = []
+    run = snugtune.train(**job, callbacks=[enough, seen.append])
+    assert "Finishing early, at update 2. No better." in capsys.readouterr().err
+    assert seen == run.metrics and [line["step"] for line in seen] == [0, 1, 2, 2]
+    assert [run.summary[name] for name in ("steps", "planned_steps", "final_step")] == [2, 5, 0]
+    assert run.evaluate()["loss"] == pytest.approx(seen[0]["eval_loss"], rel=1e-5)
+
+    assert snugtune.train(**job).metrics == seen
+    (tmp_path / "summary.json").unlink()  # as if it had been killed after its last checkpoint
+    assert snugtune.train(**job).metrics == seen
+    copy = shutil.copytree(tmp_path, tmp_path.with_name("pruned"), ignore=shutil.ignore_patterns("checkpoints"))
+    assert snugtune.train(**job | {"out": copy}).metrics == seen
+    assert snugtune.train(**job | {"max_steps": 3}).summary["steps"] == 3
 
 
 @pytest.mark.parametrize(
@@ -246,6 +353,14 @@ def test_a_lent_loss_has_the_values_and_grads_of_the_original(tmp_path):
     lent = lender.fields["loss"]
     lent._borrow = lambda *request: lender.answer(*request)[0]
     assert loss_fingerprint(lent) == pytest.approx(loss_fingerprint(focal), rel=1e-5)
+
+
+def test_a_lent_callback_can_finish_the_run(tmp_path):
+    def enough(line):
+        raise snugtune.FinishEarly
+
+    _, raised = Lender(Job(model="m", callbacks=enough), tmp_path).answer("code", 0, {"step": 1})
+    assert isinstance(raised, snugtune.FinishEarly) and "enough" in str(raised)
 
 
 def test_only_a_class_that_can_be_imported_is_sent(tmp_path):

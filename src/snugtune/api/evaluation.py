@@ -44,7 +44,7 @@ def evaluate(trained: Trained, rows: Any, job: Job) -> dict[str, Any]:
             f"This run's metrics come from its objective {code_name(own)}, which is run only when you give it.\n"
             f"Pass --objective file.py:{code_name(own)}, or --objective {job.task} for the metrics of {job.task}."
         )
-    job = with_objective(job.but(objective=None) if job.task_spec.value_head else job)
+    job = with_objective(job.but(objective=None) if job.task_spec.value_head else job, evaluating=True)
     start = _start_of(trained, job) if objective_class(job).task.reference else None
     for reward in rewards_of(job):
         _needs(reward, "reward function", "--reward file.py:function, or reward=")

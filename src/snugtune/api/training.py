@@ -135,7 +135,8 @@ def _prepared(
             f"{folder.path} has already made {done:,} updates, and this job has {schedule.updates:,}. "
             "Raise epochs or max_steps to extend it, or give another --out."
         )
-    if done == schedule.updates and group.gather(folder.finished())[0]:
+    cut_short = state and state["progress"].get("cut_short")
+    if schedule.updates in (done, cut_short) and group.gather(folder.finished())[0]:
         display.say(f"The run in {folder.path} is finished. Raise epochs or max_steps to extend it.")
         return None
     overflowed = inputs.source.overflowed or bool(state and state["progress"].get("overflowed"))
@@ -325,6 +326,7 @@ class _Training:
         evaluation = next((line for line in self.folder.lines() if line["step"] == final and "eval_loss" in line), {})
         return {
             "steps": progress.step,
+            "planned_steps": loop.schedule.updates,
             "tokens_per_second": round(progress.tokens / max(progress.seconds, 1e-9), 1),
             "predicted_peak_bytes": self.report.peak_bytes,
             "measured_peak_bytes": max(self.device.group.gather(self.device.peak())),

@@ -36,6 +36,7 @@ class Progress:
     seconds: float = 0.0
     retries: int = 0
     overflowed: bool = False  # float16, so that with dtype auto the run goes on in float32
+    cut_short: int | None = None  # the updates that its job asked for, if the run is to finish here instead
 
 
 @dataclass

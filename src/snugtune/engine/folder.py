@@ -120,9 +120,9 @@ class RunFolder:
         """Whether this very job has finished here, and has no checkpoint left to be extended from."""
         if job.overwrite or self.checkpoints() or not self.finished() or not (saved := SavedJob.of_run(self.path)):
             return False
-        steps = listing.read_object(self.summary).get("steps", 0)
-        # A stream may have ended before max_steps.
-        as_long = steps == updates or steps < updates == saved.fields.get("max_steps")
+        summary = listing.read_object(self.summary)
+        # A stream may have ended before max_steps, or a callback have finished the run.
+        as_long = updates in (summary.get("steps"), summary.get("planned_steps", saved.fields.get("max_steps")))
         return as_long and not saved.changes(job, fingerprint)
 
     def resume_from(self, job: Job, fingerprint: str, say: Callable[[str], None]) -> dict[str, Any] | None:

@@ -15,7 +15,7 @@ from snugtune.engine.learner import Learner
 from snugtune.engine.runner import Restart
 from snugtune.objectives.contract import check_sums
 from snugtune.objectives.user_code import call_back, callbacks_of
-from snugtune.spec.errors import InputError, Overflowed, TrainingStopped
+from snugtune.spec.errors import CodeFailed, InputError, Overflowed, TrainingStopped
 from snugtune.spec.job import how_to_resume
 from snugtune.spec.run_files import SAMPLES
 from snugtune.spec.schedule import Position, Schedule
@@ -66,6 +66,8 @@ class Loop:
         if state:
             self.progress = self.runner.retrying(lambda: self.checkpoints.load(state))
             self.runner.retries = max(self.runner.retries, self.progress.retries)
+            if self.progress.cut_short != self.schedule.updates:  # A job of another length takes the run further.
+                self.progress.cut_short = None
             if self.job.keep_best and not self.checkpoints.is_whole(self.progress.best_step or 0):
                 self.progress.best_step = self.progress.best_score = None  # It was not kept, so choose from here on.
 
@@ -74,6 +76,12 @@ class Loop:
         """The update whose weights the run ends with."""
         best = self.progress.best_step
         return best if self.job.keep_best and best is not None else self.progress.step
+
+    def finish_early(self, reason: str) -> None:
+        """Make the latest update the last. Every process must call it at the same point."""
+        if not self.progress.cut_short and self.progress.step < self.schedule.updates:
+            self.progress.cut_short = self.schedule.updates
+            self.listener.say(f"Finishing early, at update {self.progress.step:,}. {reason}")
 
     def _batches(self, start: int) -> Iterator[list[Example]]:
         batches = self.data.train.batches(self.job.batch_size or 1, self.job.seed, start)
@@ -85,11 +93,11 @@ class Loop:
                 self._evaluate_and_save()
                 with closing(ahead(self._batches(self.progress.step))) as batches:
                     started = time.perf_counter()
-                    for rows in batches:
+                    while not self.progress.cut_short and (rows := next(batches, None)):
                         self._update(rows, started)
                         self._evaluate_and_save()
                         started = time.perf_counter()
-                if self.progress.step < self.schedule.updates:
+                if self.progress.step < self.schedule.updates and not self.progress.cut_short:
                     self.listener.say(f"The stream ended after {self.progress.step:,} updates.")
                 self._evaluate_and_save(last=True)
             except BaseException as error:
@@ -130,8 +138,8 @@ class Loop:
 
     def _call_back(self, line: dict[str, Any] | None) -> None:
         """Between updates, so that a run which a callback stops can be saved, and Ctrl-C is not held back."""
-        if line and self.job.callbacks:
-            self.group.together(lambda: call_back(self._callbacks, line))
+        if line and self.job.callbacks and (reason := self.group.together(lambda: call_back(self._callbacks, line))[0]):
+            self.finish_early(reason)
 
     def _evaluate_and_save(self, last: bool = False) -> None:
         """Do what is due between two updates. Here the processes also agree on whether to stop."""
@@ -185,7 +193,8 @@ class Loop:
 
     def _save_on_the_way_out(self, error: BaseException) -> None:
         # Shards can only be saved by all processes at once, and so only after what stops them all at the same point.
-        alone = isinstance(error, Restart) or not isinstance(error, Interrupted | TrainingStopped | InputError)
+        stops_all = isinstance(error, Interrupted | TrainingStopped | InputError)
+        alone = isinstance(error, Restart | CodeFailed) or not stops_all
         network = self.learner.network
         self.progress.overflowed |= isinstance(error, Overflowed)
         if self.progress.step and self._whole and not network.swapped and not (alone and network.sharding):

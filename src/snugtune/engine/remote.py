@@ -19,7 +19,7 @@ from snugtune.data.records import Source
 from snugtune.data.scan import reading_for
 from snugtune.rollout.functions import Fault, Form, Lent, Result, RewardFunction, described
 from snugtune.spec.entries import code_name, with_sources
-from snugtune.spec.errors import InputError, TrainingStopped
+from snugtune.spec.errors import CodeFailed, FinishEarly, InputError, TrainingStopped
 from snugtune.spec.job import Job
 from snugtune.spec.sent import Sent
 
@@ -136,11 +136,11 @@ class _LentCode:
             try:
                 if number is None:
                     return self._losses_and_grads(argument), None
-                self._call_back([self._callbacks[number]], argument)
+                reason = self._call_back([self._callbacks[number]], argument)
             except Exception as error:  # its class may exist only here
-                failure = RuntimeError(f"The loss raised {described(error)}")
+                failure = CodeFailed(f"The loss {code_name(self._loss)} raised {described(error)}")
                 return None, failure if number is None else TrainingStopped(str(error))
-        return None, None
+        return None, FinishEarly(reason) if reason else None
 
     def _losses_and_grads(self, values: list[float]) -> list[list[float]]:
         import torch

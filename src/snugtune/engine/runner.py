@@ -13,11 +13,11 @@ import torch
 from snugtune.data.example import Example
 from snugtune.data.pack import Pack, split
 from snugtune.model.network import Network
-from snugtune.objectives.contract import check_terms
+from snugtune.objectives.contract import blamed_backward, check_terms
 from snugtune.objectives.objective import Objective, Term
 from snugtune.ops.failures import cause_of, is_from_a_compiler, is_out_of_memory
 from snugtune.ops.graphs import CaptureFailed
-from snugtune.spec.errors import DoesNotFit, TrainingStopped, first_line
+from snugtune.spec.errors import CodeFailed, DoesNotFit, TrainingStopped, first_line
 from snugtune.spec.kernels import PLAIN, Fallback, KernelFailed, in_words
 from snugtune.spec.plan import Plan
 from snugtune.spec.sizes import show_size
@@ -57,6 +57,11 @@ class Totals:
 def added(shares: Sequence[dict[str, float]]) -> dict[str, float]:
     """The whole means, from each process's share of them."""
     return {name: sum(share.get(name, 0.0) for share in shares) for name in ChainMap(*shares)}
+
+
+def _original(error: BaseException) -> BaseException:
+    """Memory may run out, or a kernel fail, while the user's own objective is running the model."""
+    return error.__cause__ if isinstance(error, CodeFailed) and error.__cause__ else error
 
 
 class Restart(TrainingStopped):
@@ -105,10 +110,11 @@ class Runner:
                     plan = None
                 return work()
             except Exception as error:
-                failure = None if is_out_of_memory(error) else self._failed_path(error)
-                if not (failure or is_out_of_memory(error)):
+                ran_out = is_out_of_memory(_original(error))
+                failure = None if ran_out else self._failed_path(_original(error))
+                if not (failure or ran_out):
                     raise
-                cause = first_line(error).partition(". GPU")[0]
+                cause = first_line(_original(error)).partition(". GPU")[0]
             # Only here, past the handler, are the failed pass's tensors free.
             self.network.layers.finish_transfers()
             gc.collect()
@@ -132,7 +138,7 @@ class Runner:
             self.tell("Memory ran out. Redoing the same work " + ("in smaller pieces." if smaller else "once more."))
             plan = smaller or tried
 
-    def _failed_path(self, error: Exception) -> tuple[str, str] | None:
+    def _failed_path(self, error: BaseException) -> tuple[str, str] | None:
         """The operation whose fast path is to blame for `error`, and the reason in words."""
         if isinstance(error, KernelFailed):
             operation, reason = error.operation, error.reason
@@ -239,7 +245,8 @@ class Runner:
                 for indices, terms in self.over(objective.pieces(rows) if rows else (), objective.terms):
                     check_terms(objective, terms, totals.counts)
                     # A pass with no indices is a borrowed one, which only keeps sharded processes in step.
-                    (totals.loss(terms) * (scale if indices else 0.0)).backward()
+                    with blamed_backward(objective):
+                        (totals.loss(terms) * (scale if indices else 0.0)).backward()
                     totals.add(terms if indices else {})
                     del terms  # This frees autograd's nodes, which a capture on another stream cannot reuse.
         finally:

@@ -4,6 +4,7 @@ import torch
 
 from snugtune.model.network import Network
 from snugtune.objectives.classify import Classify
+from snugtune.objectives.contract import check_options, guarded
 from snugtune.objectives.dpo import Dpo
 from snugtune.objectives.grpo import Grpo
 from snugtune.objectives.objective import Objective
@@ -56,18 +57,25 @@ def objective_class(job: Job) -> type[Objective]:
     return found
 
 
-def with_objective(job: Job) -> Job:
-    """The job with the task and defaults of its own objective, if it has one."""
+def with_objective(job: Job, evaluating: bool = False) -> Job:
+    """The job with the task and defaults of its own objective, if it has one.
+
+    A run that is evaluated keeps the options that it was trained with, whichever objective measures it.
+    """
     if job.objective is None:
         return job
-    task = objective_class(job).task
+    own = objective_class(job)
+    task = own.task
     if job.task and job.task != task.built_in.name:
         raise InputError(
             f"The objective {code_name(job.objective)} has the rows and head of {task.built_in}, "
             f"but the task is {job.task}."
         )
+    if not evaluating and own not in OBJECTIVES.values():
+        check_options(own, job)
     return job.filled(task)
 
 
 def objective_for(network: Network) -> Objective:
-    return objective_class(network.blueprint.job)(network)
+    found = objective_class(network.blueprint.job)
+    return (found if found in OBJECTIVES.values() else guarded(found))(network)

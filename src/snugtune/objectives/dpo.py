@@ -33,6 +33,7 @@ class Dpo(Objective):
 
     task = DPO
     model_dropout = False
+    options = ("beta", "dpo_loss", "sft_weight")
 
     def __init__(self, network: Network) -> None:
         super().__init__(network)

@@ -58,6 +58,8 @@ class Objective:
     task: ClassVar[Task]
     # A reference or a sampled log-probability means nothing beside one that dropout has changed.
     model_dropout: ClassVar[bool] = True
+    # The job's fields that `terms` reads, besides those for which `task` has a default.
+    options: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, network: Network) -> None:
         self.network, self.job = network, network.blueprint.job

@@ -9,7 +9,8 @@ from snugtune.data.example import Example
 from snugtune.data.pack import Pack
 from snugtune.data.prefixes import behind_their_prefix
 from snugtune.objectives.objective import Objective, Term
-from snugtune.objectives.user_code import Loss, loaded
+from snugtune.objectives.user_code import Loss, blamed, loaded
+from snugtune.spec.entries import code_name
 from snugtune.spec.tasks import SFT
 
 
@@ -33,10 +34,10 @@ class Sft(Objective):
     def terms(self, pack: Pack) -> dict[str, Term]:
         logprobs = self.logprobs(pack)
         # The planner's tensors have no values, which a user's function may need. Its memory is a few bytes a token.
-        own = self.job.loss is not None and not logprobs.is_meta
-        return {
-            "loss": Term(self._own_loss(logprobs.clone()).sum() if own else sft_loss(logprobs.sum()), "tokens", 1.0)
-        }
+        if self.job.loss is None or logprobs.is_meta:
+            return {"loss": Term(sft_loss(logprobs.sum()), "tokens", 1.0)}
+        with blamed(f"The loss {code_name(self.job.loss)}"):
+            return {"loss": Term(self._own_loss(logprobs.clone()).sum(), "tokens", 1.0)}
 
     def evaluation_terms(self, pack: Pack) -> dict[str, Term]:
         if self.job.loss is None:

@@ -1,6 +1,7 @@
 """The user's `loss` and `callbacks`: finding them, checking them before any weights load, and calling them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from snugtune.rollout.functions import described
 from snugtune.rollout.rewards import function_of
 from snugtune.spec.entries import code_name, is_unsaved
-from snugtune.spec.errors import InputError, TrainingStopped
+from snugtune.spec.errors import CodeFailed, FinishEarly, InputError, SnugtuneError, TrainingStopped
 from snugtune.spec.job import Job
 
 Loss = Callable[[Tensor], Tensor]
@@ -23,6 +24,17 @@ def loaded(given: Any, field: str) -> Any:
     return function_of(given, field)
 
 
+@contextmanager
+def blamed(name: str, advice: str = "") -> Iterator[None]:
+    """Around a call of the user's code, so that its error is told with its name, its file and its line."""
+    try:
+        yield
+    except SnugtuneError:
+        raise
+    except Exception as error:
+        raise CodeFailed(f"{name} raised {described(error)}{advice}") from error
+
+
 def loss_fingerprint(given: Any) -> list[float]:
     """A loss's values and grads on fixed log-probabilities, by which a resumed run knows it again.
 
@@ -32,14 +44,11 @@ def loss_fingerprint(given: Any) -> list[float]:
 
     def tried(logprobs: Tensor) -> Tensor:
         """(2, tokens): the losses, and their grads."""
-        try:
-            with torch.enable_grad():
-                losses = loss(logprobs.requires_grad_().clone())
-                fits = isinstance(losses, Tensor) and losses.shape == logprobs.shape
-                if fits and losses.requires_grad:
-                    return torch.stack([losses.detach(), *torch.autograd.grad(losses.sum(), logprobs)])
-        except Exception as error:
-            raise InputError(f"The loss {name} raised {described(error)}\n{_CONTRACT}") from error
+        with blamed(f"The loss {name}", f"\n{_CONTRACT}"), torch.enable_grad():
+            losses = loss(logprobs.requires_grad_().clone())
+            fits = isinstance(losses, Tensor) and losses.shape == logprobs.shape
+            if fits and losses.requires_grad:
+                return torch.stack([losses.detach(), *torch.autograd.grad(losses.sum(), logprobs)])
         fault = "has no gradient" if fits else "does not return one loss for each token"
         raise InputError(f"The loss {name} {fault}.\n{_CONTRACT}")
 
@@ -61,12 +70,16 @@ def callbacks_of(job: Job) -> list[Callback]:
     return [loaded(given, "callback") for given in job.callbacks if not is_unsaved(given)]
 
 
-def call_back(callbacks: Iterable[Callback], line: dict[str, Any]) -> None:
-    """Give each a copy of one line of the metrics. Any error stops the run."""
+def call_back(callbacks: Iterable[Callback], line: dict[str, Any]) -> str | None:
+    """Give each a copy of one line of the metrics. Returns the reason, if one finishes the run. An error stops it."""
+    reason = None
     for callback in callbacks:
         try:
             callback(deepcopy(line))
+        except FinishEarly as finish:
+            reason = reason or str(finish) or f"The callback {code_name(callback)} asked for it."
         except TrainingStopped:
             raise
         except Exception as error:
             raise TrainingStopped(f"The callback {code_name(callback)} raised {described(error)}") from error
+    return reason

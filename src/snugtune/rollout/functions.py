@@ -211,7 +211,10 @@ def described(error: BaseException) -> str:
     """The error, with the line of the user's code where it began."""
     ours = (str(Path(__file__).parents[1]) + os.sep, str(Path(inspect.getfile(Future)).parent))
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
-    where = f" ({Path(frames[0].filename).name}, line {frames[0].lineno})" if frames else ""
+    # A library may stand in between, as torch does for a decorator or a module.
+    own = [frame for frame in frames if "-packages" not in frame.filename] or frames
+    last = next((frame for frame in reversed(own) if frame.filename == own[0].filename), None)
+    where = f" ({Path(last.filename).name}, line {last.lineno})" if last else ""
     return f"{type(error).__name__}: {str(error).strip()[:300]}{where}"
 
 

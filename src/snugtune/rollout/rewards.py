@@ -74,8 +74,9 @@ def function_of(reward: Any, field: str = "reward") -> Callable[..., Any] | None
     module = _imported(path)
     if not callable(getattr(module, name, None)):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
-        cause = f'{found[1]} has no function "{name}".{nearest(name, own)}' if name else f"Name the {field} function."
-        raise InputError(f"{cause} Write it as {found[1]}:function; the file defines {', '.join(own) or 'none'}.")
+        kind = "class" if field == "objective" else "function"
+        cause = f'{found[1]} has no {kind} "{name}".{nearest(name, own)}' if name else f"Name the {field} {kind}."
+        raise InputError(f"{cause} Write it as {found[1]}:{kind}; the file defines {', '.join(own) or 'none'}.")
     return getattr(module, name)
 
 

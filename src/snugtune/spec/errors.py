@@ -16,6 +16,10 @@ class InputError(SnugtuneError, ValueError):
     exit_status = 2
 
 
+class CodeFailed(InputError):
+    """The user's own objective or loss raised the error that is this one's `__cause__`, perhaps in one process only."""
+
+
 class DoesNotFit(SnugtuneError):
     """No Plan fits the memory at hand."""
 
@@ -26,6 +30,10 @@ class TrainingStopped(SnugtuneError):
 
 class Overflowed(TrainingStopped):
     """A value was not finite in float16. Where the dtype was left to snugtune, the work goes on in float32."""
+
+
+class FinishEarly(Exception):
+    """A callback raises it, with the reason, to finish the run as if its latest update were its last."""
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
