@@ -88,7 +88,7 @@ def _measure(
     network = runner.network
     network.use_tokenizer(trained.tokenizer, trained.end_tokens)
     objective = objective_for(network)
-    runner.movers.append(objective.place)
+    runner.also_move(objective.place)
     objective.position = _position(trained)
     if retraced:
         if objective.remembers_start(streaming=False):

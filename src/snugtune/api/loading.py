@@ -5,15 +5,14 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 
 from snugtune.engine import hardware
 from snugtune.engine.rehearsal import Rehearsal
 from snugtune.engine.runner import Runner
 from snugtune.model.blueprint import Blueprint
-from snugtune.model.loading import load
 from snugtune.model.network import Network
 from snugtune.ops.device import Device
+from snugtune.ops.group import ALONE, Group
 from snugtune.planner.planning import Planning
 from snugtune.planner.workload import Workload
 from snugtune.report.plan import PlanReport
@@ -34,9 +33,9 @@ def within_budget(report: PlanReport, device: Device) -> Iterator[None]:
             gc.collect()
 
 
-def device_for(planning: Planning) -> Device:
+def device_for(planning: Planning, group: Group = ALONE) -> Device:
     """With the kernels that the Plan counts on."""
-    device = hardware.device_for(planning.card, planning.kernels)
+    device = hardware.device_for(planning.card, planning.kernels, group)
     device.fallbacks += planning.fallbacks
     return device
 
@@ -54,8 +53,8 @@ class Ladder:
             self._planning = replace(self._planning, chosen=self.device.kernels)
         return self._planning
 
-    def runner(self, network: Network, say: Callable[[str], None]) -> Runner:
-        return Runner(network, self.smaller, say, lambda plan: self.planning.refitted(plan))
+    def runner(self, network: Network, say: Callable[[str], None], retries: int = 0) -> Runner:
+        return Runner(network, self.smaller, say, lambda plan: self.planning.refitted(plan), retries)
 
     def smaller(self, plan: Plan) -> Plan | None:
         planning = self.planning
@@ -78,14 +77,12 @@ class Ladder:
         return self._planning
 
 
-def loaded(ladder: Ladder, plan: Plan, say: Callable[[str], None], blueprint: Blueprint | None = None) -> Runner:
+def loaded(
+    ladder: Ladder, plan: Plan, say: Callable[[str], None], blueprint: Blueprint | None = None, retries: int = 0
+) -> Runner:
     """The planned model, or another `blueprint` of the same size, with its weights and under the safety net."""
-    network = Network(blueprint or ladder.planning.blueprint, ladder.device)
-    runner = ladder.runner(network, say)
-    # Until the weights are in, following a Plan means loading them where it wants them.
-    movers, runner.movers = runner.movers, [partial(load, network)]
-    runner.change_to(plan)
-    runner.movers = movers
+    runner = ladder.runner(Network(blueprint or ladder.planning.blueprint, ladder.device), say, retries)
+    runner.load(plan)
     return runner
 
 

@@ -152,8 +152,7 @@ def _prepared(
     group.together(lambda: folder.check_room(_disk_needed(report, schedule)))
     if done:
         display.say(f"Resuming from update {done:,}.")
-    device = device_for(report.planning)
-    device.group = group
+    device = device_for(report.planning, group)
     retries, settled = restart["retries"] if restart else 0, report.estimate.plan == earlier
     return _Training(inputs, report, folder, display, device, state, retries, settled)
 
@@ -205,13 +204,11 @@ class _Training:
 
     def run(self) -> None:
         try:
-            runner = loaded(self.ladder, self.report.estimate.plan, self.say, self._blueprint())
-            runner.retries += self.retries
-            self.retries = 0
+            runner = loaded(self.ladder, self.report.estimate.plan, self.say, self._blueprint(), self.retries)
             self._run(runner, self.state)
         except Restart as restart:
             job, processes = self.inputs.data.job, self.device.group.size
-            self.folder.note_restart(job, restart.plan, processes, self.retries + restart.retries, self.card_record())
+            self.folder.note_restart(job, restart.plan, processes, restart.retries, self.card_record())
             Display().say(f"{restart} The processes start again from the last checkpoint, on a new plan.")
             restart.began = self.began
             raise

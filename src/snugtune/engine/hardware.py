@@ -14,6 +14,7 @@ import torch
 
 from snugtune.families.records import family_of
 from snugtune.ops.device import Cpu, Cuda, Device
+from snugtune.ops.group import ALONE, Group
 from snugtune.private.torch import cpu_has_bfloat16
 from snugtune.spec.abilities import CPU, amd, nvidia
 from snugtune.spec.cards import CARDS, Card
@@ -50,8 +51,8 @@ def this_card() -> Card:
     return replace(alike, name=facts.name, memory=facts.total_memory, abilities=abilities)
 
 
-def device_for(card: Card, kernels: Kernels = ALL_PLAIN) -> Device:
-    return Cpu() if card.is_cpu else Cuda(card.abilities, card.context, kernels)
+def device_for(card: Card, kernels: Kernels = ALL_PLAIN, group: Group = ALONE) -> Device:
+    return Cpu(group) if card.is_cpu else Cuda(card.abilities, card.context, kernels, group)
 
 
 def _check_wheel() -> None:

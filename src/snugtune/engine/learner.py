@@ -26,15 +26,15 @@ class Learner:
         self.scaled = network.blueprint.dtype == torch.float16
         self.loss_scale = FIRST_SCALE if self.scaled else 1.0
         # Each follows the Plan from the moment that it exists, since making the next may run out of memory.
-        runner.movers.append(objective.place)
+        runner.also_move(objective.place)
         self.gradients = runner.retrying(
             lambda: Gradients(list(weights.values()), network.device, network.plan.host_gradients)
         )
-        runner.movers.append(lambda plan: self.gradients.place(plan.host_gradients))
+        runner.also_move(lambda plan: self.gradients.place(plan.host_gradients))
         self.optimizer = runner.retrying(
             lambda: Optimizer(weights, self.job, network.device, network.plan.host_optimizer)
         )
-        runner.movers.append(lambda plan: self.optimizer.place(plan.host_optimizer))
+        runner.also_move(lambda plan: self.optimizer.place(plan.host_optimizer))
 
     def gradient(self, examples: Sequence[Example]) -> dict[str, float]:
         """Leave the gradient in `gradients`, and return the step's metrics. The weights do not change."""

@@ -65,7 +65,7 @@ class Loop:
         self.learner.network.leave_start()
         if state:
             self.progress = self.runner.retrying(lambda: self.checkpoints.load(state))
-            self.runner.retries = max(self.runner.retries, self.progress.retries)
+            self.runner.count_retries(self.progress.retries)
             if self.progress.cut_short != self.schedule.updates:  # A job of another length takes the run further.
                 self.progress.cut_short = None
             if self.job.keep_best and not self.checkpoints.is_whole(self.progress.best_step or 0):
@@ -159,7 +159,7 @@ class Loop:
         signals, late, retries = zip(
             *self.group.gather((self.interrupts.pending or 0, overdue, self.runner.retries)), strict=True
         )
-        self.runner.retries = max(retries)
+        self.runner.count_retries(max(retries))
         if any(signals):
             raise Interrupted(max(signals))
         due = step and self.schedule.due(job.save_every, step)

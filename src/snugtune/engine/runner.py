@@ -12,6 +12,7 @@ import torch
 
 from snugtune.data.example import Example
 from snugtune.data.pack import Pack, split
+from snugtune.model.loading import load
 from snugtune.model.network import Network
 from snugtune.objectives.contract import blamed_backward, check_terms
 from snugtune.objectives.objective import Objective, Term
@@ -77,7 +78,7 @@ class Runner:
     """Runs a Network's passes, and redoes them under a smaller Plan if memory runs out.
 
     `smaller` gives the Plan below one that has run out of memory, and `refit` one that still fits after a fast path has
-    been given up.
+    been given up. `retries` counts the times that memory has run out, from those before this Runner was made.
     """
 
     def __init__(
@@ -86,10 +87,25 @@ class Runner:
         smaller: Callable[[Plan], Plan | None] = lambda plan: None,
         tell: Callable[[str], None] = lambda message: None,
         refit: Callable[[Plan], Plan] = lambda plan: plan,
+        retries: int = 0,
     ) -> None:
         self.network, self.smaller, self.tell, self.refit = network, smaller, tell, refit
-        self.retries = 0
+        self.retries = retries
         self.movers: list[Callable[[Plan], None]] = [network.place]  # each puts its tensors where a Plan wants them
+
+    def load(self, plan: Plan) -> None:
+        """Read the weights. Until they are in, following a Plan means loading them where it wants them."""
+        movers, self.movers = self.movers, [partial(load, self.network)]
+        self.change_to(plan)
+        self.movers = movers
+
+    def also_move(self, mover: Callable[[Plan], None]) -> None:
+        """Call `mover` whenever the Plan changes from now on."""
+        self.movers.append(mover)
+
+    def count_retries(self, elsewhere: int) -> None:
+        """Take over a higher count, from a checkpoint or from another process."""
+        self.retries = max(self.retries, elsewhere)
 
     def follow(self, plan: Plan) -> None:
         """Move every tensor to where `plan` wants it."""

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from snugtune.ops.fast import Fast
-from snugtune.ops.group import ALONE
+from snugtune.ops.group import ALONE, Group
 from snugtune.ops.plain import Plain
 from snugtune.private.torch import allocator_settings, cpu_has_bfloat16, set_allocator_settings
 from snugtune.spec.abilities import CPU, Abilities
@@ -50,12 +50,14 @@ class Transfer:
 class Device:
     """Where a run computes, with its kernels and its memory. This base class serves `meta`, which holds nothing."""
 
-    def __init__(self, name: str, abilities: Abilities = CPU, kernels: Kernels = ALL_PLAIN) -> None:
+    def __init__(
+        self, name: str, abilities: Abilities = CPU, kernels: Kernels = ALL_PLAIN, group: Group = ALONE
+    ) -> None:
         self.torch = torch.device(name)
         self.abilities = abilities
         self.kernels = kernels  # A Plan with `kernels` runs these.
         self.fallbacks: list[Fallback] = []
-        self.group = ALONE
+        self.group = group
 
     @property
     def is_card(self) -> bool:
@@ -133,8 +135,8 @@ class Device:
 class Cpu(Device):
     """The CPU. It has no out-of-memory error, and glibc keeps what is freed, so its resident size is watched."""
 
-    def __init__(self) -> None:
-        super().__init__("cpu")
+    def __init__(self, group: Group = ALONE) -> None:
+        super().__init__("cpu", group=group)
         self._libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
         self._process = psutil.Process()
         self._ceiling = 0
@@ -179,8 +181,8 @@ def _high_water() -> int:
 class Cuda(Device):
     """The current card, NVIDIA's or AMD's. `context` is what the process holds there beside torch's allocator."""
 
-    def __init__(self, abilities: Abilities, context: int, kernels: Kernels = ALL_PLAIN) -> None:
-        super().__init__(f"cuda:{torch.cuda.current_device()}", abilities, kernels)
+    def __init__(self, abilities: Abilities, context: int, kernels: Kernels = ALL_PLAIN, group: Group = ALONE) -> None:
+        super().__init__(f"cuda:{torch.cuda.current_device()}", abilities, kernels, group)
         self.context = context
         self._budget = self._earlier_peak = self._others = 0
         if _may_expand_segments():  # Ragged passes fragment fixed segments badly.
