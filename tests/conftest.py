@@ -69,10 +69,11 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _fresh_card():
+def _fresh_start():
+    gc.collect()  # An earlier test's models would still count as used memory.
+    # Every run ends with a collection. Walking the libraries' million objects would take longer than a tiny run does.
+    gc.freeze()
     if simcard.running():
-        gc.collect()  # An earlier test's models would still count as used memory.
-        gc.freeze()  # The next collection can skip all that is alive now.
         simcard.use(DEFAULT_CARD)
 
 
