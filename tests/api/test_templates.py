@@ -15,10 +15,12 @@ from safetensors.torch import load_file, save_file
 
 import snugtune
 from snugtune.api import training
+from snugtune.api.chat_template import check_same_template
 from snugtune.api.setup import open_inputs
 from snugtune.data.templates import template as template_module
 from snugtune.spec.errors import InputError, SnugtuneError
 from snugtune.spec.job import Job
+from snugtune.storage import listing
 
 TEMPLATE = (
     "{{ mood | default('calm') }}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}"
@@ -69,6 +71,17 @@ def test_a_template_file_is_kept_with_the_run(tiny_model, tmp_path):
     assert run.predict("q", max_new_tokens=4)["text"] == runs.greedy(model, tokenizer, "q", 4)
     assert first_text(run.path) == 'so "glad"\n<|user|>red 0?<|stop|><|assistant|>red!<|stop|>'
     assert first_text(run.path, template_options="mood=new").startswith("new<|user|>")
+
+
+def test_a_template_is_known_past_a_damaged_record_and_without_reading_weights(tiny_model, tmp_path, monkeypatch):
+    (file := tmp_path / "mine.jinja").write_text(TEMPLATE)
+    run = runs.train(tiny_model(), tmp_path, **QUICK | {"chat_template": file, "max_steps": 2, "save_every": 1})
+    (run.path / "checkpoints/step-00000002/model/snugtune.json").write_text('{"job": ')
+    monkeypatch.setattr(listing, "checksum", lambda path: pytest.fail(f"{path} was read."))
+    job = Job.read(run.path / "job.yaml")
+    check_same_template(job, TEMPLATE)
+    with pytest.raises(InputError, match="has changed"):
+        check_same_template(job, TEMPLATE + " ")
 
 
 def test_a_template_is_another_models_or_plain_or_beside_the_job_file(tiny_model, tmp_path):

@@ -2,7 +2,6 @@
 
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,14 @@ from snugtune.data.templates.options import ChatTemplate, text_of, unread, varia
 from snugtune.data.templates.preamble import without_preamble
 from snugtune.data.templates.probes import ANSWER, RESULT, TOOLS, USER, Probed, call
 from snugtune.engine.folder import another_job
+from snugtune.engine.saved_job import SavedJob
 from snugtune.spec.errors import InputError, first_line
 from snugtune.spec.job import PLAIN_TEMPLATE, Job
 from snugtune.spec.sizes import MiB
 from snugtune.spec.tasks import TASKS
 from snugtune.storage.hub import Repo
-from snugtune.storage.runs import own_files, saved_model
-from snugtune.storage.source import Source, read_record
+from snugtune.storage.runs import saved_model
+from snugtune.storage.source import Source
 
 MAX_TEMPLATE_FILE = MiB
 RECORDED_AS = "borrowed_template"  # in a run's record
@@ -67,10 +67,8 @@ def _read(path: Path) -> ChatTemplate:
 
 def _record_in(job: Job) -> dict[str, Any]:
     """Of the run that `job` would take up, if there is one."""
-    if job.out and not job.overwrite and own_files(Path(job.out)):
-        with suppress(InputError):  # There is nothing to go on from, which the run's folder will explain.
-            return read_record(saved_model(Path(job.out)))
-    return {}
+    saved = SavedJob.resumed_by(job)
+    return saved.record if saved else {}
 
 
 def _kept_by_run(job: Job) -> ChatTemplate | None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from snugtune.api import format_1
@@ -48,10 +47,9 @@ def open_inputs(job: Job, source: Source | None = None, tokenizer: Any = None) -
 
 def open_to_train(job: Job) -> Inputs:
     """A run that is resumed keeps the model that it started from and the rules that it read its data by."""
-    saved = SavedJob.of_run(Path(job.out)) if job.out and not job.overwrite else None
+    saved = SavedJob.resumed_by(job)
     if saved is None:
         return _noting_format(job, _in_own_format(job, _with_resumed_source))
-    # The job either resumes this run or is refused for differing from it.
     return _noting_format(job, _with_resumed_source(job.but(run_format=saved.run_format)))
 
 

@@ -99,7 +99,7 @@ def _check_same_loss(job: Job) -> None:
     """Two functions may have one name, and a file may be edited, so a resumed run knows its loss by its values."""
     if job.loss is None:
         return
-    now, saved = loss_fingerprint(job.loss), None if job.overwrite else SavedJob.of_run(Path(job.out or "."))
+    now, saved = loss_fingerprint(job.loss), SavedJob.resumed_by(job)
     before = (saved and saved.record.get("loss_fingerprint")) or now
     if not torch.allclose(torch.tensor(now), torch.tensor(before), rtol=1e-4, atol=1e-6):
         raise another_job(job.out, f"the loss {code_name(job.loss)} does not give the values that it was trained with")

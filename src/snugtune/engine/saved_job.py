@@ -28,8 +28,9 @@ class SavedJob:
 
     @classmethod
     def of_checkpoint(cls, checkpoint: Path) -> "SavedJob | None":
+        """None if either of its two files is damaged: only the model's record has the template and the loss."""
         state, record = read_object(checkpoint / STATE), read_object(checkpoint / MODEL / RECORD)
-        return cls._of(record | {"job": state.get("job")}, state.get("fingerprint"))
+        return cls._of(record | {"job": state.get("job")}, state.get("fingerprint")) if record else None
 
     @classmethod
     def of_run(cls, run: Path) -> "SavedJob | None":
@@ -39,6 +40,11 @@ class SavedJob:
                 return saved
         record = read_object(run / MODEL / RECORD)
         return cls._of(record, record.get("data_fingerprint"))
+
+    @classmethod
+    def resumed_by(cls, job: Job) -> "SavedJob | None":
+        """Of the run that `job` either resumes or is refused for differing from, if its `out` holds one."""
+        return cls.of_run(Path(job.out)) if job.out and not job.overwrite and runs.own_files(Path(job.out)) else None
 
     @classmethod
     def _of(cls, record: dict[str, Any], fingerprint: str | None) -> "SavedJob | None":
