@@ -154,6 +154,8 @@ class LayerWrapper:
             hidden = hidden if hidden.is_meta else hidden.clone()
             return hidden if layers._extra_outputs is None else (hidden, *layers._extra_outputs)
         device.trim_heap()
+        # This comes before the observer, since the masks that it makes are the pass's and not this layer's.
+        run = self._bound(context, dict(options))
         learning = torch.is_grad_enabled()
         if learning and not hidden.requires_grad:
             hidden = hidden.detach().requires_grad_()
@@ -167,7 +169,7 @@ class LayerWrapper:
         else:
             layers._offload(None)
             with layers._on_device(self, +1):
-                output = self._bound(context, options)(hidden)
+                output = run(hidden)
         if learning:
             hidden_of(output).register_hook(lambda _: device.trim_heap())
         layers._observer(self, hidden_of(output), True)
