@@ -1,5 +1,7 @@
 """A family that snugtune has never seen reaches the fast path through its record alone."""
 
+from dataclasses import replace
+
 import pytest
 import stock
 import tiny
@@ -9,6 +11,7 @@ from transformers.masking_utils import create_causal_mask
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.models.auto import CONFIG_MAPPING, modeling_auto
 
+import snugtune
 from snugtune.families.llama import parts_of
 from snugtune.families.records import FAMILIES, Family
 from snugtune.planner.profile import Profiler
@@ -89,3 +92,29 @@ def test_the_planner_traces_one_layer_of_each_kind_where_it_stands(toy, monkeypa
     far, near, last = profiler.profile(((40,),), Plan(), True).layers
     assert far.kept and near.kept and far is not near and near is last
     assert list(profiler.network.model.model.near) == [layer.module for layer in profiler.layers[1:]]
+
+
+@pytest.mark.parametrize(
+    ("stated", "path"),
+    [((100, 100), "fused"), ((99, 99), "rows"), ((101, 101), "rows"), ((None, None), "rows"), ((100, 50), "rows")],
+)
+def test_a_long_window_must_be_stated_exactly(stated, path, toy, monkeypatch):
+    monkeypatch.setitem(globals(), "NEAR", 100)
+    monkeypatch.setitem(FAMILIES, "toy", replace(TOY, window=lambda config, index: (None, *stated)[index]))
+    report = snugtune.plan(model=toy, max_length=128)
+    assert report.planning.blueprint.fused == report.planning.blueprint.packed == (path == "fused")
+    assert any("another window" in note for note in report.notes) == (path == "rows")
+
+
+@pytest.mark.parametrize(
+    ("names", "fault"),
+    [
+        (["model.far.0", "model.near.0"], "leaves out the layer model.near.1"),
+        (["model.near.0", "model.near.1"], "leaves out the layer model.far.0"),
+        (["model.far.0", "model.near.0", "model.near.1", "model.near.2"], "model.near.2, which the model does not"),
+    ],
+)
+def test_a_record_that_misnames_the_layers_is_refused(names, fault, toy, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "toy", replace(TOY, layer_names=lambda model: names))
+    with pytest.raises(snugtune.InputError, match=fault):
+        snugtune.plan(model=toy, max_length=128)

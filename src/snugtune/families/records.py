@@ -8,6 +8,7 @@ from torch import nn
 
 from snugtune.families import attention, llama, modules
 from snugtune.families.config import dropouts, layer_type, logit_shape, sliding_window
+from snugtune.spec.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,27 @@ def layers_of(model: Any) -> list[Layer]:
     config, family = model.config, family_of(model.config)
     return [
         Layer(index, name, model.get_submodule(name), family.layer_kind(config, index), family.window(config, index))
-        for index, name in enumerate(family.layer_names(model))
+        for index, name in enumerate(_layer_names(model, family))
     ]
+
+
+def _layer_names(model: Any, family: Family) -> list[str]:
+    """A record must name each layer once. One that it left out would get neither adapters nor its attention."""
+    names = family.layer_names(model)
+    if family.layer_names is modules.largest_list:
+        return names
+    known = dict(model.named_modules())
+    kinds = {type(known[name]) for name in names if name in known}
+    faults = [f"names {name}, which the model does not have" for name in names if name not in known]
+    faults += [f"names {name} twice" for name in names if names.count(name) > 1] + ["names no layer"] * (not names)
+    lists = {name.rpartition(".")[0] for name in names}
+    for name, module in known.items():
+        parent = name.rpartition(".")[0]
+        in_a_list = parent in lists and isinstance(known[parent], nn.ModuleList)
+        faults += [f"leaves out the layer {name}"] * (name not in names and (in_a_list or type(module) in kinds))
+    if faults:
+        raise InputError(f"The record of the family {model.config.model_type} {faults[0]}. Correct its layer_names.")
+    return names
 
 
 def stand_ins(layers: list[Layer]) -> list[int]:

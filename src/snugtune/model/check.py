@@ -13,6 +13,7 @@ from snugtune.families.config import model_class
 from snugtune.families.records import can_fuse, rotation_switches
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.network import Network
+from snugtune.model.reach import compare_windows
 from snugtune.model.twin import TooLarge, Twin, backward, twin_makers
 from snugtune.ops.device import Device
 from snugtune.spec.errors import InputError, first_line
@@ -45,6 +46,8 @@ def _fastest(blueprint: Blueprint, longest: int) -> tuple[Blueprint, list[str]]:
         try:
             network = _network_like(twin, small)
             _compare(network, twin, _KEPT)
+            if path.packed:
+                compare_windows(network, twin, longest)
             path, lost = _with_proven_rungs(path, network, twin)
         except Exception as error:  # Whatever goes wrong in an unknown family, the answer is a plainer path.
             failure = first_line(error)
@@ -74,7 +77,7 @@ def _twin_of(blueprint: Blueprint) -> Twin | None:
     if isinstance(failure, TooLarge):
         return None
     if isinstance(failure, InputError):
-        raise failure
+        raise failure from None
     raise InputError(
         f"transformers cannot train {blueprint.source.config.model_type} on text alone ({first_line(failure)}).\n"
         "Choose another model."
