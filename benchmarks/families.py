@@ -1,0 +1,116 @@
+"""Every decoder in the installed transformers, small and random, against transformers and PEFT. See tests/sweep.py.
+
+python benchmarks/families.py [TYPE ...]           a line of JSON for each model type, then the counts
+python benchmarks/families.py --plan [TYPE ...]    only `plan`, for an H100, at the size of the type's default config
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from contextlib import redirect_stdout
+from multiprocessing import get_context
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import torch
+import transformers
+
+import snugtune
+from snugtune.spec.errors import first_line
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+import sweep
+
+SECONDS = 300  # For one model type.
+
+
+class LeftOut(Exception):
+    """It is no decoder, or transformers itself could not train a small one on text."""
+
+
+def small_model(kind: str, architecture: str, folder: Path) -> None:
+    failures = []
+    try:
+        makers = list(sweep.small_configs(kind))
+    except Exception as error:
+        raise LeftOut(f"it has no default config: {first_line(error)}") from None
+    for make in makers:
+        try:
+            sweep.save(architecture, make(), folder)
+        except Exception as error:
+            failures.append(first_line(error))
+            continue
+        if transformers.AutoConfig.from_pretrained(folder).is_encoder_decoder:
+            raise LeftOut("it is an encoder-decoder")
+        return
+    raise LeftOut(failures[0])
+
+
+def trained(kind: str, architecture: str, work: Path) -> str:
+    small_model(kind, architecture, work / "base")
+    return sweep.judge(architecture, work / "base", work)
+
+
+def planned(kind: str, architecture: str, work: Path) -> str:
+    try:
+        config = transformers.AutoConfig.for_model(kind, architectures=[architecture])
+        with torch.device("meta"):
+            getattr(transformers, architecture)(config).config.save_pretrained(work)
+    except Exception as error:
+        raise LeftOut(first_line(error)) from None
+    blueprint = snugtune.plan(model=str(work), gpu="h100", max_length=512, host_memory="4096GiB").planning.blueprint
+    return sweep.path_of(blueprint)
+
+
+def report(kind: str, plan_only: bool, pipe: Connection) -> None:
+    with open(os.devnull, "w") as silence, tempfile.TemporaryDirectory() as work:
+        os.dup2(silence.fileno(), 1)
+        os.dup2(silence.fileno(), 2)
+        try:
+            path = (planned if plan_only else trained)(kind, sweep.model_types()[kind], Path(work))
+            result = "planned" if plan_only else "right", path
+        except LeftOut as error:
+            result = "left out", str(error)
+        except sweep.Wrong as error:
+            result = "wrong", first_line(error)
+        except snugtune.SnugtuneError as error:
+            result = "refused", first_line(error)
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            frames = frames[-1:] + [frame for frame in frames if "/snugtune/" in frame.filename][-1:]
+            places = " < ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
+            result = "failed", f"{type(error).__name__}: {first_line(error)} ({places})"
+    pipe.send(result)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("types", nargs="*", metavar="TYPE")
+    parser.add_argument("--plan", action="store_true")
+    given = parser.parse_args()
+    if unknown := set(given.types) - set(sweep.model_types()):
+        parser.error(f"transformers has no language model of the types {', '.join(sorted(unknown))}")
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as work, redirect_stdout(sys.stderr):  # Each process then has the imports.
+        trained("llama", "LlamaForCausalLM", Path(work))
+    counts, context = Counter[str](), get_context("fork")
+    for kind in given.types or sweep.model_types():
+        began, (ours, theirs) = time.monotonic(), context.Pipe()
+        process = context.Process(target=report, args=(kind, given.plan, theirs))
+        process.start()
+        process.join(SECONDS)
+        verdict, detail = ours.recv() if ours.poll() else ("failed", "its process ended or ran out of time")
+        process.kill()
+        counts[verdict] += 1
+        seconds = round(time.monotonic() - began)
+        print(json.dumps({"type": kind, "verdict": verdict, "detail": detail, "seconds": seconds}), flush=True)
+    print(json.dumps({"transformers": transformers.__version__, **counts}))
+
+
+if __name__ == "__main__":
+    main()
