@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import unquote
 
 from huggingface_hub import HfApi, constants, file_download
 from huggingface_hub.utils import _http
@@ -24,6 +25,7 @@ class Hub(ThreadingHTTPServer):
         self.revisions = defaultdict(dict)  # by repo and by revision: its commit, and its files
         self.faults = {}  # by file: an iterator of statuses, "cut" or "drop", one for each request
         self.gated, self.requests = set(), []
+        self.pulls = defaultdict(list)  # by repo: each request's author
 
     def push(self, repo, folder, tag="main"):
         files = {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
@@ -31,13 +33,25 @@ class Hub(ThreadingHTTPServer):
         self.revisions[repo] |= dict.fromkeys(("main", tag, commit), (commit, files))
         return commit
 
+    def propose(self, repo, files, author):
+        """Open a pull request that adds `files` to what main now holds."""
+        files = self.revisions[repo]["main"][1] | files
+        commit = hashlib.sha1(repr(files).encode()).hexdigest()
+        self.pulls[repo].append(author)
+        self.revisions[repo] |= dict.fromkeys((f"refs/pr/{len(self.pulls[repo])}", commit), (commit, files))
+
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        found = re.fullmatch(r"(?:/api/models)?/(\w+/\w+)/(?:resolve|revision)/(\w+)/?([^?]*).*", self.path)
+        if asked := re.fullmatch(r"/api/models/(\w+/\w+)/discussions.*", self.path):
+            same = {"title": "", "status": "open", "isPullRequest": True, "createdAt": "2024-01-01T00:00:00.000Z"}
+            same["repo"] = {"name": asked[1], "type": "model"}
+            pulls = [same | {"num": n, "author": {"name": by}} for n, by in enumerate(self.server.pulls[asked[1]], 1)]
+            return self.answer(200, body=json.dumps({"discussions": pulls, "count": len(pulls), "start": 0}).encode())
+        found = re.fullmatch(r"(?:/api/models)?/(\w+/\w+)/(?:resolve|revision)/([\w%]+)/?([^?]*).*", self.path)
         if not found:
             return self.answer(404)
-        repo, revision, name = found.groups()
+        repo, revision, name = map(unquote, found.groups())
         self.server.requests.append(name or LISTING)
         fault = next(self.server.faults.get(name or LISTING, iter(())), None)
         if fault == "drop":
@@ -53,7 +67,8 @@ class _Handler(BaseHTTPRequestHandler):
                 return self.answer(status, {"X-Error-Code": code})
         commit, files = self.server.revisions[repo][revision]
         if not name:
-            info = {"id": repo, "sha": commit, "siblings": [{"rfilename": file} for file in files]}
+            siblings = [{"rfilename": file, "blobId": hashlib.sha1(files[file]).hexdigest()} for file in files]
+            info = {"id": repo, "sha": commit, "siblings": siblings}
             return self.answer(200, body=json.dumps(info).encode())
         if name not in files:
             return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
@@ -91,7 +106,8 @@ def serving(monkeypatch, cache):
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", cache / "assets", raising=False)
-        monkeypatch.setattr(hub, "model_info", HfApi(endpoint=address).model_info)
+        for name in ("model_info", "get_repo_discussions"):
+            monkeypatch.setattr(hub, name, getattr(HfApi(endpoint=address), name))
         for module in (hub, file_download, _http):
             monkeypatch.setattr(module, "time", SimpleNamespace(**vars(module.time) | {"sleep": lambda _: None}))
         thread = threading.Thread(target=server.serve_forever, args=(0.01,))

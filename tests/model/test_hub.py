@@ -127,3 +127,44 @@ def test_a_run_and_its_adapter_on_the_hub_outlast_a_push(hub, tiny_model, tmp_pa
     second = snugtune.train(**job | {"model": "some/adapter"}, max_steps=1)
     assert second.metrics[0]["eval_loss"] == pytest.approx(run.summary["eval_loss"], 1e-5)
     assert json.loads((second.path / "model/adapter_config.json").read_text())["revision"] == hub.first
+
+
+@pytest.fixture
+def pickled(tiny_model, tmp_path):
+    """An encoder whose weights are only in a .bin file, which is never opened; and the same as safetensors."""
+    folder = shutil.copytree(tiny_model("bert"), tmp_path / "pickled")
+    converted = {"model.safetensors": (folder / "model.safetensors").read_bytes()}
+    (folder / "model.safetensors").unlink()
+    (folder / "pytorch_model.bin").write_bytes(b"first")
+    return folder, converted
+
+
+def test_pickled_weights_load_from_the_hubs_conversion_and_then_offline(hub, pickled, tmp_path, monkeypatch):
+    folder, converted = pickled
+    hub.push("some/encoder", folder)
+    hub.propose("some/encoder", {"model.safetensors": b"other weights"}, "stranger")
+    hub.propose("some/encoder", converted, "SFconvertbot")
+    (folder / "README.md").write_text("A later commit that leaves the weights alone.")
+    commit = hub.push("some/encoder", folder)
+    assert snugtune.plan(model="some/encoder", labels=2, max_length=16).fits
+    assert "model.safetensors" not in hub.requests
+
+    run = snugtune.train(model="some/encoder", data=runs.ROWS["classify"], max_steps=1, out=str(tmp_path / "run"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    run.export(tmp_path / "merged")
+    source = open_source("some/encoder")
+    assert source.revision == commit and "pytorch_model.bin" not in hub.requests
+    assert [path.read_bytes() for path in source.weight_files()] == list(converted.values())
+
+
+@pytest.mark.parametrize("case", ["a folder", "no request", "a stranger's", "of older weights"])
+def test_plan_refuses_pickled_weights_that_have_no_conversion(case, hub, pickled):
+    folder, converted = pickled
+    hub.push("some/encoder", folder)
+    if case in ("a stranger's", "of older weights"):
+        hub.propose("some/encoder", converted, "stranger" if case == "a stranger's" else "SFconvertbot")
+    if case == "of older weights":
+        (folder / "pytorch_model.bin").write_bytes(b"second")
+        hub.push("some/encoder", folder)
+    with pytest.raises(InputError, match=r"no model\.safetensors.*pickled \.bin file can run code"):
+        snugtune.plan(model=str(folder) if case == "a folder" else "some/encoder", labels=2, max_length=16)

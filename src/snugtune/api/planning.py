@@ -98,6 +98,7 @@ def plan_workload(
     `say` is given where the job is about to run, and the card then first tries its kernels; see `card.tuned`.
     """
     here = card is None
+    source.check_format()
     dtype = hardware.dtype_for(job, card or this_card(), source)
     blueprint, note = checked(Blueprint(job, source, dtype, labels, vocabulary, trainable), workload.longest)
     notes = [*notes, *filter(None, [note])]

@@ -64,6 +64,12 @@ def logit_shape(config: Any) -> tuple[float, float | None]:
     return scale, getattr(text, "final_logit_softcapping", None)
 
 
+def per_layer_vocabulary(config: Any) -> int | None:
+    """The rows of the embedding that gives each layer an input of its own, where there is one."""
+    text = config.get_text_config()
+    return text.vocab_size_per_layer_input if getattr(text, "hidden_size_per_layer_input", 0) else None
+
+
 def has_token_types(config: Any) -> bool:
     return getattr(config, "type_vocab_size", 0) > 1
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from snugtune.families.config import has_text_class, is_encoder, model_class, stock_attention
+from snugtune.families.config import has_text_class, is_encoder, model_class, per_layer_vocabulary, stock_attention
 from snugtune.families.wrappers import TextNames, without_towers
 from snugtune.spec.errors import InputError, Overflowed, TrainingStopped, first_line
 from snugtune.spec.job import Job
@@ -112,6 +112,11 @@ class Blueprint:
         if self.earlier and (key := next(filter(None, map(self.earlier.whole_key, self._ends)), None)):
             text.vocab_size = self.earlier.files.shapes[key][0]  # It was trained on resized embeddings.
         text.vocab_size = max(text.vocab_size, self.vocabulary, self.source.record.get("vocabulary", 0))
+        if self.job.add_tokens and text.vocab_size > (rows := per_layer_vocabulary(config) or text.vocab_size):
+            raise InputError(
+                f"{self.source.base} has a second table of {rows:,} tokens for its layers, which cannot grow.\n"
+                "Leave out --add-tokens, and use tokens that the tokenizer holds in reserve."
+            )
         if self.untied:
             config.tie_word_embeddings = text.tie_word_embeddings = False
         return config

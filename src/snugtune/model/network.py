@@ -52,6 +52,7 @@ class Network:
         self.graph_policy = GraphPolicy(skeleton)
         self.dropouts = dropouts(self.config)
         self.embedding = self.model.get_input_embeddings()
+        self.tables = skeleton.frozen_tables()  # These can wait in host memory.
         self.value_head = None
         if blueprint.job.task_spec.value_head and blueprint.trainable:
             self.value_head = nn.Linear(self.model.get_output_embeddings().in_features, 1, device="meta")
@@ -98,14 +99,15 @@ class Network:
     # Placement
 
     def can_host_embeddings(self) -> bool:
-        output = self.model.get_output_embeddings()
-        tied = output is not None and output.weight is self.embedding.weight
-        return not tied and not self.embedding.weight.requires_grad
+        return bool(self.tables)
 
     def hosted(self, plan: Plan) -> set[Tensor]:
         """The model's tensors that `plan` keeps in host memory."""
         streamed = {weight for layer in self.layers[: plan.streamed] for weight in layer.weights}
-        return streamed | ({*self.embedding.parameters(), *self.embedding.buffers()} if plan.host_embeddings else set())
+        return streamed | (self.table_tensors() if plan.host_embeddings else set())
+
+    def table_tensors(self) -> set[Tensor]:
+        return {tensor for table in self.tables for tensor in (*table.parameters(), *table.buffers())}
 
     @staticmethod
     def materialize(tensor: Tensor, value: Tensor) -> None:
@@ -151,12 +153,11 @@ class Network:
     def place(self, plan: Plan) -> None:
         self._captured = None  # Its graphs know where the tensors were.
         if plan.host_embeddings != self._host_embeddings:
-            for tensor in (*self.embedding.parameters(), *self.embedding.buffers()):
+            for tensor in self.table_tensors():
                 tensor.data = self.device.moved(tensor.data, host=plan.host_embeddings)
             self._host_embeddings = plan.host_embeddings
-        replace_forward(
-            self.embedding, look_up_on_host if plan.host_embeddings else None, result_device=self.device.torch
-        )
+        for table in self.tables:
+            replace_forward(table, look_up_on_host if plan.host_embeddings else None, result_device=self.device.torch)
         self.layers.place(plan)
         tile(self.skeleton.backbone, plan)
         ops = self.layers.ops

@@ -87,7 +87,7 @@ class Estimator:
         self.holdings = cache(partial(holdings, profiler, card, group))
         self.whole = self.holdings(1)
         self.shard_counts = shard_counts(profiler, group)
-        self.embedding = sum(weight.nbytes for weight in profiler.network.embedding.parameters())
+        self.embedding = sum(tensor.nbytes for tensor in profiler.network.table_tensors())
         self._slice = min(SLICE, max(tensor.numel() for tensor in profiler.tensors))
         self._slack = CPU_SLACK if card.is_cpu else CARD_SLACK
         # Such a job keeps a copy of the weights that it trains, as its reference model.

@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
-from huggingface_hub import cached_assets_path, constants, hf_hub_download, model_info
+from huggingface_hub import cached_assets_path, constants, get_repo_discussions, hf_hub_download, model_info
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import validate_repo_id
@@ -23,6 +23,8 @@ WAITS = (1, 4)  # seconds before each new attempt, on top of the hub client's ow
 _SMALL = re.compile(
     r"(additional_chat_templates/)?(tokenizer[^/]*|[^/.]+|[^/]+\.(json|jinja|txt|md|py|model|tiktoken|spm|codes))"
 )
+PICKLES = re.compile(r"pytorch_model[^/]*\.bin")
+_CONVERTER = "SFconvertbot"  # The hub's own account. A pull request by anyone else could hold any weights.
 T = TypeVar("T")
 
 
@@ -93,6 +95,40 @@ class Repo:
             with suppress(OSError):  # The cache may be read-only.
                 self._listing().write_text(json.dumps(self._listed), encoding="utf-8")
         return self._snapshot
+
+    def conversion(self) -> "Repo | None":
+        """The pull request in which the hub has converted this commit's pickled weights to safetensors, if any."""
+        note = self._listing().with_suffix(".converted")
+        with suppress(OSError):
+            if re.fullmatch("[0-9a-f]{40}", commit := note.read_text(encoding="utf-8")):
+                return Repo(self.name, commit)
+        found = _ask(self.name, self.commit, self._find_conversion, "its conversion to safetensors")
+        if found:
+            with suppress(OSError):  # The cache may be read-only.
+                note.write_text(found.commit, encoding="utf-8")
+        return found
+
+    def _find_conversion(self) -> "Repo | None":
+        """A request may be older or newer than this commit, so it must hold the very same pickles."""
+
+        def pickles(revision: str | None) -> tuple[str, dict[str, str | None]]:
+            info = model_info(self.name, revision=revision, files_metadata=True, timeout=30)
+            blobs = {file.rfilename: file.blob_id for file in info.siblings or () if PICKLES.fullmatch(file.rfilename)}
+            return str(info.sha), blobs
+
+        try:
+            requests = list(get_repo_discussions(self.name, author=_CONVERTER, discussion_type="pull_request"))
+        except hub_errors.HfHubHTTPError as error:
+            if error.response.status_code in (403, 404):  # Discussions are turned off, or a mirror has none.
+                return None
+            raise
+        _, own = pickles(self.commit)
+        for request in requests:
+            if request.author == _CONVERTER and request.status == "open" and all(own.values()):
+                commit, theirs = pickles(request.git_reference)
+                if theirs == own:
+                    return Repo(self.name, commit)
+        return None
 
     @property
     def _snapshot(self) -> Path:

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from snugtune.spec.errors import InputError, first_line
 from snugtune.spec.job import FORMAT_VERSION
 from snugtune.spec.run_files import ORIGIN, ORIGIN_BASE, RECORD
 from snugtune.storage import fingerprint
-from snugtune.storage.hub import Folder, Repo
+from snugtune.storage.hub import PICKLES, Folder, NoAnswer, Repo
 from snugtune.storage.runs import run_of, saved_model, with_format
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -85,8 +86,24 @@ class Source:
         self.check_base()
         return self._weight_files()
 
+    def check_format(self) -> None:
+        """Refuse weights that could not be read, without fetching any. A model may be planned with none at all."""
+        with suppress(NoAnswer):
+            self._with_weights()
+
+    def _with_weights(self) -> Folder | Repo:
+        """The base's own files; or, if its weights are pickled, the hub's conversion of them."""
+        names = self.repo.names() if self.repo else [path.name for path in Path(self.base).glob("*")]
+        if WEIGHTS in names or WEIGHTS_INDEX in names or not any(map(PICKLES.fullmatch, names)):
+            return self.files
+        if self.repo and (converted := self.repo.conversion()):
+            return converted
+        unconverted = ", and the hub has no conversion of its .bin weights" * bool(self.repo)
+        raise InputError(f"{self.base} has no {WEIGHTS}{unconverted}. {_PICKLED}")
+
     def _weight_files(self) -> list[Path]:
-        files = self.files
+        self.files.on_disk()
+        files = self._with_weights()
         files.on_disk()
         index = None if files.file(WEIGHTS) else files.file(WEIGHTS_INDEX)  # transformers prefers the single file too
         names = sorted(set(read_json(index).get("weight_map", {}).values())) if index else [WEIGHTS]
