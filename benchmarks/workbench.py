@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, replace
+from itertools import pairwise
 from pathlib import Path
 
 WARM_UP = 3  # updates that are not timed
@@ -129,10 +130,11 @@ def _train(fields, plan, steps, profile):
 
     def watch(run, line):
         logged(run, line)
-        lines.append(line)
+        if run.device.is_card:
+            torch.cuda.synchronize()
+        lines.append(line | {"at": time.perf_counter()})
         result.setdefault("first_update_seconds", round(time.time() - started, 1))
         if profiler and len(lines) == steps:
-            torch.cuda.synchronize()
             profiler.start()
         if len(lines) == steps + bool(profiler):
             result.update(_peaks(run, runners[-1]), kernel_check=kernel_check)
@@ -149,9 +151,11 @@ def _train(fields, plan, steps, profile):
         profiler.stop()
         kernels = sorted(profiler.key_averages(), key=lambda kernel: -kernel.device_time_total)
         result["profile"] = [[round(each.device_time_total / 1e3, 2), each.count, each.key[:110]] for each in kernels]
-    timed = lines[min(WARM_UP, steps - 1) : steps]
+    # As for the peer, an update lasts from the end of the one before, so logging counts too.
+    timed = pairwise(lines[min(WARM_UP, steps - 1) - 1 : steps])
+    speeds = [line["tokens"] / (line["at"] - before["at"]) for before, line in timed]
     return {
-        "tokens_per_second": round(statistics.median(line["tokens"] / line["seconds"] for line in timed), 1),
+        "tokens_per_second": round(statistics.median(speeds), 1),
         "loss": [round(lines[0]["loss"], 4), round(lines[-1]["loss"], 4)],
         "learned": lines[-1]["loss"] < lines[0]["loss"],
     } | result

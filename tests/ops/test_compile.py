@@ -26,6 +26,7 @@ KERNELS = {
     "norm": {"norms.norm", "norms.norm_backward"},
     "rotary": {"norms.rotate", "norms.rotate_backward"},
     "gate": {"gates.gate", "gates.gate_backward"},
+    "adapters": {"adapters.join", "adapters.add_grads"},
     "dropout": {"lora.dropout"},
     "lora_down": {"lora.lora_down"},
     "lora_up": {"lora.lora_up"},

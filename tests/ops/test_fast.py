@@ -13,7 +13,7 @@ from snugtune.ops import fp8, quantized
 from snugtune.ops.candidates import candidates
 from snugtune.ops.logprobs import Head, token_logprobs
 from snugtune.ops.masks import token_keys
-from snugtune.ops.plain import Dropout, GateAdapters, LinearWeight, LogitTransform, Norm, Plain, Rotation
+from snugtune.ops.plain import Dropout, Factors, GateAdapters, LinearWeight, LogitTransform, Norm, Plain, Rotation
 from snugtune.spec.kernels import Kernels
 from snugtune.tuning.bench import Bench, Trial
 from snugtune.tuning.cases import MethodCase
@@ -103,6 +103,25 @@ def test_gates(kind, noise):
     assert_twins("gate", gu, kind)
     _, copies = assert_twins("gate_backward", noise(TOKENS, 80), gu, kind)
     assert tiny.distance(gu, copies[1]) < torch.finfo(gu.dtype).eps
+
+
+@pytest.mark.parametrize("plain", [(), ("adapters",)], ids=["kernel", "twin"])
+@pytest.mark.parametrize(("outputs", "rank"), [((90,), 16), ((300, 40), 5), ((64, 17, 17), 24), ((8,) * 4, 2)])
+def test_joined_adapters_and_their_gradients_equal_autograds(outputs, rank, plain, noise, triton):
+    ops, dtype = fast(*plain), triton[1]
+    own = tuple(Factors(noise(rank, 72).float(), noise(size, rank).float()) for size in outputs)
+    leaves = [x.requires_grad_() for x in tree_leaves(exact(own))]
+    expected = 0.5 * torch.cat(leaves[::2]), torch.block_diag(*leaves[1::2])
+    for ours, theirs in zip(ops.join_adapters(own, 0.5, dtype), expected, strict=True):
+        assert ours.dtype == dtype and torch.equal(ours.cpu().float(), theirs)
+
+    d_a, d_b = noise(72, len(outputs) * rank).T, noise(*expected[1].shape)
+    grads = torch.autograd.grad(expected, leaves, exact([d_a, d_b]))
+    diagonal = torch.cat([part[:, i * rank : (i + 1) * rank] for i, part in enumerate(d_b.split(outputs))])
+    for layout in (d_b, diagonal):
+        ops.add_adapter_grads(own, Factors(d_a, layout), 0.5)
+    for total, start, grad in zip(tree_leaves(own), leaves, grads, strict=True):
+        torch.testing.assert_close(total.cpu(), start + 2 * grad)
 
 
 @pytest.mark.parametrize(("rank", "linears", "as_fp8"), [(16, 2, False), (5, 1, False), (24, 2, True)])

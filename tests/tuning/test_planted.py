@@ -36,6 +36,8 @@ KERNELS = {
     "gates.gate": (["lora_gate", "gate"], 3),
     "gates.gate_backward": (["lora_gate", "gate"], 4),
     "quantize.merge_scales": (["lora_gate"], 2),
+    "adapters.join": (["adapters"], 2),
+    "adapters.add_grads": (["adapters"], 6),
     "lora.dropout": (["dropout"], 1),
     "lora.lora_down": (["lora_down"], 1),
     "lora.lora_up": (["lora_up"], 1),

@@ -1,7 +1,7 @@
 """An update's gradient, summed over its passes in float32 so that the split cannot change it."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 
 import torch
@@ -22,13 +22,17 @@ def pieces(tensor: Tensor) -> Sequence[Tensor]:
 class Gradients:
     """Gradient accumulation: a float32 sum for each trained weight, in its shape, on the device or in host memory.
 
-    Of a sharded weight, each process holds the sum over all processes for its own rows.
+    Of a sharded weight, each process holds the sum over all processes for its own rows. `adapters` never move, so
+    while the sums are on the device, theirs are their `.grad`, and a kernel can add to them directly.
     """
 
-    def __init__(self, weights: Sequence[nn.Parameter], device: Device, on_host: bool) -> None:
+    def __init__(
+        self, weights: Sequence[nn.Parameter], device: Device, on_host: bool, adapters: Container[Tensor] = ()
+    ) -> None:
         self.device, self.on_host = device, on_host
         self.sums = [device.empty(local(weight).shape, torch.float32, host=on_host) for weight in weights]
         self._weights = weights
+        self._adapters = {i for i, weight in enumerate(weights) if weight in adapters and weight.dtype == torch.float32}
         self._started: set[int] = set()
         self._parts: dict[bool, list[Tensor]] = {}
         self._bucket = device.empty((PIECE * (device.group.size > 1),), torch.float32)
@@ -37,7 +41,8 @@ class Gradients:
 
     def place(self, on_host: bool) -> None:
         if on_host != self.on_host:
-            for total in self.sums:
+            for total, weight in zip(self.sums, self._weights, strict=True):
+                weight.grad = None
                 total.data = self.device.moved(total, host=on_host)
             self.on_host = on_host
             self._parts.clear()
@@ -47,11 +52,12 @@ class Gradients:
 
         A CUDA graph does the same in every pass, so it always adds, and needs the sums `zeroed`.
         """
-        self._started = set(range(len(self.sums))) if zeroed else set()
-        if zeroed:
-            foreach_zero(self.sums)
-        for weight in self._weights:
-            weight.grad = None
+        direct = set() if self.on_host else self._adapters
+        self._started = set(range(len(self.sums)) if zeroed else direct)
+        if self._started:
+            foreach_zero([self.sums[index] for index in self._started])
+        for index, weight in enumerate(self._weights):
+            weight.grad = self.sums[index] if index in direct else None
 
     def add(self, index: int, grad: Tensor) -> None:
         total, started = self.sums[index], index in self._started
@@ -102,6 +108,9 @@ class Gradients:
 
 def _add(owner: "weakref.ref[Gradients]", index: int, weight: Tensor) -> None:
     """`owner` is weak because the collector cannot see through a hook, and would never free the sums."""
-    grad, weight.grad, gradients = weight.grad, None, owner()
+    grad, gradients = weight.grad, owner()
+    if gradients and grad is gradients.sums[index]:
+        return
+    weight.grad = None
     if gradients and grad is not None:
         gradients.add(index, grad)

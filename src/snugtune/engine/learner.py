@@ -23,12 +23,13 @@ class Learner:
     def __init__(self, runner: Runner, objective: Objective) -> None:
         self.runner, self.objective, self.network = runner, objective, runner.network
         self.job, network, weights = objective.job, self.network, self.network.trained()
+        adapters = network.adapters.trained_weights()
         self.scaled = network.blueprint.dtype == torch.float16
         self.loss_scale = FIRST_SCALE if self.scaled else 1.0
         # Each follows the Plan from the moment that it exists, since making the next may run out of memory.
         runner.movers.append(objective.place)
         self.gradients = runner.retrying(
-            lambda: Gradients(list(weights.values()), network.device, network.plan.host_gradients)
+            lambda: Gradients(list(weights.values()), network.device, network.plan.host_gradients, adapters)
         )
         runner.movers.append(lambda plan: self.gradients.place(plan.host_gradients))
         self.optimizer = runner.retrying(

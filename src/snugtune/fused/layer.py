@@ -82,11 +82,11 @@ class FusedLayer:
         return unsafe_view(hidden, shape)  # FSDP2 warns of any output that autograd knows as a view
 
     def _bind(self, linear: FusedLinear, like: Tensor, call: Call) -> LinearCall:
-        """Pair a fused linear with its adapters for this call, in the dtype and on the device of `like`."""
+        """Pair a fused linear with its adapters for this call, in the dtype of `like`."""
         held = {} if call.adapters is None else call.adapters
         seed = call.seed + 4 * self.linears.index(linear)  # Each of its projections draws a mask from the next seed.
         if (linear.adapted or linear.earlier) and linear not in held:
-            held[linear] = FusedAdapter(linear, like)
+            held[linear] = FusedAdapter(linear, call.ops, like.dtype)
         return LinearCall(linear, held.get(linear), call.ops, like.dtype, seed, call.keys)
 
 

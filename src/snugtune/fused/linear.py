@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from snugtune.adapters.projection import Projection
 from snugtune.ops.joined import joined, parts_of
-from snugtune.ops.plain import Dropout, Fp8Rows, LinearWeight, Plain
+from snugtune.ops.plain import Dropout, Factors, Fp8Rows, LinearWeight, Plain
 from snugtune.ops.quantized import BLOCK
 from snugtune.private.torch import parameters_of
 
@@ -68,47 +68,56 @@ class FusedAdapter:
     diagonal. Each module's `rank` counts its trained adapter's ranks and then its earlier adapter's.
     """
 
-    def __init__(self, linear: FusedLinear, like: Tensor) -> None:
-        self.linear = linear
-        self.active = [(index, module) for index, module in linear.adapted if module.enabled]
-        first = self.active[0][1] if self.active else None
+    def __init__(self, linear: FusedLinear, ops: Plain, dtype: torch.dtype) -> None:
+        self.linear, self.ops = linear, ops
+        self.active = [module for _, module in linear.adapted if module.enabled]
+        first = self.active[0] if self.active else None
         self.trained_rank = linear.rank if first else 0
         self.rank = self.trained_rank + linear.earlier_rank
         self.rate = first.dropout if first and first.training else 0.0
         self.scale = first.scale / (1 - self.rate) if first else 1.0
-        count, (outputs, inputs) = len(linear.modules), linear.shape
-        alone = count == 1 and not linear.earlier and first
-        self.a = (like.new_empty if alone else like.new_zeros)(count * self.rank, inputs)
-        self.b = (like.new_empty if alone else like.new_zeros)(outputs, count * self.rank)
         with torch.no_grad():
-            for index, module in self.active:
-                a, b = self._block(index, self.a, self.b, 0, self.trained_rank)
-                torch.mul(module.lora_a, self.scale, out=a)
-                b.copy_(module.lora_b)
-            for index, module in linear.earlier:
-                a, b = self._block(index, self.a, self.b, self.trained_rank, len(module.earlier_a))
-                a.copy_(module.earlier_a)
-                b.copy_(module.earlier_b)
+            if len(self.active) == len(linear.modules) and not linear.earlier:
+                own = tuple(Factors(module.lora_a, module.lora_b) for module in self.active)
+                self.a, self.b = ops.join_adapters(own, self.scale, dtype)
+            elif self.rank:
+                self.a, self.b = ops.join_adapters(tuple(map(self._with_earlier, linear.modules)), 1.0, dtype)
 
-    def _block(self, index: int, a: Tensor, b: Tensor, start: int, rank: int) -> tuple[Tensor, Tensor]:
-        """Return views of one module's ranks from `start` on: (rank, in) of `a`, and (its out, rank) of `b`."""
-        if len(a) == rank:
-            return a, b
-        ranks, bounds = slice(index * self.rank + start, index * self.rank + start + rank), self.linear.bounds
-        return a[ranks], b[bounds[index] : bounds[index + 1], ranks]
+    def _with_earlier(self, module: Projection) -> Factors:
+        """Return a module's trained adapter, with its scale, and then its earlier one. What it lacks is zero."""
+        both, trained = self._zeros(module, self.rank), self.trained_rank
+        if module in self.active:
+            both.a[:trained], both.b[:, :trained] = module.lora_a * self.scale, module.lora_b
+        if module.earlier_a is not None:
+            ranks = slice(trained, trained + len(module.earlier_a))
+            both.a[ranks], both.b[:, ranks] = module.earlier_a, module.earlier_b
+        return both
+
+    def _zeros(self, module: Projection, rank: int) -> Factors:
+        shapes = (rank, module.in_features), (module.out_features, rank)
+        return Factors(*(module.weight.new_zeros(shape, dtype=torch.float32) for shape in shapes))
 
     def add_grads(self, d_a: Tensor, d_b: Tensor, grads: WeightGrads) -> None:
         """Split the gradients of `a` and `b` among the modules' own adapters.
 
         d_a: (modules * rank, in). d_b: (out, modules * rank), or (out, rank) without the zeros beside the diagonal.
         """
-        d_a, bounds = d_a.float().mul_(self.scale), self.linear.bounds
-        for index, module in self.active:
-            a, b = self._block(index, d_a, d_b, 0, self.trained_rank)
-            if d_b.shape[1] != len(d_a):
-                b = d_b[bounds[index] : bounds[index + 1], : self.trained_rank]
-            add_grad(grads, module.lora_a, a)
-            add_grad(grads, module.lora_b, b.float())
+        sums = (
+            Factors(_sum_of(module.lora_a, grads), _sum_of(module.lora_b, grads))
+            if module in self.active
+            else self._zeros(module, self.trained_rank)
+            for module in self.linear.modules
+        )
+        self.ops.add_adapter_grads(tuple(sums), Factors(d_a, d_b), self.scale)
+
+
+def _sum_of(weight: Tensor, grads: WeightGrads) -> Tensor:
+    """Return the tensor that the weight's gradient is added to. Where `.grad` is there already, autograd is spared."""
+    if weight.grad is not None:
+        return weight.grad
+    if weight not in grads:
+        grads[weight] = torch.zeros_like(weight)
+    return grads[weight]
 
 
 class LinearCall:

@@ -19,6 +19,7 @@ def candidates(abilities: Abilities, dtype: torch.dtype) -> dict[str, list[str]]
         "rotary": (elementwise, ["triton"]),
         "gate": (elementwise, tilings.gate(abilities)),
         "dropout": (elementwise, ["triton"]),
+        "adapters": (elementwise, ["triton"]),
         "lora_down": (matmul, ["triton"]),
         "lora_up": (matmul, tilings.lora_up(abilities)),
         "lora_gate": (matmul, tilings.lora_gate(abilities, 16)),

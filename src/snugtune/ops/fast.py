@@ -14,6 +14,7 @@ from snugtune.ops.kernels import blocks, launch, padded
 from snugtune.ops.plain import (
     Activation,
     Dropout,
+    Factors,
     Fp8Rows,
     GateAdapters,
     GateGrads,
@@ -27,6 +28,7 @@ from snugtune.spec.abilities import CPU, Abilities
 from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Kernels
 
 MOST_GATE_RANK = 32  # Past this, the gate's kernels would run out of registers.
+MOST_JOINED, JOINED_BLOCK = 3, 1024  # The adapters' kernels take this many modules, and elements in a program.
 NORM_ROWS = 8  # This many rows share one partial sum of a trained norm's gradient.
 PROGRAMS = 1024  # This many programs keep any card busy.
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -162,6 +164,30 @@ class Fast(Plain):
             return out, gate_up.new_empty(len(gate_up), halves * tiles, dtype=torch.float32)
         return gate_up if halves == 2 else gate_up.new_empty(shape), None
 
+    @serves("adapters")
+    def join_adapters(self, adapters: tuple[Factors, ...], scale: float, dtype: torch.dtype) -> Factors:
+        if len(adapters) > MOST_JOINED:
+            return Plain.join_adapters(self, adapters, scale, dtype)
+        like, outputs = adapters[0].a, [len(each.b) for each in adapters]
+        (rank, inputs), ranks = like.shape, len(like) * len(adapters)
+        joined = Factors(like.new_empty(ranks, inputs, dtype=dtype), like.new_empty(sum(outputs), ranks, dtype=dtype))
+        grid = (blocks(max(rank * inputs, max(outputs) * ranks), JOINED_BLOCK),)
+        arguments = *joined, *_module_arguments(adapters), inputs, scale
+        launch("adapters.join", grid, *arguments, RANK=rank, RANKS=ranks, BLOCK=JOINED_BLOCK)
+        return joined
+
+    @serves("adapters")
+    def add_adapter_grads(self, sums: tuple[Factors, ...], grads: Factors, scale: float) -> tuple[Factors, ...]:
+        if len(sums) > MOST_JOINED:
+            return Plain.add_adapter_grads(self, sums, grads, scale)
+        (rank, inputs), step = sums[0].a.shape, len(grads.a) // len(sums)
+        launch(
+            "adapters.add_grads", (blocks(rank * max(inputs, *(len(total.b) for total in sums)), JOINED_BLOCK),),
+            *grads, *_module_arguments(sums), inputs, scale, *grads.a.stride(), *grads.b.stride(),
+            RANK=rank, A_STEP=step, B_STEP=step * (grads.b.shape[1] == len(grads.a)), BLOCK=JOINED_BLOCK,
+        )  # fmt: skip
+        return sums
+
     @serves("dropout")
     def apply_dropout(self, x: Tensor, dropout: Dropout, mask: int) -> Tensor:
         out, width = torch.empty_like(x), x.shape[1]
@@ -230,6 +256,12 @@ class Fast(Plain):
             WIDTH=width, STRIDE=raw_logits.stride(0), BLOCK=min(16384, padded(width)), num_warps=16,
         )  # fmt: skip
         return logps, entropies, raw_logits if with_grad else None
+
+
+def _module_arguments(modules: tuple[Factors, ...]) -> list[Any]:
+    """List each module's A, B and number of outputs, with None for the modules that there are not."""
+    given = [argument for a, b in modules for argument in (a, b, len(b))]
+    return given + [None] * 3 * (MOST_JOINED - len(modules))
 
 
 def _empty_fp8(x: Tensor) -> Fp8Rows:

@@ -53,6 +53,13 @@ class Dropout(NamedTuple):
         )
 
 
+class Factors(NamedTuple):
+    """The two matrices of a LoRA adapter, or their gradients."""
+
+    a: Tensor  # (rank, in)
+    b: Tensor  # (out, rank)
+
+
 class GateAdapters(NamedTuple):
     """The LoRA tensors on both sides of an MLP's gate: `low` and `b` of `gate_up_proj`, and `a` of `down_proj`."""
 
@@ -207,6 +214,27 @@ class Plain:
         return GateGrads(d_gate_up, self.matmul(gate_up, b), d_b, self.matmul(d_low.T, gated), self.matmul(gated, a.T))
 
     # LoRA. `ranks` is the rank of all the adapters of a fused linear together.
+
+    def join_adapters(self, adapters: tuple[Factors, ...], scale: float, dtype: torch.dtype) -> Factors:
+        """Make one adapter of several with the same rank and input: their A's stacked, and their B's on a diagonal.
+
+        Returns `a` times `scale`, (ranks, in), and `b`, (all outputs, ranks), both in `dtype`.
+        """
+        a, b = torch.cat([each.a for each in adapters]).mul_(scale), torch.block_diag(*(each.b for each in adapters))
+        return Factors(a.to(dtype), b.to(dtype))
+
+    def add_adapter_grads(self, sums: tuple[Factors, ...], grads: Factors, scale: float) -> tuple[Factors, ...]:
+        """The backward pass of `join_adapters`. It adds each adapter's part of `grads` to its float32 `sums`, in place.
+
+        `grads.b` may come without the zeros beside the diagonal, as (all outputs, rank). If `sums` have a lower rank,
+        they take the first ranks of each part.
+        """
+        d_a, d_b = grads.a.chunk(len(sums)), grads.b.split([len(total.b) for total in sums])
+        step = len(d_a[0]) * (grads.b.shape[1] == len(grads.a))
+        for index, total in enumerate(sums):
+            total.a.add_(d_a[index][: len(total.a)], alpha=scale)
+            total.b.add_(d_b[index].narrow(1, index * step, len(total.a)))
+        return sums
 
     def apply_dropout(self, x: Tensor, dropout: Dropout, mask: int) -> Tensor:
         """Return `x` with zeros where the dropout's mask number `mask` drops it."""

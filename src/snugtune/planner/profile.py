@@ -208,7 +208,8 @@ class Profiler:
         )
         idle = {weight for index in self._skipped for weight in self.layers[index].module.parameters()}
         idle.difference_update(*(layer.module.parameters() for layer in firsts.values()))
-        self._gradients = Gradients([w for w in self.trained.values() if w not in idle], network.device, on_host=False)
+        running = [weight for weight in self.trained.values() if weight not in idle]
+        self._gradients = Gradients(running, network.device, False, network.adapters.trained_weights())
         self.profile = cache(self._profile)
 
     def _attending(self, q: Tensor, k: Tensor, cap: float | None, pairs: float) -> None:

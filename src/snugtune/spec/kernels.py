@@ -20,6 +20,7 @@ class Kernels:
     rotary: str = PLAIN
     gate: str = PLAIN
     dropout: str = PLAIN
+    adapters: str = PLAIN
     lora_down: str = PLAIN
     lora_up: str = PLAIN
     lora_gate: str = PLAIN
@@ -54,6 +55,7 @@ IN_WORDS = {
     "rotary": "rotary embeddings",
     "gate": "the MLP's gate",
     "dropout": "dropout masks",
+    "adapters": "joining adapters and summing their gradients",
     "lora_down": "LoRA's first matmul with dropout",
     "lora_up": "LoRA's second matmul",
     "lora_gate": "the MLP's gate with its adapters",
