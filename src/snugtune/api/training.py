@@ -99,7 +99,7 @@ def _check_same_loss(job: Job) -> None:
     """Two functions may have one name, and a file may be edited, so a resumed run knows its loss by its values."""
     if job.loss is None:
         return
-    now, saved = loss_fingerprint(job.loss), None if job.overwrite else SavedJob.of_run(Path(job.out or "."))
+    now, saved = loss_fingerprint(job.loss), SavedJob.resumed_by(job)
     before = (saved and saved.record.get("loss_fingerprint")) or now
     if not torch.allclose(torch.tensor(now), torch.tensor(before), rtol=1e-4, atol=1e-6):
         raise another_job(job.out, f"the loss {code_name(job.loss)} does not give the values that it was trained with")
@@ -135,7 +135,8 @@ def _prepared(
             f"{folder.path} has already made {done:,} updates, and this job has {schedule.updates:,}. "
             "Raise epochs or max_steps to extend it, or give another --out."
         )
-    if done == schedule.updates and group.gather(folder.finished())[0]:
+    cut_short = state and state["progress"].get("cut_short")
+    if schedule.updates in (done, cut_short) and group.gather(folder.finished())[0]:
         display.say(f"The run in {folder.path} is finished. Raise epochs or max_steps to extend it.")
         return None
     overflowed = inputs.source.overflowed or bool(state and state["progress"].get("overflowed"))
@@ -151,8 +152,7 @@ def _prepared(
     group.together(lambda: folder.check_room(_disk_needed(report, schedule)))
     if done:
         display.say(f"Resuming from update {done:,}.")
-    device = device_for(report.planning)
-    device.group = group
+    device = device_for(report.planning, group)
     retries, settled = restart["retries"] if restart else 0, report.estimate.plan == earlier
     return _Training(inputs, report, folder, display, device, state, retries, settled)
 
@@ -204,13 +204,11 @@ class _Training:
 
     def run(self) -> None:
         try:
-            runner = loaded(self.ladder, self.report.estimate.plan, self.say, self._blueprint())
-            runner.retries += self.retries
-            self.retries = 0
+            runner = loaded(self.ladder, self.report.estimate.plan, self.say, self._blueprint(), self.retries)
             self._run(runner, self.state)
         except Restart as restart:
             job, processes = self.inputs.data.job, self.device.group.size
-            self.folder.note_restart(job, restart.plan, processes, self.retries + restart.retries, self.card_record())
+            self.folder.note_restart(job, restart.plan, processes, restart.retries, self.card_record())
             Display().say(f"{restart} The processes start again from the last checkpoint, on a new plan.")
             restart.began = self.began
             raise
@@ -325,6 +323,7 @@ class _Training:
         evaluation = next((line for line in self.folder.lines() if line["step"] == final and "eval_loss" in line), {})
         return {
             "steps": progress.step,
+            "planned_steps": loop.schedule.updates,
             "tokens_per_second": round(progress.tokens / max(progress.seconds, 1e-9), 1),
             "predicted_peak_bytes": self.report.peak_bytes,
             "measured_peak_bytes": max(self.device.group.gather(self.device.peak())),
