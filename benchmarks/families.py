@@ -68,7 +68,7 @@ def planned(kind: str, architecture: str, work: Path) -> str:
 
 
 def report(kind: str, plan_only: bool, pipe: Connection) -> None:
-    with open(os.devnull, "w") as silence, tempfile.TemporaryDirectory() as work:
+    with Path(os.devnull).open("w") as silence, tempfile.TemporaryDirectory() as work:
         os.dup2(silence.fileno(), 1)
         os.dup2(silence.fileno(), 2)
         try:

@@ -24,6 +24,7 @@ MOST_WEIGHTS = 80_000_000
 PAIRS = [("Two and two?", "It is four."), ("Name a colour.", "Green, as grass is."), ("Hi", "Hello to you.")]
 CHATS = [{"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in PAIRS]
 _DEPTH = re.compile(r"depth|num_(hidden_|global_)?layers|(n|encoder|decoder)_layers?|num_blocks")
+_UNSET = {"num_experts_per_tok": 2, "n_routed_experts": 8, "n_shared_experts": 1, "vocabulary_map": {"<image>": 7}}
 
 
 class Wrong(AssertionError):
@@ -32,18 +33,32 @@ class Wrong(AssertionError):
 
 def model_types():
     """Each type that transformers has a causal or a multimodal language model for."""
-    causal, wrappers = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+    causal, wrappers = (
+        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+    )
     return dict(sorted((causal | wrappers).items()))
 
 
 def small_configs(kind):
     """The family's default config, made narrow and, where it allows that, shallow."""
     config = transformers.AutoConfig.for_model(kind)
+    config = type(config).from_dict(_completed(config.to_dict()))
     if kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         config.is_decoder = True
     for make in clone_makers(config):
         for layers in (4, 8, None):
             yield lambda make=make, layers=layers: _resized(make(), layers)
+
+
+def _completed(fields):
+    """Some default configs leave out what the model needs."""
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            _completed(value)
+        elif value is None and name in _UNSET:
+            fields[name] = _UNSET[name]
+    return fields
 
 
 def _resized(config, layers):
@@ -56,21 +71,34 @@ def _resized(config, layers):
                 part = getattr(own, name, None)
                 changed(value, part if hasattr(part, "to_dict") else own)
             elif own is not text:
-                if type(value) is int and _DEPTH.fullmatch(name) and own is not config:
-                    fields[name] = min(value, 1)
+                if type(value) is int and own is not config:
+                    fields[name] = _in_tower(name, value, fields)
             elif "vocab_size" in name and type(value) is int:
                 fields[name] = tiny.VOCABULARY
+            elif name == "num_kv_shared_layers" and layers:
+                fields[name] = min(value, 1)
             elif layers and layers < depth:
                 if isinstance(value, list) and len(value) == depth:
                     fields[name] = value[: layers - 1] + value[-1:]
                 elif name == "per_layer_config" and value:
                     kept = {int(index): item for index, item in value.items()}
-                    fields[name] = {new: kept[old] for new, old in enumerate([*range(layers - 1), depth - 1]) if old in kept}
-                elif name == text.attribute_map.get("num_hidden_layers", "num_hidden_layers"):
+                    fields[name] = {
+                        new: kept[old] for new, old in enumerate([*range(layers - 1), depth - 1]) if old in kept
+                    }
+                elif name in (text.attribute_map.get("num_hidden_layers", "num_hidden_layers"), "decoder_layers"):
                     fields[name] = layers
         return fields
 
     return type(config).from_dict(changed(config.to_dict(), config))
+
+
+def _in_tower(name, value, fields):
+    """A tower never runs, so it only has to be built and saved."""
+    if _DEPTH.fullmatch(name) and not fields.get("layer_types"):
+        return min(value, 1)
+    if name.endswith(("_heads", "_head")):
+        return min(value, 2)
+    return min(value, 32) if name.endswith(("hidden_size", "intermediate_size", "embed_dim", "d_model")) else value
 
 
 def save(architecture, config, folder):

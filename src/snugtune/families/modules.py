@@ -41,8 +41,9 @@ def expert_stacks(layer: nn.Module) -> list[tuple[nn.Module, str]]:
 
 
 def is_projection(name: str, module: nn.Module | None) -> bool:
-    """Whether it is a plain linear layer. An MoE's router may be of that class too, but does more."""
-    return isinstance(module, nn.Linear | Conv1D) and not name.endswith(".router")
+    """Whether it is a plain linear layer. A subclass with its own forward does more, as may an MoE's router."""
+    plain = type(module).forward in (nn.Linear.forward, Conv1D.forward) if module else False
+    return (plain or type(module).__name__ == "FalconLinear") and not name.endswith(".router")
 
 
 def has_experts(model: nn.Module) -> bool:

@@ -33,6 +33,8 @@ class Blueprint:
     # The rungs, as far as the check at load has proved them:
     recomputes: bool = True  # Its layers may be recomputed, and so offloaded and streamed.
     tiles: bool = True  # Its MLPs and norms may take a few tokens at a time.
+    caches: bool = True  # Sampling may use a KV cache. Otherwise each new token takes a whole pass.
+    loops: bool = False  # Some layer runs more than once in a pass.
 
     @property
     def classifier(self) -> bool:

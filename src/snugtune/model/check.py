@@ -14,12 +14,11 @@ from snugtune.families.records import can_fuse, rotation_switches
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.network import Network
 from snugtune.model.reach import compare_windows
-from snugtune.model.twin import TooLarge, Twin, backward, twin_makers
+from snugtune.model.twin import TOLERANCE, TooLarge, Twin, backward, twin_makers
 from snugtune.ops.device import Device
 from snugtune.spec.errors import InputError, first_line
 from snugtune.spec.plan import Plan
 
-TOLERANCE = 2e-3
 _KEPT = Plan(tokens=16, chunk=8)
 
 
@@ -59,7 +58,11 @@ def _fastest(blueprint: Blueprint, longest: int) -> tuple[Blueprint, list[str]]:
         notes = [] if path.packed else [f"{name} takes the plain path, a row at a time: {reason}."]
         if path.packed and unfused:
             notes = [f"{name} runs transformers' own layers, which are slower than the fused ones: {unfused}."]
-        return path, notes + lost
+        # The cache of packed rows has room for one call of each layer.
+        caches = not twin.loops if path.packed else path.classifier or twin.generates_as_it_trains()
+        if not caches and blueprint.job.task_spec.samples:
+            notes.append(f"{name} is sampled from without a KV cache, which is slow.")
+        return replace(path, caches=caches, loops=twin.loops), notes + lost
     raise InputError(
         f"snugtune cannot train {name}: on a small copy, no path gave what transformers gives ({failure}).\n"
         "Choose another model."

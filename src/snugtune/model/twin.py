@@ -1,6 +1,7 @@
 """A small random clone of a model, run by transformers alone: what the check at load compares with."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -20,6 +21,7 @@ from snugtune.private.transformers import init_weights
 from snugtune.spec.tasks import REWARD, SFT
 from snugtune.storage.source import Source
 
+TOLERANCE = 2e-3
 MOST_WEIGHTS = 50_000_000
 
 
@@ -48,6 +50,7 @@ class Twin:
             Example(self.span(3, False), (self.span(11),)),
             Example(self.span(9, False), (self.span(4), self.span(7))),
         ]
+        self.loops = self._loops()
         self.outputs = torch.cat([self.run(each.trunk, branch) for each in self.examples for branch in each.branches])
         backward(self.outputs)
         if not self.outputs.isfinite().all():
@@ -85,6 +88,29 @@ class Twin:
                 replace_forward(layer.module, hand_on)
             else:
                 layer.module.register_forward_hook(lambda _, __, output: last.__setitem__(0, output))
+
+    def _loops(self) -> bool:
+        calls: list[nn.Module] = []
+        with ExitStack() as hooks, torch.no_grad():
+            for layer in self.layers:
+                hooks.enter_context(layer.module.register_forward_pre_hook(lambda module, _: calls.append(module)))
+            self.run(self.span(2), self.span(1))
+        return len(set(calls)) < len(calls)
+
+    @torch.no_grad()
+    def generates_as_it_trains(self) -> bool:
+        """Whether the model's own loop and cache give the logits of a whole pass. Not all of transformers' do."""
+        prompt = torch.from_numpy(self.span(8).tokens).long()[None]
+        settings = {"max_new_tokens": 3, "do_sample": False, "use_cache": True, "eos_token_id": None}
+        try:
+            made = self.model.generate(
+                prompt, attention_mask=torch.ones_like(prompt), return_dict_in_generate=True, output_logits=True,
+                **settings,
+            )  # fmt: skip
+            whole = self.model(input_ids=made.sequences, use_cache=False).logits[0, -4:-1]
+            return bool((torch.cat(made.logits) - whole).norm() <= TOLERANCE * whole.norm())
+        except Exception:  # However the cache fails, sampling can do without it.
+            return False
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:

@@ -28,6 +28,7 @@ from snugtune.ops.plain import Plain
 from snugtune.planner.tracer import Tracer
 from snugtune.private.torch import grouped_mm, read_scalar, schema_of, tree_leaves, unsafe_view
 from snugtune.spec.abilities import Abilities
+from snugtune.spec.errors import InputError, SnugtuneError, first_line
 from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Kernels
 from snugtune.spec.plan import Plan
 
@@ -109,6 +110,8 @@ class _StepTracer(Tracer):
             return False if args[0].dtype == torch.bool else 0
         if op is aten.add.Tensor and self.tied and all(getattr(arg, "shape", None) == self.tied for arg in args[:2]):
             return args[0]  # Autograd sums a tied weight's two gradients in place, except under a tracer.
+        if op is aten.nonzero.default and args[0].is_meta:  # The most that it could find.
+            return args[0].new_empty(args[0].numel(), args[0].ndim, dtype=torch.long)
         if op is grouped_mm:  # Its `meta` kernel insists on bfloat16 and aligned strides.
             a, b = args[:2]
             groups = (len(args[2]),) if a.ndim == b.ndim == 2 else ()
@@ -201,6 +204,8 @@ class Profiler:
         self.parameters = set(network.model.parameters())
         self.layers = network.layers
         self.alike = [self.layers[index] for index in stand_ins(network.skeleton.layers)]  # Each layer's stand-in.
+        if blueprint.loops:  # Layers that are alike may still run different numbers of times.
+            self.alike = list(self.layers)
         self._skipped = {layer.index for layer in self.layers if layer not in self.alike}
         self._outputs: dict[Any, Any] = {}
         self.joined_adapters = (
@@ -250,8 +255,16 @@ class Profiler:
         network.layers.observe(tracer.watch)
         tracer.tied = network.embedding.weight.shape if network.embedding.weight.requires_grad else None
         self._gradients.clear()
-        with network.layers.skipping(self._skipped), tracer, torch.no_grad():
-            work()
+        try:
+            with network.layers.skipping(self._skipped), tracer, torch.no_grad():
+                work()
+        except SnugtuneError:
+            raise
+        except Exception as error:  # It has passed the check at load, so only `meta` can be in the way.
+            raise InputError(
+                f"snugtune cannot plan for {network.config.model_type}, since a pass cannot be traced without the "
+                f"weights' values ({first_line(error)}).\nChoose another model."
+            ) from error
         layers = [tracer.parts[str(layer.index)] for layer in self.alike]
         return Profile(tokens, layers, tracer.parts[HEAD], tracer.parts[ENDS])
 

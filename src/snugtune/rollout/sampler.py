@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snugtune.data.example import Example, Span
 from snugtune.data.pack import split
 from snugtune.model.context import PassContext
 from snugtune.model.network import Network
@@ -60,7 +61,9 @@ def sample(
         for draft in drafts:
             if draft.answer is None:
                 alike.setdefault((draft.context().tobytes(), len(draft.tokens)), []).append(draft)
-        if not network.blueprint.packed:
+        if not network.blueprint.caches:
+            _recompute(sampler, [draft for group in alike.values() for draft in group])
+        elif not network.blueprint.packed:
             for group in alike.values():
                 for start in range(0, len(group), network.plan.sequences):
                     _generate(sampler, group[start : start + network.plan.sequences])
@@ -140,6 +143,17 @@ class _Flight:
                 if slot < len(self.flying):
                     self.decoder.cache.copy(len(self.flying), slice(slot, slot + 1), len(last))
                     self.flying[slot] = last
+
+
+def _recompute(sampler: TokenSampler, drafts: list[Draft]) -> None:
+    """For a model that no cache serves: each new token takes a pass over its whole sequence, as in training."""
+    network = sampler.network
+    head = network.head(sampler.temperature)
+    for draft in drafts:
+        while draft.answer is None:
+            tokens = draft.context()
+            hidden = network.outputs(network.pack([Example(Span(tokens, np.zeros(len(tokens), bool)))]))
+            sampler.extend([draft], sampler.choose([draft], head.logits(hidden[-1:])))
 
 
 def _generate(sampler: TokenSampler, drafts: list[Draft]) -> None:
