@@ -4,8 +4,8 @@
     python benchmarks/kernel_report.py sm_90 "llama3-8b head_dim=64 attention=triton-2 only=attention"
 
 A case is a shape from workbench.py and then settings. Each names a field of the Job, an operation (to choose its
-candidate), or else a field of the model's config; `only` lists words in the names of the kernels to compile. The
-engine's own step runs on `meta`, so constants, alignments and launch options are the real ones. With an empty
+candidate), or else a field of the model's config; `only` lists words in the names of the kernels to compile, and
+`stored` is a checkpoint's form, mxfp4 or fp8. The engine's own step runs on `meta`, so constants, alignments and launch options are the real ones. With an empty
 TRITON_CACHE_DIR the seconds are those of a first run, and TRITON_DUMP_PTXAS_LOG=1 shows the assembler's remarks.
 """
 
@@ -98,7 +98,7 @@ class _Forgetful(dict[Any, Any]):
 def _recording() -> Iterator[list[Launch]]:
     found: list[Launch] = []
 
-    def launch(name: str, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    def launch(name: str, grid: tuple[int, ...], *arguments: Any, flops: float = 0.0, **constants: Any) -> None:
         found.append(Launch(name, arguments, constants))
 
     with ExitStack() as stack:
@@ -114,6 +114,8 @@ def launches(case: str, abilities: Abilities) -> list[Launch]:
     shape, *words = case.split()
     settings = {name: yaml.safe_load(value) for name, value in (word.split("=") for word in words)}
     only = settings.pop("only", "").split(",")
+    if stored := settings.pop("stored", None):
+        settings["quantization_config"] = {"quant_method": stored, "weight_block_size": [128, 128]}
     chosen = {name: settings.pop(name) for name in OPERATIONS if name in settings}
     job = Job(model=shape, **{name: settings.pop(name) for name in Job.model_fields if name in settings}).filled("sft")
     config = transformers.AutoConfig.for_model(**SHAPES[shape] | {"num_hidden_layers": 2} | settings)

@@ -42,6 +42,9 @@ def sft_loss(model, examples):
 def gradients(model):
     """Under snugtune's names."""
     renames = {
+        # PEFT wraps the experts once for each of their two weights.
+        "experts.base_layer.lora": "experts.gate_up_proj_lora.lora",
+        "experts.lora": "experts.down_proj_lora.lora",
         "base_model.model.": "",
         "_A.default.weight": "_a",
         "_B.default.weight": "_b",

@@ -37,7 +37,7 @@ def test_nf4_equals_a_stock_model_with_the_same_rounded_weights(family, tiny_mod
     metrics, gradients = tiny.gradient(learner, ROWS)
     model, rounded = stock.twin(learner.network, tmp_path), 0
     for name, weight in model.named_parameters():
-        if "base_layer.weight" in name or "experts" in name:
+        if "base_layer.weight" in name or ("experts" in name and "lora" not in name):
             stored = weight.data.T if family == "gpt2" else weight.data
             stored.copy_(dequantize_4bit(*quantize_4bit(stored.contiguous(), blocksize=64, quant_type="nf4")))
             rounded += 1

@@ -22,7 +22,7 @@ SOURCES = {path.stem: ast.parse(path.read_text()) for path in Path(kernels.__fil
 MOST_SPILLED = 128  # bytes a thread
 KERNELS = {
     "fp8_codes": {"quantize.to_fp8", "quantize.transpose", "quantize.merge_scales"},
-    "unpack": {"quantize.dequantize_4bit"},
+    "unpack": {"quantize.dequantize_4bit", "quantize.dequantize_mxfp4", "quantize.dequantize_fp8"},
     "norm": {"norms.norm", "norms.norm_backward"},
     "rotary": {"norms.rotate", "norms.rotate_backward"},
     "gate": {"gates.gate", "gates.gate_backward"},
@@ -30,11 +30,13 @@ KERNELS = {
     "lora_down": {"lora.lora_down"},
     "lora_up": {"lora.lora_up"},
     "lora_gate": {"gates.gate", "gates.gate_backward"},
+    "experts": {"experts.matmul", "experts.outer"},
+    "expert_gate": {"experts.gate", "experts.gate_backward"},
     "logprobs": {"logprobs.terms"},
     "adamw": {"adamw.adamw"},
     "attention": {"attention.forward", "attention.backward_queries", "attention.backward_keys", "attention.add_spares"},
 }
-MATMULS = {"lora_down", "lora_up", "lora_gate", "attention"}  # the others must have no `tl.dot`
+MATMULS = {"lora_down", "lora_up", "lora_gate", "experts", "attention"}  # the others must have no `tl.dot`
 
 # Cases are written as benchmarks/kernel_report.py reads them. The models are named by the size of their heads.
 HEADS_64 = "smollm2-135m"
@@ -50,10 +52,15 @@ HEADS_256 = "gemma2-2b num_hidden_layers=1 sliding_window=1024"  # with both sof
 NF4_DROPOUT = "quantize=nf4 lora_dropout=0.1"
 EVERY_WEIGHT = "tune=full optimizer=adamw_8bit"
 FP8 = f"{HEADS_128} quantize=fp8 lora_rank=32 only=quantize,gates,norms.norm"
+MIXTURE = (
+    "qwen3-moe num_hidden_layers=1 stored=mxfp4 only=experts,mxfp4",
+    "qwen3-moe num_hidden_layers=1 stored=fp8 only=dequantize_fp8",
+)
 # What plain LoRA leaves out. `lora.dropout` serves a card with matmuls only once their kernels have been given up.
 REST = (
     f"{HEADS_64} {NF4_DROPOUT} lora_rank=32 lora_down=plain lora_up=plain only=dequantize,drop,gates",
     f"{HEADS_128_NORMED} {EVERY_WEIGHT} only=adamw,rotate",
+    *MIXTURE,
 )
 DROPOUT = f"{HEADS_96} lora_dropout=0.1 lora_targets=qkv_proj only=lora"
 THREE_MASKS = "lora_dropout=0.1 lora_rank=32 lora_targets=q_proj,k_proj,v_proj"  # the most that one kernel draws
@@ -75,6 +82,7 @@ CASES = {
         f"{HEADS_128_NORMED} {NF4_DROPOUT} dtype=float32",
         f"{HEADS_128_NORMED} tune=full only=adamw",
         *alternatives("gate", HEADS_128, "gates"),
+        *MIXTURE,
     ],
     "sm_80": [f"{HEADS_96} dtype=float16", DROPOUT, *REST],
     "sm_86": [f"{HEADS_64} vocab_size=49155", DROPOUT, *REST, *attention_alternatives(HEADS_64)],

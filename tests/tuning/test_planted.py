@@ -29,6 +29,8 @@ KERNELS = {
     "quantize.to_fp8": (["fp8_codes"], 2),
     "quantize.transpose": (["fp8_codes"], 1),
     "quantize.dequantize_4bit": (["unpack"], 1),
+    "quantize.dequantize_mxfp4": (["unpack"], 1),
+    "quantize.dequantize_fp8": (["unpack"], 1),
     "norms.norm": (["norm"], 3),
     "norms.norm_backward": (["norm"], 3),
     "norms.rotate": (["rotary"], 1),
@@ -39,6 +41,10 @@ KERNELS = {
     "lora.dropout": (["dropout"], 1),
     "lora.lora_down": (["lora_down"], 1),
     "lora.lora_up": (["lora_up"], 1),
+    "experts.matmul": (["experts"], 1),
+    "experts.outer": (["experts"], 1),
+    "experts.gate": (["expert_gate"], 1),
+    "experts.gate_backward": (["expert_gate"], 2),
     "logprobs.terms": (["logprobs"], 2),
     "adamw.adamw": (["adamw"], 5),
     "attention.forward": (["attention"], 2),
@@ -48,10 +54,13 @@ KERNELS = {
     "flash_varlen": (["row_attention"], 4),
     "cudnn_attention": (["even_attention", "decode_attention"], 4),
 }
+OF_MIXTURES = [
+    name for name in KERNELS if name.startswith(("experts.", "quantize.dequantize_m", "quantize.dequantize_f"))
+]
 WRONG = (0, -1, 1.1, "last tile", "compile")
 FAULTS = (*WRONG, "crash")
 EVEN = [{"input_ids": list(range(5, 261)) * 2}] * 2
-# Between them, these jobs launch every kernel.
+# Between them, these jobs launch every kernel but those `OF_MIXTURES`.
 JOBS = {
     "fp8": {"quantize": "fp8"},
     "nf4": {"quantize": "nf4", "lora_dropout": 0.1},
@@ -145,7 +154,7 @@ def test_a_run_gives_up_just_the_broken_operations(job, plants, healthy, tiny_mo
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", [name for name in KERNELS if name not in OF_MIXTURES])
 def test_a_run_survives_each_fault_in_each_kernel(kernel, fault, healthy, tiny_model, tmp_path, monkeypatch):
     needs = {"fp8": ("scaled_mm", "quantize.t", "quantize.m", "gates."), "full": ("adamw", "cudnn")}
     job = next((job for job, prefixes in needs.items() if kernel.startswith(prefixes)), "nf4")

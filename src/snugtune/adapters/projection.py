@@ -19,47 +19,59 @@ class Quantized:
     scales: Tensor
     shape: tuple[int, ...]
     kind: str
-    transposed: bool = False  # Its file has it as (inputs, outputs).
+    transposed: bool = False  # The stock model has it with the last two axes exchanged.
 
     @classmethod
     def on_meta(cls, shape: tuple[int, ...], kind: str, transposed: bool = False) -> "Quantized":
         codes, scales = quantized.sizes(shape, kind)
-        return cls(blank((codes,), torch.uint8), blank((scales,), torch.float32), shape, kind, transposed)
+        return cls(blank((codes,), torch.uint8), blank((scales,), quantized.scale_dtype(kind)), shape, kind, transposed)
 
 
 def blank(shape: tuple[int, ...], dtype: torch.dtype, trained: bool = False) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=trained)
 
 
-class Projection(nn.Module):
+class Adapted(nn.Module):
+    """The adapter being trained and an earlier run's frozen one, for one matrix or for each of some `experts`.
+
+    Factors have PEFT's layout: A is (experts * rank, in), and B is (out, rank * experts).
+    """
+
+    def __init__(self, in_features: int, out_features: int, experts: int = 1) -> None:
+        super().__init__()
+        self.in_features, self.out_features, self.experts = in_features, out_features, experts
+        self.lora_a = self.lora_b = self.earlier_a = self.earlier_b = None  # type: Any
+        self.rank = self.earlier_rank = 0
+        self.scale, self.dropout = 1.0, 0.0
+        self.enabled = False
+
+    def add_adapter(self, rank: int, scale: float, rate: float) -> None:
+        self.lora_a, self.lora_b = self._pair(rank, trained=True)
+        self.rank, self.scale, self.dropout, self.enabled = rank, scale, rate, True
+
+    def add_earlier(self, rank: int) -> None:
+        """Its scale is folded into `earlier_b`."""
+        self.earlier_a, self.earlier_b = self._pair(rank, trained=False)
+        self.earlier_rank = rank
+
+    def _pair(self, rank: int, trained: bool) -> tuple[nn.Parameter, nn.Parameter]:
+        a, b = (self.experts * rank, self.in_features), (self.out_features, rank * self.experts)
+        return blank(a, torch.float32, trained), blank(b, torch.float32, trained)
+
+
+class Projection(Adapted):
     """base(x) + an earlier run's frozen adapter + the adapter being trained."""
 
     def __init__(self, stock: Any, kind: str | None) -> None:
-        super().__init__()
-        self.transposed = not isinstance(stock, nn.Linear)  # GPT-2's Conv1D
-        self.out_features, self.in_features = stock.weight.shape[:: -1 if self.transposed else 1]
-        self.kind = kind
+        transposed = not isinstance(stock, nn.Linear)  # GPT-2's Conv1D
+        super().__init__(*stock.weight.shape[:: 1 if transposed else -1])
+        self.transposed, self.kind = transposed, kind
         shape = (self.out_features, self.in_features)
         self.quantized = Quantized.on_meta(shape, kind, self.transposed) if kind else None
         self.weight = self.quantized.codes if self.quantized else stock.weight
         self.scales = self.quantized.scales if self.quantized else None
         self.bias = stock.bias
-        self.lora_a = self.lora_b = self.earlier_a = self.earlier_b = None  # type: Any
-        self.scale, self.dropout = 1.0, 0.0
-        self.enabled = False
         self.ops = Plain()
-
-    def add_adapter(self, rank: int, alpha: float, rate: float) -> None:
-        self.lora_a, self.lora_b = self._pair(rank, trained=True)
-        self.scale, self.dropout, self.enabled = alpha / rank, rate, True
-
-    def add_earlier(self, rank: int) -> None:
-        """Its scale is folded into `earlier_b`."""
-        self.earlier_a, self.earlier_b = self._pair(rank, trained=False)
-
-    def _pair(self, rank: int, trained: bool) -> tuple[nn.Parameter, nn.Parameter]:
-        a, b = (rank, self.in_features), (self.out_features, rank)
-        return blank(a, torch.float32, trained), blank(b, torch.float32, trained)
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, self.in_features).contiguous()

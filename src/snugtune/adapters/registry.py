@@ -5,23 +5,23 @@ from zlib import crc32
 import torch
 from torch import nn
 
-from snugtune.adapters.projection import Projection
+from snugtune.adapters.projection import Adapted
 from snugtune.ops.device import Device
 from snugtune.storage.adapter import Adapter
 
 
 class AdapterRegistry:
-    """A model's LoRA adapters, by the name of the projection that each adapts."""
+    """A model's LoRA adapters, by the name of the projection, or of the experts' stack of weights, that each adapts."""
 
     def __init__(self) -> None:
-        self.trained: dict[str, Projection] = {}
-        self.earlier: dict[str, Projection] = {}  # These carry an earlier run's adapter, which is frozen.
+        self.trained: dict[str, Adapted] = {}
+        self.earlier: dict[str, Adapted] = {}  # These carry an earlier run's adapter, which is frozen.
 
-    def add(self, name: str, projection: Projection, rank: int, alpha: float, dropout: float) -> None:
-        projection.add_adapter(rank, alpha, dropout)
+    def add(self, name: str, projection: Adapted, rank: int, scale: float, dropout: float) -> None:
+        projection.add_adapter(rank, scale, dropout)
         self.trained[name] = projection
 
-    def add_earlier(self, name: str, projection: Projection, rank: int) -> None:
+    def add_earlier(self, name: str, projection: Adapted, rank: int) -> None:
         projection.add_earlier(rank)
         self.earlier[name] = projection
 

@@ -53,12 +53,14 @@ _TINY = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, 
 _TINY |= {"head_dim": 32, "vocab_size": 259}
 _REAL = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16, "num_key_value_heads": 4}
 _REAL |= {"head_dim": 128, "vocab_size": 32001}
-# Between them, these jobs call every operation.
+# Between them, these jobs call every operation. `stored` is the `quantization_config` of the job's model.
 _JOBS: tuple[tuple[str, dict[str, Any]], ...] = (
     ("llama", {}),
     ("llama", {"quantize": "nf4", "lora_dropout": 0.05}),
     ("llama", {"quantize": "fp8"}),
     ("gemma2", {"task": "dpo", "tune": "full", "optimizer": "adamw_8bit"}),
+    ("qwen3_moe", {"stored": {"quant_method": "mxfp4"}}),
+    ("qwen3_moe", {"stored": {"quant_method": "fp8", "weight_block_size": [128, 128]}}),
 )
 
 
@@ -153,6 +155,10 @@ def _described(verdict: Verdict) -> list[dict[str, Any]]:
 
 def _planning(family: str, fields: dict[str, Any], card: Card) -> Planning:
     sizes, length = (_TINY, 512) if is_interpreted() else (_REAL, 2048)
+    fields = dict(fields)
+    if stored := fields.pop("stored", None):
+        experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": sizes["hidden_size"] // 2}
+        sizes = sizes | experts | {"quantization_config": stored}
     source = Source(family, transformers.AutoConfig.for_model(family, num_hidden_layers=2, **sizes))
     job = Job.read(model=family, max_length=length, batch_size=2, **fields).filled(fields.get("task", "sft"))
     blueprint = Blueprint(job, source, hardware.dtype_for(job, card, source), fused=True)

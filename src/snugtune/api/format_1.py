@@ -1,4 +1,4 @@
-"""Finding the run of format 1 that a job may be taking up, before the job's data has told its task."""
+"""Finding the run of an earlier format that a job may be taking up, before the job's data has told its task."""
 
 from collections.abc import Iterator
 from itertools import tee
@@ -6,19 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from snugtune.engine.saved_job import SavedJob
-from snugtune.spec.job import Job
+from snugtune.spec.job import FORMAT_VERSION, Job
 from snugtune.spec.tasks import TASKS
 
 
 def runs_with_options_of(job: Job) -> Iterator[tuple[str, SavedJob]]:
     """In the job's `out`, or else in the default folder of any task that its data could tell."""
-    if job.overwrite or job.loss or job.objective:  # No run of format 1 had code of its own.
+    if job.overwrite:
         return
     for task in [job.task] if job.task else TASKS:
         filled = job.filled(task).but(revision=None)  # A branch is compared later, once it has become a commit.
         assert filled.out, "a filled job has its folder"
         saved = SavedJob.of_run(Path(filled.out))
-        if saved and saved.run_format == 1 and not saved.changed_options(filled):
+        if saved and saved.run_format < FORMAT_VERSION and not saved.changed_options(filled):
             yield filled.out, saved
 
 

@@ -15,8 +15,10 @@ from snugtune.families.config import is_encoder
 from snugtune.families.records import context_of
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.check import checked
+from snugtune.model.transforms import stored_in_words
 from snugtune.objectives import with_objective
 from snugtune.ops.group import ALONE, Group
+from snugtune.ops.quantized import FOUR_BIT
 from snugtune.planner.planning import Planning
 from snugtune.planner.search import Budget
 from snugtune.planner.workload import Workload
@@ -107,13 +109,9 @@ def plan_workload(
         notes.append(
             "This model overflows float16 and the card has no bfloat16, so it runs in float32, which is slower."
         )
-    if blueprint.kind and job.quantize == "none" and not blueprint.full:
-        notes.append(f"The frozen weights stay in {blueprint.kind}, as {job.model} has them.")
-    if (
-        here
-        and not torch.cuda.is_available()
-        and (blueprint.kind not in (None, "fp8") or job.optimizer == "adamw_8bit")
-    ):
+    if blueprint.kind and (job.quantize == "none" or blueprint.stored_quantization) and not blueprint.full:
+        notes.append(stored_in_words(blueprint))
+    if here and not torch.cuda.is_available() and (blueprint.kind in FOUR_BIT or job.optimizer == "adamw_8bit"):
         import_module("bitsandbytes")
     card = card or this_card(None if job.plain else say)  # again: on a CPU, what the process holds by now counts
     if blueprint.kind == "fp8" and not blueprint.full and (not card.abilities.fp8 or dtype.itemsize != 2):

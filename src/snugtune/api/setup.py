@@ -72,12 +72,12 @@ def _with_resumed_source(job: Job) -> Inputs:
 
 
 def _in_own_format(job: Job, opener: Callable[[Job], Inputs]) -> Inputs:
-    """In format 1 if that gives the task and rows of a run with this job's options, and otherwise in today's."""
+    """In an earlier format if that gives the task and rows of a run with this job's options, or else in today's."""
     obstacle = None
     for out, saved in format_1.runs_with_options_of(job):
         trial, job = format_1.forked(job)
         try:
-            inputs = opener(trial.but(out=out, run_format=1))
+            inputs = opener(trial.but(out=out, run_format=saved.run_format))
             cause = "; ".join(saved.changes(inputs.data.job.but(revision=None), inputs.data.fingerprint))
         except InputError as error:
             cause = str(error)

@@ -6,6 +6,7 @@ from math import isfinite, sqrt
 import torch
 
 from snugtune.data.example import Example, places_in_words
+from snugtune.engine.balancing import balancing
 from snugtune.engine.gradients import Gradients
 from snugtune.engine.optimizer import Optimizer
 from snugtune.engine.runner import Runner, added
@@ -52,7 +53,8 @@ class Learner:
 
         copies = group.size // self.network.plan.shards
         while True:
-            metrics = added(self.runner.jointly(attempt))
+            with balancing(self.runner, self.objective, examples) as balance:
+                metrics = added(self.runner.jointly(attempt)) | balance
             gradients.combine()
             metrics["grad_norm"] = sqrt(sum(self.runner.jointly(squared_norm))) / self.loss_scale
             if isfinite(metrics["loss"] + metrics["grad_norm"]):

@@ -169,7 +169,7 @@ class Rehearsal:
         factors = {each: each.lora_b.detach().to("cpu", copy=True) for each in adapted}
         try:
             for each in adapted:  # At this size, the adapter's term is about half as large as its input.
-                each.lora_b.detach().normal_(std=0.8 / (each.scale * sqrt(len(each.lora_a))), generator=generator)
+                each.lora_b.detach().normal_(std=0.8 / (each.scale * sqrt(each.rank)), generator=generator)
             yield
         finally:
             for each, values in factors.items():

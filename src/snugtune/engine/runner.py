@@ -261,8 +261,11 @@ class Runner:
                 for indices, terms in self.over(objective.pieces(rows) if rows else (), objective.terms):
                     check_terms(objective, terms, totals.counts)
                     # A pass with no indices is a borrowed one, which only keeps sharded processes in step.
+                    factor = scale if indices else 0.0
+                    if network.balance:
+                        network.balance.scale = factor
                     with blamed_backward(objective):
-                        (totals.loss(terms) * (scale if indices else 0.0)).backward()
+                        (totals.loss(terms) * factor).backward()
                     totals.add(terms if indices else {})
                     del terms  # This frees autograd's nodes, which a capture on another stream cannot reuse.
         finally:

@@ -7,7 +7,7 @@ from torch import nn
 
 from snugtune.ops.plain import Activation
 
-_ACTIVATIONS: dict[str, Activation] = {
+ACTIVATIONS: dict[str, Activation] = {
     "SiLU": "silu",
     "SiLUActivation": "silu",
     "GELUActivation": "gelu",
@@ -37,7 +37,7 @@ def parts_of(layer: Any) -> LlamaParts | None:
     if hasattr(layer, "pre_feedforward_layernorm"):
         norms[1:] = layer.post_attention_layernorm, layer.pre_feedforward_layernorm, layer.post_feedforward_layernorm
     qk_norms = [getattr(attention, name) for name in ("q_norm", "k_norm") if hasattr(attention, name)]
-    activation = _ACTIVATIONS.get(type(getattr(mlp, "act_fn", None) or mlp.activation_fn).__name__)
+    activation = ACTIVATIONS.get(type(getattr(mlp, "act_fn", None) or mlp.activation_fn).__name__)
     linears = [qkv, [attention.o_proj], gate_up, [mlp.down_proj]]
     return LlamaParts(attention, linears, norms, qk_norms, activation) if activation else None
 

@@ -9,9 +9,11 @@ import torch
 
 from snugtune.families.config import has_text_class, is_encoder, model_class, stock_attention
 from snugtune.families.wrappers import TextNames, without_towers
+from snugtune.ops.quantized import FOUR_BIT
 from snugtune.spec.errors import InputError, Overflowed, TrainingStopped, first_line
 from snugtune.spec.job import Job
 from snugtune.storage.adapter import Adapter
+from snugtune.storage.quantization import StoredQuantization
 from snugtune.storage.source import Source
 
 
@@ -76,23 +78,17 @@ class Blueprint:
         return self._ends if self.earlier and len(self._ends) == 2 and self.earlier.unties(*self._ends) else []
 
     @cached_property
-    def stored_quantization(self) -> dict[str, Any]:
-        stored = getattr(self.source.config, "quantization_config", None) or {}
-        if stored and not stored.get("load_in_4bit"):
-            raise InputError(
-                f"{self.source.base} is stored in a quantised form ({stored.get('quant_method', 'unknown')}) that "
-                "cannot be trained on. Use its 16-bit or its bitsandbytes 4-bit version."
-            )
-        return stored
+    def stored_quantization(self) -> StoredQuantization | None:
+        return StoredQuantization.of(self.source.config, self.source.base)
 
     @property
     def kind(self) -> str | None:
         """The type of the frozen weights' codes. An adapter keeps the quantised base that it was trained on."""
         given = self.source.record.get("quantize", "none") if self.source.adapter else "none"
         if self.stored_quantization:
-            given = self.stored_quantization.get("bnb_4bit_quant_type", "fp4")
+            given = self.stored_quantization.kind
         asked = self.job.quantize
-        if "none" not in (given, asked) and (given == "fp8") != (asked == "fp8"):
+        if "none" not in (given, asked) and given != asked and not (given in FOUR_BIT and asked in FOUR_BIT):
             raise InputError(f"The frozen weights of {self.job.model} are already in {given}. Leave out --quantize.")
         return next((kind for kind in (given, asked) if kind != "none"), None)
 
@@ -118,7 +114,8 @@ class Blueprint:
 
     def _unadapted_config(self) -> Any:
         config = copy.deepcopy(self.source.config)
-        vars(config).pop("quantization_config", None)
+        for each in (config, config.get_text_config()):
+            vars(each).pop("quantization_config", None)
         if self.classifier:
             names = self.labels or ("score",)
             config.id2label, config.label2id = dict(enumerate(names)), {name: i for i, name in enumerate(names)}

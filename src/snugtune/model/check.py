@@ -17,6 +17,7 @@ from snugtune.model.twin import TooLarge, Twin, backward, twin_makers
 from snugtune.ops.device import Device
 from snugtune.spec.errors import InputError, first_line
 from snugtune.spec.plan import Plan
+from snugtune.storage.adapter import by_expert
 
 TOLERANCE = 2e-3
 _KEPT = Plan(tokens=16, chunk=8)
@@ -162,6 +163,11 @@ def _gradients(network: Network, twin: Twin) -> Iterator[tuple[Tensor, Tensor]]:
             theirs = grad(twin.tensors[f"{name}.weight"])
             theirs = theirs.T if projection.transposed else theirs
             factors.append((projection.lora_b.grad, projection.scale * theirs @ projection.lora_a.T))
+    for name, stack in network.skeleton.stacks.items():
+        if (each := stack.adapter).lora_b is not None and each.lora_b.grad is not None:
+            a, d_b = by_expert(each.lora_a, each.lora_b.grad, each.experts)
+            theirs = grad(twin.tensors[name])
+            factors.append((d_b, each.scale * a @ (theirs if stack.owner.is_transposed else theirs.mT)))
     for pairs in filter(None, (whole, factors)):
         found, wanted = (torch.cat([tensor.flatten() for tensor in side]) for side in zip(*pairs, strict=True))
         yield found, wanted

@@ -1,5 +1,6 @@
 """The one place where a module's forward is replaced, and the replacements that are not whole layers."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from snugtune.adapters.experts import Experts
 from snugtune.adapters.projection import Quantized
 from snugtune.families.modules import tokenwise_children
 from snugtune.ops.quantized import dequantize
@@ -54,11 +56,27 @@ def look_up_on_host(table: Any, tokens: Tensor) -> Tensor:
     return type(table).forward(table, tokens.to(table.weight.device)).to(table.result_device)
 
 
+def run_grouped(module: nn.Module, experts: Experts) -> None:
+    """A compiled layer leaves its experts to their own kernels."""
+    replace_forward(module, torch.compiler.disable(_grouped), grouped=experts)
+
+
+def _grouped(module: Any, *args: Tensor, **named: Tensor) -> Tensor:
+    """Families name the three arguments differently, so those given by name are put in their class's order."""
+    if named:
+        args = inspect.signature(type(module).forward).bind(module, *args, **named).args[1:]
+    return module.grouped(*args)
+
+
 def hold_quantized(experts: nn.Module, name: str, stored: Quantized) -> None:
-    """Replace a stack of experts' weights by `stored`, which is dequantized for the length of each call."""
+    """Replace a stack of experts' weights by `stored`."""
     delattr(experts, name)
     experts.register_parameter(f"{name}_codes", stored.codes)  # type: ignore[arg-type]
     experts.register_parameter(f"{name}_scales", stored.scales)  # type: ignore[arg-type]
+
+
+def dequantize_for_each_call(experts: nn.Module, name: str, stored: Quantized) -> None:
+    """Experts that do not follow transformers' interface run their own code, which needs all their weights dense."""
     stacks = getattr(experts, "stacks", {}) | {name: (stored.shape, stored.kind)}
     replace_forward(experts, _with_dequantized_experts, stacks=stacks)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from snugtune.families.config import attention_cap, head_size
@@ -53,8 +52,8 @@ class GraphPolicy:
         return adapters_alone and fused and steady and not blueprint.job.task_spec.samples
 
     def allows_decoding(self, plan: Plan) -> bool:
-        """Streamed layers, an embedding in host memory, and on most cards an MoE all wait for the host."""
-        grouped = self.device.abilities.grouped_matmul and self.blueprint.dtype == torch.bfloat16
+        """Streamed layers, an embedding in host memory, and experts without their kernel all wait for the host."""
+        grouped = self.device.kernels.experts != PLAIN
         waits = plan.streamed or plan.host_embeddings or plan.shards > 1 or (self._has_experts and not grouped)
         return plan.kernels and self.device.kernels.decode_graphs != PLAIN and not waits
 

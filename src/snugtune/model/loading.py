@@ -1,6 +1,6 @@
 """Filling a Network with weights: each goes straight to its place, quantised on the way if need be."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from importlib import import_module
@@ -18,12 +18,12 @@ from snugtune.model.end_rows import fresh_rows, untrained_among, with_rows
 from snugtune.model.network import VALUE_HEAD, Network
 from snugtune.model.transforms import adapt, build
 from snugtune.ops.device import Device
-from snugtune.ops.quantized import BLOCK, dequantize, quantize
+from snugtune.ops.quantized import FOUR_BIT, dequantize, quantize
 from snugtune.ops.rounding import round_stochastically
 from snugtune.private.transformers import init_weights
 from snugtune.spec.errors import InputError
 from snugtune.spec.plan import Plan
-from snugtune.storage.adapter import Adapter
+from snugtune.storage.adapter import Adapter, by_expert
 from snugtune.storage.source import ADAPTER_CONFIG, Source
 from snugtune.storage.tensor_files import TensorFiles, fill
 from snugtune.storage.weights import Weights
@@ -52,7 +52,7 @@ class Origin:
             return found
         if earlier.shape(folded) != found[0]:
             raise earlier.refusal(f"was made for a {folded} of the shape {earlier.shape(folded)}, not {found[0]}")
-        return found[0], _with_lora(found[1], earlier, folded)
+        return found[0], _with_lora(found[1], adding_lora(earlier, folded, self.stock))
 
     def _sharing(self, name: str) -> list[str]:
         return [name] if name in self.blueprint.untied else self._aliases[name]
@@ -108,20 +108,18 @@ class Origin:
         raise InputError(f"{owner}: {name} is {shape}, but the model's config calls for {tuple(wanted)}.")
 
     def fill_quantized(self, name: str, target: Quantized) -> None:
-        if self.weights.is_quantized(name):
-            codes, scales = self.weights.codes_and_scales(name)
-            if scales.shape != target.scales.shape:
-                raise InputError(f"{self.blueprint.source.base}: {name} is not quantised in blocks of {BLOCK}.")
-            fill(target.codes, [codes])
-            fill(target.scales, [scales])
-            return
-        slices = self.slices(name)
+        if name in self.weights and (self.weights.is_quantized(name) or target.kind not in (*FOUR_BIT, "fp8")):
+            parts = self.weights.codes_and_scales(name, target.kind)
+        else:
+            slices = [torch.cat(list(self.slices(name))).T] if target.transposed else self.slices(name)
+            parts = (quantize(part.to(self.device.torch, self.blueprint.dtype), target.kind) for part in slices)
         done = 0, 0
-        for part in [torch.cat(list(slices)).T] if target.transposed else slices:
-            codes, scales = quantize(part.to(self.device.torch, self.blueprint.dtype), target.kind)
+        for codes, scales in parts:
             fill(target.codes, [codes], done[0])
             fill(target.scales, [scales], done[1])
-            done = done[0] + len(codes), done[1] + len(scales)
+            done = done[0] + codes.numel(), done[1] + scales.numel()
+        if done != (len(target.codes), len(target.scales)):
+            raise InputError(f"{self.blueprint.source.base}: {name} is not of the size that the config calls for.")
 
     def merged(self, name: str, dtype: torch.dtype, quantized: Quantized | None = None) -> Iterator[Tensor]:
         """A weight with the earlier adapter added, over the base as that adapter saw it (`quantized`, if it was)."""
@@ -144,17 +142,16 @@ class Origin:
         module = name.removesuffix(".weight")
         transposed = name.endswith(".weight") and not isinstance(self.stock.get_submodule(module), nn.Linear)
         slices = self.slices(name)
-        a, b, scale = adapter.factors(module) if adapter else (None, None, 0.0)
+        change = adding_lora(adapter, module, self.stock) if adapter else None
         generator = Device("cpu").generator(crc32(name.encode()))
         done = 0
         for part in [torch.cat(list(slices)).T.contiguous()] if transposed else slices:
             if quantized and not self.weights.is_quantized(name):
                 part = part.to(self.blueprint.dtype)
                 part = dequantize(*quantize(part, quantized.kind), part.shape, quantized.kind, part)
-            if a is not None and b is not None:
+            if change:
                 # Plain rounding would lose most of the adapter: its changes are smaller than a 16-bit step.
-                exact = torch.addmm(part.float(), b[done : done + len(part)], a, alpha=scale)
-                part = round_stochastically(exact, dtype, generator)
+                part = round_stochastically(change(part, done).contiguous(), dtype, generator)
             done += len(part)
             yield (part.T if transposed else part).to(dtype)
 
@@ -165,11 +162,25 @@ def untrained_tokens(blueprint: Blueprint, tokens: list[int], stops: Sequence[in
     return tuple(untrained_among(tokens, stops, lambda: origin.slices(origin.head))) if tokens else ()
 
 
-def _with_lora(slices: Iterator[Tensor], adapter: Adapter, module: str) -> Iterator[Tensor]:
-    a, b, scale = adapter.factors(module)
+def adding_lora(adapter: Adapter, name: str, stock: nn.Module) -> Callable[[Tensor, int], Tensor]:
+    """A function that adds the adapter's LoRA to a slice of a weight, given where on axis 0 the slice starts.
+
+    `name` is the adapter's for it. The slice is (rows, in), or some experts' matrices, and the result is in float32.
+    """
+    a, b, scale = adapter.factors(name)
+    if len(shape := adapter.shape(name)) == 2:
+        return lambda part, start: torch.addmm(part.float(), b[start : start + len(part)], a, alpha=scale)
+    a, b = by_expert(a, b, shape[0])
+    left, right = (a.mT, b) if stock.get_submodule(name.rpartition(".")[0]).is_transposed else (b.mT, a)
+    return lambda part, start: torch.baddbmm(
+        part.float(), left[start : start + len(part)], right[start : start + len(part)], alpha=scale
+    )
+
+
+def _with_lora(slices: Iterator[Tensor], change: Callable[[Tensor, int], Tensor]) -> Iterator[Tensor]:
     done = 0
     for part in slices:
-        yield torch.addmm(part.float(), b[done : done + len(part)], a, alpha=scale)
+        yield change(part, done)
         done += len(part)
 
 
@@ -210,7 +221,7 @@ def load(network: Network, plan: Plan) -> None:
 
     # One thread cannot fill a card's link. Experts are put together whole, which the host has room for one at a time.
     threaded = device.is_card and plan.shards == 1 and not expert_stacks(origin.stock)
-    if threaded and (blueprint.kind not in (None, "fp8") or blueprint.stored_quantization):
+    if threaded and blueprint.kind in FOUR_BIT:
         import_module("bitsandbytes")  # A thread that finds it half imported by another would miss its kernels.
     with ThreadPoolExecutor(READERS) as pool:
         items = (
@@ -254,10 +265,13 @@ def restore(network: Network, folder: Path) -> None:
     if (folder / ADAPTER_CONFIG).is_file():
         adapter = Adapter(folder, network.blueprint.text_names)
         for name, projection in network.adapters.trained.items():
-            a, b, _ = adapter.factors(name)
-            rank = len(projection.lora_a)  # The trained part comes first.
-            trained.pop(f"{name}.lora_a").copy_(a[:rank])
-            trained.pop(f"{name}.lora_b").copy_(b[:, :rank])
+            saved = by_expert(*adapter.factors(name)[:2], projection.experts)
+            for factor, values in zip(
+                by_expert(projection.lora_a, projection.lora_b, projection.experts), saved, strict=True
+            ):
+                factor.copy_(values[:, : projection.rank])  # The trained part comes first.
+        adapters = network.adapters.trained_weights()
+        trained = {name: weight for name, weight in trained.items() if weight not in adapters}
         for name, weight in trained.items():
             fill(weight, adapter.files.slices(adapter.whole_key(name) or name))
     else:

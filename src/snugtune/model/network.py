@@ -18,6 +18,7 @@ from snugtune.families.llama import final_norm
 from snugtune.families.modules import pooled
 from snugtune.families.records import first_position
 from snugtune.fused.layer import normed
+from snugtune.model.balance import Balance
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.captured import Captured
 from snugtune.model.context import AttentionByWindow, PassContext
@@ -49,6 +50,7 @@ class Network:
         self.skeleton = skeleton = build(blueprint, device)
         self.model, self.layers, self.adapters = skeleton.model, skeleton.wrapped, skeleton.adapters
         self.config = self.model.config
+        self.balance = Balance.of(blueprint, self.model)
         self.graph_policy = GraphPolicy(skeleton)
         self.dropouts = dropouts(self.config)
         self.embedding = self.model.get_input_embeddings()
@@ -85,7 +87,8 @@ class Network:
 
     @property
     def shares_prompts(self) -> bool:
-        return self.blueprint.packed and not self.blueprint.encoder
+        """The balance loss counts each token once, so under it no token may stand for several rows."""
+        return self.blueprint.packed and not self.blueprint.encoder and not self.balance
 
     def trained(self) -> dict[str, nn.Parameter]:
         extra = self.value_head.named_parameters("value_head") if self.value_head else ()
@@ -165,6 +168,8 @@ class Network:
             replace_forward(norm, lambda module, hidden: normed(module, ops, hidden))
         for projection in self.skeleton.projections.values():  # The compiler fuses plain operations by itself.
             projection.ops = Plain(ops.on_card, ops.multiplies_fp8, ops.upcasts) if plan.compiled else ops
+        for experts in self.skeleton.experts.values():
+            experts.ops = ops
 
     # Modes
 
@@ -176,7 +181,7 @@ class Network:
         self._dropout_seed = int(np.random.default_rng(key).integers(2**30)) if drops else None
         if own or self.blueprint.job.lora_dropout:
             self.model.train(on and own)
-            for module in chain((layer.module for layer in self.layers), self.skeleton.projections.values()):
+            for module in chain((layer.module for layer in self.layers), self.skeleton.adaptable().values()):
                 module.training = on
 
     def remember_start(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugtune.adapters.projection import Projection
+from snugtune.adapters.projection import Adapted
 from snugtune.model.network import VALUE_HEAD, Network
 from snugtune.model.published import Published
 from snugtune.model.sharding import gathering
@@ -17,12 +17,20 @@ from snugtune.model.skeleton import Skeleton
 from snugtune.spec.job import FORMAT_VERSION
 from snugtune.spec.run_files import ORIGIN_BASE, RECORD
 from snugtune.spec.sizes import GiB
-from snugtune.storage.adapter import PREFIX, ROWS, A, B
+from snugtune.storage.adapter import PREFIX, ROWS, WRAPPED, A, B, by_expert
 from snugtune.storage.layout import Block, Layout, Slices
 from snugtune.storage.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHTS, WEIGHTS_INDEX
 from snugtune.storage.tensor_files import write_tensors
 
 SHARD = 4 * GiB
+_LIKE_EXPERTS = (
+    "gate_proj",
+    "up_proj",
+    "down_proj",
+    "w1",
+    "w2",
+    "w3",
+)  # PEFT takes such a short name for the experts too.
 
 
 def save_model(
@@ -62,7 +70,9 @@ def save_model(
         write_tensors(folder / VALUE_HEAD, values, values.values())
     facts = {
         "format_version": FORMAT_VERSION,
-        "quantize": "none" if blueprint.full or not blueprint.kind else blueprint.kind.replace("fp4", "nf4"),
+        "quantize": "none"
+        if blueprint.full
+        else {"nf4": "nf4", "fp4": "nf4", "fp8": "fp8"}.get(blueprint.kind or "", "none"),
         "dtype": str(blueprint.dtype).removeprefix("torch."),
         "vocabulary": network.config.get_text_config().vocab_size,
     }
@@ -110,14 +120,19 @@ def _write_adapter(network: Network, gathered: Callable[[Tensor], Tensor], base:
     blueprint, skeleton, adapters = network.blueprint, network.skeleton, network.adapters
     job, repo = blueprint.job, blueprint.source.repo
     adapted = {
-        name: p for name, p in skeleton.projections.items() if name in adapters.trained or name in adapters.earlier
+        name: p for name, p in skeleton.adaptable().items() if name in adapters.trained or name in adapters.earlier
     }
-    rank = job.lora_rank + max((len(p.earlier_a) for p in adapters.earlier.values()), default=0)
+    stacks = [name for name in adapted if name in skeleton.stacks]
+    projections = [name for name in adapted if name not in stacks]
+    rank = job.lora_rank + max((adapted[name].earlier_rank for name in projections), default=0)
+    stack_rank = max((adapted[name].rank + adapted[name].earlier_rank for name in stacks), default=0)
+    ranks = dict.fromkeys(projections, rank) | dict.fromkeys(stacks, stack_rank)
     scale = (job.lora_alpha or job.lora_rank) / job.lora_rank
     layout = {}
-    for name, projection in adapted.items():
-        layout[PREFIX + name + A] = torch.empty(rank, projection.in_features, device="meta")
-        layout[PREFIX + name + B] = torch.empty(projection.out_features, rank, device="meta")
+    for name, each in adapted.items():
+        stem = PREFIX + (_wrapper_of(name, stacks) if name in stacks else name)
+        layout[stem + A] = torch.empty(each.experts * ranks[name], each.in_features, device="meta")
+        layout[stem + B] = torch.empty(each.out_features, ranks[name] * each.experts, device="meta")
     whole, loose = _kept_whole(skeleton)
     tensors = network.model.state_dict(keep_vars=True)
     weights = {PREFIX + name: tensors[name] for name in tensors if _within(name, whole)}
@@ -126,13 +141,15 @@ def _write_adapter(network: Network, gathered: Callable[[Tensor], Tensor], base:
         weights[f"{PREFIX}{module}{'.base_layer' * (module in adapted)}.{part}"] = tensors[name]
     tokens = {name: ids for name, ids in _changed_rows(skeleton).items() if name not in whole}
     rows = {PREFIX + name + ROWS: gathered(tensors[f"{name}.weight"])[ids] for name, ids in tokens.items()}
-    factors = (factor for p in adapted.values() for factor in _joined(p, job.lora_rank, rank, scale))
+    factors = (factor for name, each in adapted.items() for factor in _joined(each, ranks[name], scale))
     values = chain(factors, map(gathered, weights.values()), rows.values())
     write_tensors(folder / ADAPTER_WEIGHTS, layout | weights | rows, values)
 
     # On a wrapper's text class, short names would match and the keys would not, and PEFT would only warn of that.
-    targets = list(adapted) if blueprint.text_names.places else _shortened(list(adapted), network.model)
-    config = {
+    targets = projections if blueprint.text_names.places else _shortened(projections, network.model)
+    if skeleton.stacks and any(target.endswith(_LIKE_EXPERTS) for target in targets):
+        targets = projections
+    config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if blueprint.classifier else "CAUSAL_LM",
         "base_model_name_or_path": base,
@@ -141,11 +158,22 @@ def _write_adapter(network: Network, gathered: Callable[[Tensor], Tensor], base:
         "lora_alpha": scale * rank,
         "lora_dropout": job.lora_dropout,
         "bias": "all" if any(name.endswith(".bias") for name in loose) else "none",
-        "fan_in_fan_out": any(projection.transposed for projection in adapted.values()),
+        "fan_in_fan_out": any(skeleton.projections[name].transposed for name in projections),
         "inference_mode": True,
         "target_modules": targets,
         "modules_to_save": _shortened(whole, network.model) or None,
     }
+    if stacks:
+        short = sorted({".".join(name.split(".")[-2:]) for name in stacks})
+        shortens = not blueprint.text_names.places and stacks == [
+            n for n in skeleton.stacks if n.endswith(tuple(short))
+        ]
+        config |= {
+            "target_parameters": short if shortens else stacks,
+            "rank_pattern": dict.fromkeys(short, stack_rank),
+            "alpha_pattern": dict.fromkeys(short, scale * stack_rank),
+            "lora_dropout": 0.0,  # PEFT has none for parameters, and would refuse the adapter. Only training uses it.
+        }
     write_json(folder / ADAPTER_CONFIG, config | ({"trainable_token_indices": tokens} if tokens else {}))
 
 
@@ -188,12 +216,20 @@ def _shortened(names: list[str], model: Any) -> list[str]:
     return sorted(short) if matched == set(names) else names
 
 
-def _joined(projection: Projection, trained: int, rank: int, scale: float) -> tuple[Tensor, Tensor]:
+def _wrapper_of(stack: str, stacks: list[str]) -> str:
+    """PEFT's name for the module that holds this stack's LoRA. Each later stack of the same experts wraps it."""
+    owner = stack.rpartition(".")[0]
+    return owner + WRAPPED * sum(name.startswith(f"{owner}.") for name in stacks[stacks.index(stack) + 1 :])
+
+
+def _joined(adapted: Adapted, rank: int, scale: float) -> tuple[Tensor, Tensor]:
     """The trained adapter and the earlier one as a single adapter, side by side along the rank."""
-    a, b = torch.zeros(rank, projection.in_features), torch.zeros(projection.out_features, rank)
-    if projection.lora_a is not None:
-        a[:trained], b[:, :trained] = projection.lora_a.detach(), projection.lora_b.detach()
-    if projection.earlier_a is not None:
-        end = trained + len(projection.earlier_a)
-        a[trained:end], b[:, trained:end] = projection.earlier_a, projection.earlier_b.cpu() / scale
-    return a, b
+    experts, trained = adapted.experts, adapted.rank
+    joined = torch.zeros(experts * rank, adapted.in_features), torch.zeros(adapted.out_features, rank * experts)
+    a, b = by_expert(*joined, experts)
+    if trained:
+        a[:, :trained], b[:, :trained] = by_expert(adapted.lora_a.detach(), adapted.lora_b.detach(), experts)
+    if adapted.earlier_rank:
+        earlier = slice(trained, trained + adapted.earlier_rank)
+        a[:, earlier], b[:, earlier] = by_expert(adapted.earlier_a, adapted.earlier_b.cpu() / scale, experts)
+    return joined

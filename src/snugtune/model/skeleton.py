@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from snugtune.adapters.projection import Projection, Quantized
+from snugtune.adapters.experts import Experts, ExpertStack
+from snugtune.adapters.projection import Adapted, Projection, Quantized
 from snugtune.adapters.registry import AdapterRegistry
+from snugtune.families.experts import follows_interface, stack_names, stack_shape
 from snugtune.families.modules import HEADS, is_projection
 from snugtune.families.records import family_of, layers_of
 from snugtune.families.wrappers import backbone_of
@@ -31,6 +33,8 @@ class Skeleton:
         self.inherited = self._inherited()
         # The transforms fill these.
         self.projections: dict[str, Projection] = {}
+        self.experts: dict[str, Experts] = {}
+        self.stacks: dict[str, ExpertStack] = {}  # The keys are the names of the experts' 3-D weights.
         self.quantized: dict[str, Quantized] = {}  # The keys are the names of the weights that they stand for.
         self.adapters = AdapterRegistry()
         self.fused: dict[int, FusedLayer] = {}  # The keys are the layers' indices.
@@ -40,6 +44,10 @@ class Skeleton:
         """Every module in the layers, by name. One that several layers share is listed once."""
         seen: set[nn.Module] = set()
         return {name: each for layer in self.layers for name, each in layer.module.named_modules(seen, layer.name)}
+
+    def adaptable(self) -> dict[str, Adapted]:
+        """All that can carry an adapter, by name."""
+        return {**self.projections, **{name: stack.adapter for name, stack in self.stacks.items()}}
 
     def whole_modules(self) -> dict[str, nn.Module]:
         """The modules that are trained whole, even beside adapters."""
@@ -66,10 +74,14 @@ class Skeleton:
             return []
         tensors, modules, in_layers = self.model.state_dict(), dict(self.model.named_modules()), self.layer_modules()
         for name in earlier.ranks():
-            module = in_layers.get(name)
-            if not is_projection(name, module):
+            owner, _, part = name.rpartition(".")
+            module, experts = in_layers.get(name), in_layers.get(owner)
+            if experts and follows_interface(experts) and part in stack_names(experts):
+                shape: tuple[int, ...] = stack_shape(experts, part)
+            elif is_projection(name, module):
+                shape = tensors[f"{name}.weight"].shape[:: 1 if isinstance(module, nn.Linear) else -1]
+            else:
                 raise earlier.refusal(f"adapts {name}, a module that is not a projection in the model's layers")
-            shape = tensors[f"{name}.weight"].shape[:: 1 if isinstance(module, nn.Linear) else -1]
             if earlier.shape(name) != shape:
                 raise earlier.refusal(f"was made for a {name} of the shape {earlier.shape(name)}, not {tuple(shape)}")
         for name, tokens in earlier.tokens.items():

@@ -15,7 +15,7 @@ from snugtune.families.modules import expert_stacks, is_projection
 from snugtune.model.blueprint import Blueprint, stock_model
 from snugtune.model.export import quantized_weights
 from snugtune.model.forwards import replace_forward
-from snugtune.model.loading import Origin
+from snugtune.model.loading import Origin, adding_lora
 from snugtune.model.network import Network
 from snugtune.ops.device import Device
 from snugtune.private.transformers import init_weights
@@ -123,7 +123,11 @@ class Streamed:
 
     def _holding(self, part: str, name: str, forward: Callable[..., Any], module: Any, *args: Any, **more: Any) -> Any:
         like = module.get_parameter(part)
-        setattr(module, part, nn.Parameter(self._whole(name, like), False))
+        whole = self._whole(name, like)
+        if self.adapter and self.adapter.adapts(name):
+            whole = adding_lora(self.adapter, name, self.model)(whole, 0)
+        setattr(module, part, nn.Parameter(whole, False))
+        del whole
         output = forward(*args, **more)
         setattr(module, part, like)
         return output

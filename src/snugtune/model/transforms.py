@@ -2,64 +2,98 @@
 
 from collections.abc import Callable
 
-from snugtune.adapters.projection import Projection, Quantized
+from snugtune.adapters.experts import Experts
+from snugtune.adapters.projection import Projection
 from snugtune.families.attention import use_packed_attention
+from snugtune.families.experts import active_experts, follows_interface, routers
 from snugtune.families.modules import expert_stacks, is_projection, pin_defaults
 from snugtune.fused.layer import FusedLayer
 from snugtune.model.blueprint import Blueprint
-from snugtune.model.forwards import hold_quantized, replace_forward
+from snugtune.model.forwards import dequantize_for_each_call, hold_quantized, replace_forward, run_grouped
+from snugtune.model.kinds import Kinds
 from snugtune.model.sharding import Sharding
 from snugtune.model.skeleton import Skeleton
-from snugtune.ops import fp8
 from snugtune.ops.device import Device
 from snugtune.ops.joined import joined, lay
 from snugtune.spec.errors import InputError, nearest
+from snugtune.spec.job import MIXTURES_FORMAT
+
+
+def group_experts(skeleton: Skeleton) -> None:
+    """Run a mixture's experts as grouped matmuls, where they follow transformers' experts interface."""
+    for name, module in skeleton.layer_modules().items():
+        if follows_interface(module):
+            skeleton.experts[name] = experts = Experts(module)
+            skeleton.stacks |= {f"{name}.{stack.part}": stack for stack in experts.stacks}
+            run_grouped(module, experts)
 
 
 def quantize(skeleton: Skeleton) -> None:
-    """Make each frozen linear layer a `Projection`. If the job asks, quantize those and an MoE's experts."""
-    blueprint, modules = skeleton.blueprint, skeleton.layer_modules()
-    if blueprint.full:
+    """Make each frozen linear layer a `Projection`. Quantize those and an MoE's experts as `Kinds` says."""
+    if skeleton.blueprint.full:
         return
-    kind, left_dense = blueprint.kind, blueprint.stored_quantization.get("llm_int8_skip_modules") or ()
+    modules, kinds = skeleton.layer_modules(), Kinds(skeleton)
     for name, module in modules.items():
         if is_projection(name, module):
-            dense = any(f".{part}." in f".{name}." for part in left_dense)
-            dense |= f"{name}.weight" in skeleton.inherited
-            dense |= kind == "fp8" and any(side % fp8.MULTIPLE for side in module.weight.shape)
-            skeleton.projections[name] = projection = Projection(module, None if dense else kind).eval()
+            skeleton.projections[name] = projection = Projection(module, kinds.of_linear(name, module)).eval()
             skeleton.model.set_submodule(name, projection)
             if projection.quantized:
                 skeleton.quantized[f"{name}.weight"] = projection.quantized
-    if kind and not blueprint.stored_quantization:
-        paths = {module: name for name, module in modules.items()}
-        for experts, part in expert_stacks(skeleton.model):
-            if experts in paths and (name := f"{paths[experts]}.{part}") not in skeleton.inherited:
-                skeleton.quantized[name] = Quantized.on_meta(tuple(experts.get_parameter(part).shape), kind)
-                hold_quantized(experts, part, skeleton.quantized[name])
+    paths = {module: name for name, module in modules.items()}
+    for experts, part in expert_stacks(skeleton.model):
+        if experts in paths and (held := kinds.of_experts(name := f"{paths[experts]}.{part}")):
+            skeleton.quantized[name] = held
+            hold_quantized(experts, part, held)
+            if name in skeleton.stacks:
+                skeleton.stacks[name].quantized = held
+            else:
+                dequantize_for_each_call(experts, part, held)
 
 
 def adapt(skeleton: Skeleton) -> None:
     """Add an earlier run's adapters and the job's own, and unfreeze the modules that are trained whole."""
-    blueprint, job, projections = skeleton.blueprint, skeleton.blueprint.job, skeleton.projections
+    blueprint, job, adaptable = skeleton.blueprint, skeleton.blueprint.job, skeleton.adaptable()
     if blueprint.earlier and not blueprint.full:
         for name, rank in blueprint.earlier.ranks().items():
-            skeleton.adapters.add_earlier(name, projections[name], rank)
+            skeleton.adapters.add_earlier(name, adaptable[name], rank)
     if blueprint.full or not blueprint.trainable:
         return
     for module in skeleton.whole_modules().values():
         module.requires_grad_()
+    scale = (job.lora_alpha or job.lora_rank) / job.lora_rank
+    for name in _targeted(skeleton):
+        # A token passes through several experts, whose adapters together then have the job's rank.
+        share = active_experts(skeleton.stacks[name].owner.config) if name in skeleton.stacks else 1
+        rank = max(1, job.lora_rank // share)
+        skeleton.adapters.add(name, adaptable[name], rank, scale, job.lora_dropout)
+
+
+def _targeted(skeleton: Skeleton) -> list[str]:
+    """The projections and the experts' stacks that `lora_targets` names. By default that is all but the routers."""
+    job = skeleton.blueprint.job
+    adapts_experts = job.run_format >= MIXTURES_FORMAT
+    names = list(skeleton.adaptable() if adapts_experts else skeleton.projections)
     targets = [target for target in job.lora_targets if target != "all-linear"]
-    known = sorted({name.rpartition(".")[2] for name in projections})
+    if not targets:
+        frozen = routers(skeleton.layer_modules()) if adapts_experts else set()
+        return [name for name in names if name not in frozen]
+
+    def matches(name: str, target: str) -> bool:
+        if name.endswith(f".{target}") or name not in skeleton.stacks:
+            return name.endswith(f".{target}")
+        # One stack holds the experts' gate_proj and up_proj, which can only be adapted together.
+        halves = [name.replace("gate_up_proj", half) for half in ("gate_proj", "up_proj")]
+        both = all(any(half.endswith(f".{each}") for each in targets) for half in halves)
+        return any(each.endswith(f".{target}") for each in (name.rpartition(".")[0], *(halves if both else ())))
+
+    known = sorted({name.rpartition(".")[2] for name in names})
     for target in targets:
-        if not any(name.endswith(f".{target}") for name in projections):
+        if not any(matches(name, target) for name in names):
             raise InputError(
                 f'lora_targets: this model has no projection "{target}".{nearest(target, known)} '
                 f"It has {', '.join(known)}."
             )
-    for name, projection in projections.items():
-        if not targets or name.endswith(tuple(f".{target}" for target in targets)):
-            skeleton.adapters.add(name, projection, job.lora_rank, job.lora_alpha or job.lora_rank, job.lora_dropout)
+    return [name for name in names if any(matches(name, target) for target in targets)]
 
 
 def pack_attention(skeleton: Skeleton) -> None:
@@ -98,7 +132,7 @@ def shard(skeleton: Skeleton, sharding: Sharding, index: int) -> None:
 
 
 # `shard` comes last. It needs values, so `Network.allocating` applies it to each layer as soon as that is loaded.
-TRANSFORMS = (quantize, adapt, pack_attention, fuse, wrap)
+TRANSFORMS = (group_experts, quantize, adapt, pack_attention, fuse, wrap)
 
 
 def build(blueprint: Blueprint, device: Device | None = None, until: Callable[[Skeleton], None] = wrap) -> Skeleton:
@@ -107,3 +141,13 @@ def build(blueprint: Blueprint, device: Device | None = None, until: Callable[[S
     for transform in TRANSFORMS[: TRANSFORMS.index(until) + 1]:
         transform(skeleton)
     return skeleton
+
+
+def stored_in_words(blueprint: Blueprint) -> str:
+    """Which frozen weights are quantised, for a model that is stored so or that an earlier run was trained on so."""
+    skeleton, model = build(blueprint, until=quantize), blueprint.job.model
+    dense = sum(projection.kind is None for projection in skeleton.projections.values())
+    left = [f"{dense} of the {len(skeleton.projections)} linear layers"] * bool(dense)
+    left += ["the experts"] * bool(expert_stacks(skeleton.model))
+    exception = f", except for {' and '.join(left)}, which are not quantised" if left else ""
+    return f"The frozen weights stay in {blueprint.kind}, as {model} has them{exception}."

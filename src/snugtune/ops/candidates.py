@@ -22,6 +22,8 @@ def candidates(abilities: Abilities, dtype: torch.dtype) -> dict[str, list[str]]
         "lora_down": (matmul, ["triton"]),
         "lora_up": (matmul, tilings.lora_up(abilities)),
         "lora_gate": (matmul, tilings.lora_gate(abilities, 16)),
+        "experts": (matmul, tilings.experts(abilities)),
+        "expert_gate": (elementwise, ["triton"]),
         "logprobs": (elementwise, ["triton"]),
         "adamw": (elementwise, ["triton"]),
         "attention": (matmul, tilings.attention(abilities, 128)),

@@ -14,6 +14,7 @@ from snugtune.ops.kernels import blocks, launch, padded
 from snugtune.ops.plain import (
     Activation,
     Dropout,
+    ExpertGate,
     Fp8Rows,
     GateAdapters,
     GateGrads,
@@ -23,6 +24,7 @@ from snugtune.ops.plain import (
     Plain,
     Rotation,
 )
+from snugtune.ops.routing import Routing, Stack
 from snugtune.spec.abilities import CPU, Abilities
 from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Kernels
 
@@ -193,6 +195,8 @@ class Fast(Plain):
 
     @serves("unpack")
     def dequantize(self, weight: LinearWeight, user: Tensor) -> Tensor:
+        if weight.kind not in quantized.FOUR_BIT:
+            return _dequantized(weight, user.new_empty(weight.shape))
         if weight.shape[0] * weight.shape[1] % quantized.BLOCK:
             return Plain.dequantize(self, weight, user)
         packed, scales = weight.values.view(torch.uint8), weight.scales
@@ -219,6 +223,54 @@ class Fast(Plain):
         # The twin calls the card's own kernel when `multiplies_fp8` is set.
         return Plain.fp8_matmul(self, x, weight_fp8, scales, dtype, backward)
 
+    @serves("experts")
+    def grouped_matmul(
+        self, x: Tensor, stack: Stack, routing: Routing, gathers: bool, sums: bool,
+        lora: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:  # fmt: skip
+        every, inputs, outputs, (low, up) = stack.shape[0], x.shape[1], stack.outputs, lora or (None, None)
+        tiling = tilings.experts(self.abilities)[self.kernels.experts]
+        rows, columns, summed, warps, stages = tiling.fitted(len(routing) // every, outputs, inputs)
+        out, rank = x.new_empty(len(routing), outputs), 0 if low is None else low.shape[1]
+        places = routing.tokens if gathers else None, routing.slots if sums else None
+        for first, dense in self.unpacked(stack, x):
+            share = len(dense) / every
+            # There are programs for twice these experts' share of the rows. If they have more, a program takes several.
+            bands = blocks(int(len(routing) * min(1, 2 * share)), rows) + min(len(dense), len(routing))
+            launch(
+                "experts.matmul", (bands * blocks(outputs, columns),), x, dense, out, low, up, routing.bounds, *places,
+                first, len(dense), inputs, outputs, rank, TRANSPOSED=stack.transposed, EVEN=inputs % summed == 0,
+                EXPERTS=padded(len(dense), 256), ROWS=rows, COLUMNS=columns, SUMMED=summed, RANKS=16 * blocks(rank, 16),
+                num_warps=warps, num_stages=stages, flops=2 * share * len(routing) * inputs * outputs,
+            )  # fmt: skip
+        return out.unflatten(0, (-1, routing.active)).sum(1) if sums else out
+
+    @serves("experts")
+    def grouped_outer(self, left: Tensor, right: Tensor, routing: Routing, gathers: tuple[bool, bool]) -> Tensor:
+        height, width = left.shape[1], right.shape[1]
+        rows, columns, summed, warps, stages = tilings.experts_outer(height)
+        out = left.new_empty(len(routing.bounds) - 1, height, width)
+        launch(
+            "experts.outer", (blocks(height, rows) * blocks(width, columns), len(out)), left, right, out,
+            routing.bounds, *(routing.tokens if each else None for each in gathers), height, width, ROWS=rows,
+            COLUMNS=columns, SUMMED=summed, num_warps=warps, num_stages=stages, flops=2 * len(routing) * height * width,
+        )  # fmt: skip
+        return out
+
+    @serves("expert_gate")
+    def expert_gate(self, gate_up: Tensor, weights: Tensor, gate: ExpertGate) -> Tensor:
+        out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+        launch("experts.gate", (len(out),), gate_up, weights, out, **_expert_gate_constants(gate, out.shape[1]))
+        return out
+
+    @serves("expert_gate")
+    def expert_gate_backward(
+        self, grad: Tensor, gate_up: Tensor, weights: Tensor, gate: ExpertGate
+    ) -> tuple[Tensor, Tensor]:
+        d_weights, constants = torch.empty_like(weights), _expert_gate_constants(gate, grad.shape[1])
+        launch("experts.gate_backward", (len(grad),), grad, gate_up, weights, d_weights, **constants)
+        return gate_up, d_weights
+
     @serves("logprobs")
     def logprobs(
         self, raw_logits: Tensor, targets: Tensor, transform: LogitTransform, entropy: bool, with_grad: bool
@@ -234,6 +286,27 @@ class Fast(Plain):
 
 def _empty_fp8(x: Tensor) -> Fp8Rows:
     return x.new_empty(x.shape, dtype=fp8.DTYPE), x.new_empty(len(x), dtype=torch.float32)
+
+
+def _dequantized(weight: LinearWeight, out: Tensor) -> Tensor:
+    """Fill `out` from a weight in MXFP4 or FP8."""
+    packed, (height, width) = weight.values.view(torch.uint8), weight.shape
+    if weight.kind == quantized.MXFP4:
+        scales = weight.scales.view(torch.uint8)
+        launch("quantize.dequantize_mxfp4", (blocks(len(scales), 128),), packed, scales, out, out.numel(), BLOCKS=128)
+        return out
+    assert weight.kind
+    rows, columns = quantized.fp8_block(weight.shape, weight.kind)
+    launch(
+        "quantize.dequantize_fp8", (blocks(height, 32), blocks(width, 128)), packed, weight.scales, out, height,
+        WIDTH=width, BLOCK_ROWS=rows, BLOCK_COLUMNS=columns, ROWS=32, COLUMNS=128,
+    )  # fmt: skip
+    return out
+
+
+def _expert_gate_constants(gate: ExpertGate, width: int) -> dict[str, Any]:
+    columns = min(1024, padded(width))
+    return {"alpha": gate.alpha, "limit": gate.limit, "KIND": gate.kind, "WIDTH": width, "COLUMNS": columns}
 
 
 def _norm_constants(x: Tensor, norm: Norm) -> dict[str, Any]:

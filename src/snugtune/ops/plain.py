@@ -1,5 +1,6 @@
 """A layer's operations in plain PyTorch, forward and backward. They are the twins of the kernels in `fast.Fast`."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -9,11 +10,13 @@ from torch.nn.functional import gelu, silu
 
 from snugtune.ops import fp8, quantized
 from snugtune.ops.masks import survivors
+from snugtune.ops.routing import Routing, Stack
 from snugtune.private.torch import scaled_mm
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 Fp8Rows = tuple[Tensor, Tensor]  # FP8 values (tokens, width), and float32 scales (tokens,)
 UPCAST = 2**21  # At most this many elements of a weight are upcast to float32 at once.
+UNPACKED, UNPACKED_ON_A_CPU = 2**26, 2**21  # About this many of the experts' weights are dequantized at once.
 aten = torch.ops.aten
 
 
@@ -69,6 +72,17 @@ class GateGrads(NamedTuple):
     d_b: Tensor  # (2 * mlp_width, rank), without the zeros beside the diagonal
     d_a: Tensor  # (rank, mlp_width)
     down_low: Tensor  # (tokens, rank): `down_proj`'s `low`, recomputed. It is not a gradient.
+
+
+class ExpertGate(NamedTuple):
+    """What comes between the two matmuls of a mixture's experts. An `Activation` stands for act(gate) * up.
+
+    "clamped" is gpt-oss's: gate * sigmoid(alpha * gate) * (up + 1), with both within `limit`, from alternate columns.
+    """
+
+    kind: Activation | Literal["clamped"]
+    alpha: float = 1.0
+    limit: float = 0.0
 
 
 class LinearWeight(NamedTuple):
@@ -291,6 +305,75 @@ class Plain:
         # Fast accumulation keeps fewer bits of the sum, which gradients, being mostly cancellation, cannot spare.
         return scaled_mm(rows, weight, row_scales, scales[None], out_dtype=dtype, use_fast_accum=not backward)
 
+    # A mixture's experts. Tensors are (rows, width), in the order of the `Routing`.
+
+    def grouped_matmul(
+        self, x: Tensor, stack: Stack, routing: Routing, gathers: bool, sums: bool,
+        lora: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:  # fmt: skip
+        """Multiply each row by its expert's matrix, and add low @ up[expert] if `lora` gives those two.
+
+        low: (rows, rank). up: (experts, rank, out). With `gathers`, x is (tokens, in), and each row is its token's.
+        With `sums`, the result is (tokens, out): the sum of each token's rows.
+        """
+        sizes, out = routing.sizes, x.new_zeros(len(routing), stack.outputs)
+        inputs, outputs = (routing.gathered(x) if gathers else x).split(sizes), out.split(sizes)
+        for first, dense in self.unpacked(stack, x, sizes):
+            for expert, matrix in enumerate((dense.mT if stack.transposed else dense).unbind(), first):
+                if sizes[expert]:
+                    self.matmul(inputs[expert], matrix, outputs[expert])
+        del inputs
+        if lora:
+            for size, low, up, output in zip(sizes, lora[0].split(sizes), lora[1].unbind(), outputs, strict=True):
+                if size:
+                    self.matmul(low, up, output)
+        return routing.summed(out) if sums else out
+
+    def grouped_outer(self, left: Tensor, right: Tensor, routing: Routing, gathers: tuple[bool, bool]) -> Tensor:
+        """Return left.T @ right over each expert's rows: (experts, left's width, right's width).
+
+        `gathers` says of each side whether it is (tokens, width).
+        """
+        sizes, sides = routing.sizes, zip((left, right), gathers, strict=True)
+        lefts, rights = ((routing.gathered(x) if by_token else x).split(sizes) for x, by_token in sides)
+        out = left.new_zeros(len(sizes), left.shape[1], right.shape[1])
+        for size, a, b, output in zip(sizes, lefts, rights, out.unbind(), strict=True):
+            if size:
+                self.matmul(a.T, b, output)
+        return out
+
+    def expert_gate(self, gate_up: Tensor, weights: Tensor, gate: ExpertGate) -> Tensor:
+        """gate_up: (rows, 2 * width). weights: (rows, 1), the router's. Returns the weighted output, (rows, width)."""
+        if gate.kind != "clamped":
+            return Plain.gate(self, gate_up, gate.kind).mul_(weights)
+        capped, share, factor = _clamped(gate_up, gate)
+        return capped.mul_(share).mul_(factor).mul_(weights)
+
+    def expert_gate_backward(
+        self, grad: Tensor, gate_up: Tensor, weights: Tensor, gate: ExpertGate
+    ) -> tuple[Tensor, Tensor]:
+        """grad: (rows, width). Returns the gradient of `gate_up`, which overwrites it, and that of `weights`."""
+        if gate.kind != "clamped":
+            gated = Plain.gate_backward(self, grad * weights, gate_up, gate.kind)
+            return gate_up, gated.mul_(grad).sum(1, keepdim=True)
+        (capped, share, factor), gates, ups = _clamped(gate_up, gate), gate_up[:, ::2], gate_up[:, 1::2]
+        value, weighted = capped.mul_(share), grad * weights
+        d_weights = (value * factor).mul_(grad).sum(1, keepdim=True)
+        derivative = share.addcmul_(value, 1 - share, value=gate.alpha)
+        gates.copy_(derivative.mul_(factor).mul_(weighted).mul_(gates <= gate.limit))
+        ups.copy_(value.mul_(weighted).mul_(ups.abs() <= gate.limit))
+        return gate_up, d_weights
+
+    def unpacked(self, stack: Stack, user: Tensor, sizes: list[int] | None = None) -> Iterator[tuple[int, Tensor]]:
+        """Yield a few experts' dense weights at a time, (some experts, height, width), after the first one's index.
+
+        Given the experts' `sizes`, it passes over those that have no rows.
+        """
+        for first, (values, scales, shape, kind, _) in stack.pieces(UNPACKED if self.on_card else UNPACKED_ON_A_CPU):
+            if sizes is None or any(sizes[first : first + shape[0]]):
+                weight = LinearWeight(values, scales, (shape[0] * shape[1], shape[2]), kind)
+                yield first, self.dequantize(weight, user).view(shape) if kind else values
+
     # The output head
 
     def logprobs(
@@ -342,6 +425,12 @@ def _block_diagonal(adapters: GateAdapters) -> Tensor:
 
 def _activated(x: Tensor, kind: Activation) -> Tensor:
     return silu(x) if kind == "silu" else gelu(x, approximate=_APPROXIMATIONS[kind])
+
+
+def _clamped(gate_up: Tensor, gate: ExpertGate) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the three factors of the clamped gate, each (rows, width)."""
+    capped = gate_up[:, ::2].clamp(max=gate.limit)
+    return capped, (gate.alpha * capped).sigmoid_(), gate_up[:, 1::2].clamp(-gate.limit, gate.limit).add_(1)
 
 
 def _normalize(x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,11 @@
-"""Quantized weights, held as flat bytes and float32 scales: FP8, or four bits in bitsandbytes' layout.
+"""Quantized weights, held as flat bytes and flat scales. A weight's kind names its form:
 
-bitsandbytes is slow to import, so it is imported on first use.
+- "nf4" and "fp4" are four bits in bitsandbytes' layout.
+- "fp8" has a scale for each row, and is also multiplied in FP8.
+- "fp8-128x128" and the like have a scale for each block of that many rows and columns, as publishers store them.
+- "mxfp4" is four bits, with a byte of exponent for each block.
+
+The last two are only ever read from a checkpoint. bitsandbytes is slow to import, so it is imported on first use.
 """
 
 from collections.abc import Sequence
@@ -13,12 +18,39 @@ from torch import Tensor
 from snugtune.ops import fp8
 
 BLOCK = 64  # This many 4-bit weights share a scale.
+FOUR_BIT = ("nf4", "fp4")
+MXFP4, MXFP4_BLOCK = "mxfp4", 32
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # These are MXFP4's magnitudes. A fourth bit is the sign.
+_AT_ONCE = 2**20  # This many weights pass through float32 at a time.
+
+
+def block_fp8(rows: int, columns: int) -> str:
+    """Return the kind of an FP8 weight with a scale for each block of this size."""
+    return f"fp8-{rows}x{columns}"
+
+
+def fp8_block(shape: Sequence[int], kind: str) -> tuple[int, int]:
+    """Return the rows and columns that share a scale in an FP8 weight."""
+    rows, _, columns = kind.partition("-")[2].partition("x")
+    return (int(rows), int(columns)) if rows else (1, shape[-1])
+
+
+def scale_dtype(kind: str) -> torch.dtype:
+    return torch.uint8 if kind == MXFP4 else torch.float32
+
+
+def ends_with_a_block(shape: Sequence[int], kind: str) -> bool:
+    """Whether weights of this shape, (height, width), can be laid end to end without sharing a scale."""
+    return prod(shape) % BLOCK == 0 if kind in FOUR_BIT else kind == MXFP4 or shape[0] % fp8_block(shape, kind)[0] == 0
 
 
 def sizes(shape: Sequence[int], kind: str) -> tuple[int, int]:
     """Return how many bytes a quantized weight of this shape has, and how many scales."""
     count = prod(shape)
-    return (count, count // shape[-1]) if kind == "fp8" else (-(-count // 2), -(-count // BLOCK))
+    if kind in (*FOUR_BIT, MXFP4):
+        return -(-count // 2), -(-count // (MXFP4_BLOCK if kind == MXFP4 else BLOCK))
+    rows, columns = fp8_block(shape, kind)
+    return count, -(-prod(shape[:-1]) // rows) * -(-shape[-1] // columns)
 
 
 def quantize(weight: Tensor, kind: str) -> tuple[Tensor, Tensor]:
@@ -40,6 +72,10 @@ def dequantize(packed: Tensor, scales: Tensor, shape: Sequence[int], kind: str, 
     if kind == "fp8":
         weight = packed.view(fp8.DTYPE).to(user.dtype).view(len(scales), -1)
         return weight.mul_(scales[:, None]).view(tuple(shape))
+    if kind == MXFP4:
+        return _from_mxfp4(packed.view(torch.uint8), scales.view(torch.uint8), user.new_empty(shape))
+    if kind not in FOUR_BIT:
+        return _from_block_fp8(packed.view(torch.uint8), scales, fp8_block(shape, kind), user.new_empty(shape))
     from bitsandbytes.functional import QuantState, dequantize_4bit
 
     state = QuantState(scales, torch.Size(shape), blocksize=BLOCK, quant_type=kind, dtype=user.dtype)
@@ -49,6 +85,35 @@ def dequantize(packed: Tensor, scales: Tensor, shape: Sequence[int], kind: str, 
 @dequantize.register_fake
 def _(packed: Tensor, scales: Tensor, shape: Sequence[int], kind: str, user: Tensor) -> Tensor:
     return user.new_empty(shape)
+
+
+def _from_mxfp4(packed: Tensor, exponents: Tensor, out: Tensor) -> Tensor:
+    """packed: (weights / 2,). exponents: (weights / 32,), biased by 127. Fills `out`."""
+    pairs, step = _mxfp4_pairs(out.device), _AT_ONCE // MXFP4_BLOCK
+    tensors = out.view(-1, MXFP4_BLOCK), packed.view(-1, MXFP4_BLOCK // 2), exponents.view(-1, 1)
+    for room, codes, biased in zip(*(x.split(step) for x in tensors), strict=True):
+        values = pairs.index_select(0, codes.flatten().int()).view(torch.float32).view(room.shape)
+        room.copy_(values.mul_(biased.int().bitwise_left_shift_(23).view(torch.float32)))
+    return out
+
+
+@cache
+def _mxfp4_pairs(device: torch.device) -> Tensor:
+    """Return the two float32 weights in each byte, the low half's first, as one 64-bit word: (256,)."""
+    values = [*_E2M1, *(-value for value in _E2M1)]
+    pairs = torch.tensor([(low, high) for high in values for low in values], dtype=torch.float32, device="cpu")
+    return pairs.view(torch.int64).flatten().to(device)
+
+
+def _from_block_fp8(packed: Tensor, scales: Tensor, block: tuple[int, int], out: Tensor) -> Tensor:
+    """packed: (weights,). scales: (blocks,), in rows. The last block each way may be short. Fills `out`."""
+    (rows, columns), width = block, out.shape[-1]
+    across, step = -(-width // columns), max(1, _AT_ONCE // (rows * width))
+    weights = (x.view(-1, width).split(step * rows) for x in (out, packed))
+    for room, codes, grid in zip(*weights, scales.view(-1, across).split(step), strict=True):
+        spread = grid[:, None, :, None].expand(-1, rows, -1, columns).reshape(-1, across * columns)
+        room.copy_(fp8.values(codes).mul_(spread[: len(room), :width]))
+    return out
 
 
 @cache

@@ -30,6 +30,24 @@ class AttentionTiling(NamedTuple):
     keys: Tiling
 
 
+class MatmulTiling(NamedTuple):
+    """How a grouped matmul is launched. Its tile takes `summed` elements of the axis that is summed over at a time."""
+
+    rows: int
+    columns: int
+    summed: int
+    warps: int
+    stages: int
+
+    def fitted(self, rows: int, columns: int, summed: int) -> "MatmulTiling":
+        """Return a tiling for experts of this many rows each. An adapter's matmul is thin, and decoding's is short."""
+        if columns <= 32:
+            return MatmulTiling(64, padded(columns, 16), 64, 4, 3)
+        if summed <= 32:
+            return MatmulTiling(64, 128, padded(summed, 16), 4, 1)
+        return MatmulTiling(16, 64, 128, 4, 3) if rows < 16 else self
+
+
 def _named(*tilings: T) -> dict[str, T]:
     """Name the tilings as candidates: triton, triton-2 and so on."""
     return {f"triton-{number}".removesuffix("-1"): tiling for number, tiling in enumerate(tilings, 1)}
@@ -95,6 +113,20 @@ def attention(abilities: Abilities, head_size: int) -> dict[str, AttentionTiling
     else:
         table = _WARPGROUPS if abilities.warpgroup_matmul and abilities.shared_memory >= 227 * KiB else _WARPS
     return _named(*(AttentionTiling(*(Tiling(*each) for each in three)) for three in table[padded(head_size, 64)]))
+
+
+def experts(abilities: Abilities) -> dict[str, MatmulTiling]:
+    """Return the grouped matmul's tilings by candidate. The later ones waste less on experts that have few rows."""
+    if abilities.warpgroup_matmul:
+        return _named(
+            MatmulTiling(128, 256, 64, 8, 3), MatmulTiling(128, 128, 64, 8, 3), MatmulTiling(64, 256, 64, 8, 4)
+        )
+    return _named(MatmulTiling(128, 128, 32, 8, 3), MatmulTiling(64, 128, 32, 4, 3))
+
+
+def experts_outer(height: int) -> MatmulTiling:
+    """Return the tiling for the gradients of experts' matrices of this height, which in an adapter is the rank."""
+    return MatmulTiling(padded(height, 16), 128, 64, 4, 3) if height <= 32 else MatmulTiling(128, 128, 32, 8, 3)
 
 
 def gate(abilities: Abilities) -> dict[str, Tiling]:

@@ -58,7 +58,7 @@ class Planning:
         abilities, kernels = self.card.abilities, self.kernels
         if self.blueprint.kind != "fp8":
             kernels = replace(kernels, fp8_matmul=PLAIN, fp8_codes=PLAIN)
-        key = kernels, abilities.card, abilities.flash_attention, abilities.grouped_matmul, self.blueprint.dtype
+        key = kernels, abilities.card, abilities.flash_attention, self.blueprint.dtype
         if key not in self._profilers:
             self._profilers[key] = Profiler(self.blueprint, abilities, kernels)
         return self._profilers[key]

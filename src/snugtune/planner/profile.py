@@ -132,6 +132,8 @@ class _StepTracer(Tracer):
         if name in ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm"):
             a, b = args[1:3] if "add" in name else args[:2]
             return MATMUL, 2.0 * a.numel() * b.shape[-1]
+        if name == "launched" and args[2]:
+            return MATMUL, args[2]
         if name == "_scaled_mm":
             return FP8_MATMUL, 2.0 * args[0].numel() * args[1].shape[1]
         backward = name.endswith("backward")

@@ -27,6 +27,7 @@ from snugtune.planner.workload import Workload
 from snugtune.spec.kernels import PLAIN
 from snugtune.spec.plan import Plan
 from snugtune.tuning.cases import AdamWCase, AttentionCase, Case, DecodeCase, Heads, MethodCase
+from snugtune.tuning.expert_case import ExpertCase
 
 # The small cases run a little past one tile of any kernel, so that each has a last tile that is partly empty.
 SMALL_TOKENS, SMALL_WINDOW = 70, 32
@@ -66,11 +67,13 @@ class Survey:
 
     def _overheard(self, large: bool) -> Iterator[Case]:
         profiler, network = self.profiler, self.profiler.network
-        calls: list[MethodCase] = []
+        calls: list[Case] = []
         heads: dict[Heads, None] = {}
 
         def hear(large: bool, operation: str, *call: Any) -> None:
-            calls.append(MethodCase.of(operation, large, *call))
+            calls.append(
+                ExpertCase.of(large, *call[:2]) if operation == "experts" else MethodCase.of(operation, large, *call)
+            )
 
         def hear_attention(q: Tensor, k: Tensor, cap: float | None) -> None:
             for window in dict.fromkeys(layer.window for layer in profiler.layers):

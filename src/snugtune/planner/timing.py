@@ -68,7 +68,8 @@ class Timing:
         if plan.host_optimizer or plan.host_gradients:  # They go a tensor at a time, where one call would do for all.
             step += len(self.profiler.trained) * PIECE_LAUNCHES * LAUNCH_SECONDS * (1 + passes * plan.host_gradients)
         copies = (2 * own.moments * plan.host_optimizer + own.gradients * plan.host_gradients) / self.card.link
-        return self.profiler.objective.passes_per_update * passes * each + step + copies + own.each_update
+        counted = 4 / 3 if self.profiler.network.balance else 1  # A forward pass first counts the routers' choices.
+        return self.profiler.objective.passes_per_update * counted * passes * each + step + copies + own.each_update
 
     def _pass(self, plan: Plan, own: Holdings, traced: TracedPass, fill: float) -> float:
         """A typical pass, which has `fill` of the tokens of the one that was traced."""

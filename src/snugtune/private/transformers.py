@@ -35,3 +35,18 @@ def falcon_head_splitter(attention: Any) -> Any:
     It is None in the later releases, where Falcon uses `AttentionInterface` like any other model.
     """
     return getattr(attention, "_split_heads", None)
+
+
+def has_usual_gate(experts: Any) -> bool:
+    """Whether an MoE's experts compute act_fn(gate) * up from the two halves of their first matmul."""
+    return experts._apply_gate.__name__ == "_default_apply_gate"
+
+
+def activate_experts(experts: Any, rows: Any) -> Any:
+    """What an MoE's experts do between their two matmuls. rows: (rows, the first matmul's outputs)."""
+    return experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)
+
+
+def norm_after_experts(experts: Any) -> Any:
+    """Return the function of (rows, width) and their experts' indices that follows the second matmul, or None."""
+    return experts._apply_post_expert_norm if getattr(experts, "has_post_expert_norm", False) else None

@@ -14,7 +14,6 @@ class Abilities:
     fp8: bool = False  # matmuls in e4m3, with a scale for each row
     flash_attention: bool = False  # torch's own, with grouped heads and ragged rows
     cudnn_attention: bool = False
-    grouped_matmul: bool = False  # MoE experts in one launch, in bfloat16, with no wait for the host
     triton: bool = False  # element-wise Triton kernels compile for it
     triton_matmul: bool = False  # Triton's matmuls use its tensor cores, and so torch.compile pays too
     warpgroup_matmul: bool = False  # four warps multiply together from shared memory, which wants larger tiles
@@ -35,7 +34,6 @@ def nvidia(major: int, minor: int) -> Abilities:
         fp8=version >= (8, 9),
         flash_attention=ampere,
         cudnn_attention=major in (9, 10),
-        grouped_matmul=major in (9, 10),
         triton=version >= (7, 5),
         triton_matmul=ampere,
         warpgroup_matmul=major == 9,

@@ -28,7 +28,8 @@ from snugtune.spec.sizes import MiB
 from snugtune.spec.tasks import TASKS, Task, TaskName, task_named
 
 MAX_JOB_FILE = MiB
-FORMAT_VERSION = 2  # of run folders and checkpoints
+FORMAT_VERSION = 3  # of run folders and checkpoints
+MIXTURES_FORMAT = 3  # From this one on, experts get adapters, routers do not, and full tuning balances them.
 PLAIN_TEMPLATE = "plain"  # as chat_template, it never names a file
 CODE = ("loss", "objective", "callbacks")  # fields that hold the user's code, or name the file that does
 _INPUTS = ("model", "data", "eval_data", "reward", *CODE)
@@ -157,6 +158,9 @@ class Job(BaseModel):
     lora_targets: Names = _field((), "names of the projections to adapt (default: every projection)")
     train_embeddings: bool = _field(False, "train the embedding and output matrices beside the adapters")
     add_tokens: Names = _field((), "new tokens for the vocabulary; the embeddings are then trained")
+    router_aux_loss_coef: float | None = _field(
+        None, "with tune: full, the weight of a mixture's balance loss (default: its config's); 0 for none", ge=0
+    )
     quantize: Literal["none", "nf4", "fp8"] = _field(
         "none", "store the frozen weights in 4 bits, or store and multiply them in 8; this changes results"
     )
@@ -217,7 +221,7 @@ class Job(BaseModel):
     gpus: int | None = _field(None, "number of cards", ge=1)
     labels: int | None = _field(None, "plan without data: the number of classes", ge=2)
     run_format: int = _field(
-        FORMAT_VERSION, "set by a resumed run, which reads its rows and rewards as it did", ge=1, le=FORMAT_VERSION
+        FORMAT_VERSION, "set by a resumed run, which keeps the rules that it began with", ge=1, le=FORMAT_VERSION
     )
 
     @model_validator(mode="after")
@@ -226,6 +230,10 @@ class Job(BaseModel):
             entries(self, name)  # which refuses a bad one
         if self.tune == "full" and self.quantize != "none":
             raise ValueError("Quantised weights cannot be trained. Use tune: lora, or quantize: none.")
+        if self.tune != "full" and self.router_aux_loss_coef:
+            raise ValueError(
+                "The routers are frozen beside adapters. Use tune: full, or leave out router_aux_loss_coef."
+            )
         if self.eval_data is not None and self.eval_fraction:
             raise ValueError("Give eval_data or eval_fraction, not both.")
         if self.prompt_template and (self.text_column or self.prompt_column or self.pair_columns):

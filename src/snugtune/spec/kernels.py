@@ -23,6 +23,8 @@ class Kernels:
     lora_down: str = PLAIN
     lora_up: str = PLAIN
     lora_gate: str = PLAIN
+    experts: str = PLAIN
+    expert_gate: str = PLAIN
     logprobs: str = PLAIN
     adamw: str = PLAIN
     attention: str = PLAIN
@@ -49,7 +51,7 @@ ALL_PLAIN = Kernels()
 IN_WORDS = {
     "fp8_matmul": "FP8 matmuls",
     "fp8_codes": "rounding to FP8",
-    "unpack": "unpacking 4-bit weights",
+    "unpack": "unpacking quantised weights",
     "norm": "RMS norms",
     "rotary": "rotary embeddings",
     "gate": "the MLP's gate",
@@ -57,6 +59,8 @@ IN_WORDS = {
     "lora_down": "LoRA's first matmul with dropout",
     "lora_up": "LoRA's second matmul",
     "lora_gate": "the MLP's gate with its adapters",
+    "experts": "the experts' grouped matmuls",
+    "expert_gate": "the experts' gate",
     "logprobs": "log-probabilities",
     "adamw": "AdamW",
     "attention": "attention",

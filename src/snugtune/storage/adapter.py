@@ -17,11 +17,13 @@ PREFIX = "base_model.model."
 A, B = ".lora_A.weight", ".lora_B.weight"
 EMBEDDING_A, EMBEDDING_B = ".lora_embedding_A", ".lora_embedding_B"
 ROWS = ".token_adapter.trainable_tokens_delta"  # Despite the name, these replace the rows of some tokens.
+# PEFT wraps a module once for each weight that `target_parameters` names, so all but the last are under this name.
+WRAPPED = ".base_layer"
 
 # Fields that may have any value. Those of `_CHOICES` may have the values listed, and every other must be off or empty.
 _HONOURED = {
     *("base_model_name_or_path", "revision", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "target_parameters"),
     *("modules_to_save", "ensure_weight_tying", "trainable_token_indices"),
 }
 _WITHOUT_EFFECT = {  # on a loaded model's outputs, at least while the fields that they serve are off
@@ -42,7 +44,8 @@ _OFF: tuple[Any, ...] = (None, False, [], {})
 class Adapter:
     """A saved LoRA adapter in PEFT's format. One with options that cannot be honoured is refused.
 
-    LoRA inside the layers stays beside the weights. Outside them, as on the embeddings, it is folded into them.
+    LoRA inside the layers stays beside the weights. Outside them, as on the embeddings, it is folded into them. So
+    it is on a router's weight. A module's LoRA goes by the module's name, and the experts' by that of their 3-D weight.
     """
 
     def __init__(self, folder: Path, names: TextNames | None = None) -> None:
@@ -57,6 +60,8 @@ class Adapter:
         renamed = names and self.files.rename(lambda key: _renamed(key, names))
         self._as_stored = (names if names and renamed else TextNames()).alone
         self._pairs: dict[str, tuple[str, str]] = {}  # the keys of A and B, by module
+        self._stacks: set[str] = set()  # Of those names, these are the experts' weights.
+        self._bare: set[str] = set()  # And these are modules whose `weight` is named in `target_parameters`.
         # Both are keys by the weight's name. A saved module is a copy, which a weight tied to it does not follow.
         self.copies: dict[str, str] = {}
         self.overwritten: dict[str, str] = {}
@@ -82,6 +87,7 @@ class Adapter:
                 stem = key.removesuffix(a)
                 if key.startswith(PREFIX) and key.endswith(a) and stem + b in shapes:
                     self._pairs[stem.removeprefix(PREFIX)] = key, stem + b
+        self._name_parameters()
         for key in sorted(shapes.keys() - {key for pair in self._pairs.values() for key in pair}):
             name = key.removeprefix(PREFIX)
             if name != key and name.endswith(ROWS):
@@ -92,6 +98,26 @@ class Adapter:
             if ".modules_to_save." not in name:  # PEFT writes these a second time, and reads the plain key.
                 under = re.sub(r"\.((?:token_adapter\.)?base_layer|original_module)\.", ".", name)
                 (self.copies if under == name and self._is_saved(name) else self.overwritten)[under] = key
+
+    def _name_parameters(self) -> None:
+        """The keys of LoRA on a parameter name only its module, so the config must say which weight each is for."""
+        targets = tuple(f".{target}" for target in self.config.get("target_parameters") or ())
+
+        def targeted(module: str, parts: tuple[str, ...]) -> list[str]:
+            return [f"{module}.{part}" for part in parts if f".{self._as_stored(module)}.{part}".endswith(targets)]
+
+        for module in [name for name in self._pairs if not name.endswith(WRAPPED)]:
+            stacks = targeted(module, ("gate_up_proj", "up_proj"))[:1] + targeted(module, ("down_proj",))
+            if module.endswith("experts") and stacks:
+                for depth, name in enumerate(reversed(stacks)):
+                    if module + WRAPPED * depth not in self._pairs:
+                        raise self.refusal(f"has {name} among its target_parameters, but no LoRA weights for it")
+                    self._pairs[name] = self._pairs.pop(module + WRAPPED * depth)
+                self._stacks.update(stacks)
+            elif targeted(module, ("weight",)):
+                self._bare.add(module)
+        if targets and not (self._stacks or self._bare):
+            raise self.refusal(f"has target_parameters={str(self.config['target_parameters'])[:80]}, but no LoRA there")
 
     def _tokens_of(self, module: str, key: str) -> list[int]:
         tokens = self.config.get("trainable_token_indices")
@@ -118,16 +144,20 @@ class Adapter:
         return any(f".{module}." in f".{weight}" for module in self.config.get("modules_to_save") or ())
 
     def _scale(self, name: str) -> float:
-        if not self._targets(self._as_stored(name)):
+        if not (name in self._stacks or name in self._bare or self._targets(self._as_stored(name))):
             raise self.refusal(f"has LoRA weights for {name}, a module that its config does not target")
-        rank, alpha = self._setting("r", "rank_pattern", name), self._setting("lora_alpha", "alpha_pattern", name)
+        rank, alpha = self._rank(name), self._setting("lora_alpha", "alpha_pattern", name)
         a, b = (self.files.shapes[key] for key in self._pairs[name])
-        if len(a) != 2 or len(b) != 2 or not 0 < rank == a[0] == b[1]:
+        shaped = len(a) == len(b) == 2 and a[0] == b[1] and 0 < rank <= a[0]
+        if not shaped or (a[0] % rank if name in self._stacks else a[0] - rank):
             raise self.refusal(f"has r={rank} for {name}, but weights of the shapes {a} and {b}")
         return alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
 
+    def _rank(self, name: str) -> int:
+        return self._setting("r", "rank_pattern", name)
+
     def _setting(self, field: str, patterns: str, name: str) -> Any:
-        given, name = self.config.get(patterns) or {}, self._as_stored(name)
+        given, name = self.config.get(patterns) or {}, self._as_stored(name) + ".weight" * (name in self._bare)
         found = (value for pattern, value in given.items() if re.fullmatch(rf"(.*\.)?({pattern})", name))
         return next(found, given.get(name, self.config[field]))
 
@@ -148,23 +178,25 @@ class Adapter:
         return among(targets) and _layer_of(name) in (layers if isinstance(layers, list) else [layers])
 
     def ranks(self) -> dict[str, int]:
-        """The rank at each projection that it adapts inside the layers."""
-        return {name: self.files.shapes[a][0] for name, (a, _) in self._pairs.items() if self.adapts(name)}
+        """The rank at each projection, and for each expert of each stack, that it adapts inside the layers."""
+        return {name: int(self._rank(name)) for name in self._pairs if self.adapts(name)}
 
     def adapts(self, name: str) -> bool:
-        return name in self._pairs and _layer_of(name) is not None
+        return name in self._pairs and name not in self._bare and _layer_of(name) is not None
 
     def folds(self, weight: str) -> bool:
         module, _, part = weight.rpartition(".")
         return part == "weight" and module in self._pairs and not self.adapts(module)
 
-    def shape(self, name: str) -> tuple[int, int]:
-        """Of the product of the module's factors."""
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Of the product of the module's factors. That of experts is (experts, out, in)."""
         a, b = (self.files.shapes[key] for key in self._pairs[name])
+        if name in self._stacks:
+            return a[0] // self._rank(name), b[0], a[1]
         return (a[1], b[0]) if self._pairs[name][0].endswith(EMBEDDING_A) else (b[0], a[1])
 
     def factors(self, name: str) -> tuple[Tensor, Tensor, float]:
-        """A, B and the scale, such that the module's weight gains scale * B @ A."""
+        """A, B and the scale, such that the module's weight gains scale * B @ A. For experts, see `by_expert`."""
         a, b = (self.files.read(key).float() for key in self._pairs[name])
         if self._pairs[name][0].endswith(EMBEDDING_A):
             a, b = b.T, a.T
@@ -188,6 +220,11 @@ class Adapter:
             path = self.folder / ADAPTER_WEIGHTS
             return not _equal(path, stamp(path), *(PREFIX + self._as_stored(name) for name in (embedding, head)))
         return embedding in self.copies or head in self.copies
+
+
+def by_expert(a: Tensor, b: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """Views of PEFT's A, (experts * rank, in), and B, (out, rank * experts), each as (experts, rank, in or out)."""
+    return a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts)).permute(2, 1, 0)
 
 
 def _renamed(key: str, names: TextNames) -> str:

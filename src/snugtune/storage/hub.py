@@ -78,8 +78,10 @@ class Repo:
         return self._names
 
     def file(self, name: str) -> Path | None:
-        cached = Folder(str(self._snapshot)).file(name)
-        return cached or (self.fetch(name) if name in self._names else None)
+        return self.cached(name) or (self.fetch(name) if name in self._names else None)
+
+    def cached(self, name: str) -> Path | None:
+        return Folder(str(self._snapshot)).file(name)
 
     def fetch(self, name: str) -> Path | None:
         """A file that must be there. Offline, its absence from the cache is an error that says so."""

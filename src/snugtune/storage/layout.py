@@ -90,22 +90,14 @@ class Layout(Weights):
     def _carried(self) -> Iterator[Block]:
         used = {*self._keys.values(), *(key for parts in self._parts.values() for key, _ in parts)}
         if not self._keeps_class:
-            used |= {key for key in self.files.shapes if key.split(".")[-2:][0] in HEADS and key.count(".") < 3}
-        if others := [key for key in self.files.shapes if key not in used and not self._is_quantization_state(key)]:
+            used |= {key for key in self._packed.keys if key.split(".")[-2:][0] in HEADS and key.count(".") < 3}
+        if others := [key for key in self._packed.keys if key not in used]:
             usual = next(self.slices(self._embedding)).dtype
             yield from (self._copied(key, usual) for key in others)
 
-    def _is_quantization_state(self, key: str) -> bool:
-        return key.rpartition(".")[0].removesuffix(".quant_state") in self._four_bit
-
     def _copied(self, key: str, usual: torch.dtype) -> Block:
         """A weight that the publisher kept in another dtype than the rest stays in it."""
-        packed = key in self._four_bit
-
-        def stored() -> Iterator[Tensor]:
-            return iter([self._read(key)]) if packed else self.files.slices(key)
-
-        first = next(stored(), torch.empty(0))
-        dtype = self._dtype if packed or first.dtype == usual else first.dtype
-        like = torch.empty(first.shape if packed else self.files.shapes[key], dtype=dtype, device="meta")
-        return Block({key: like}, lambda _: (part.to(dtype) for part in stored()))
+        first = next(self._packed.slices(key), torch.empty(0))
+        dtype = self._dtype if self._packed.kind(key) or first.dtype == usual else first.dtype
+        like = torch.empty(self._packed.shape(key), dtype=dtype, device="meta")
+        return Block({key: like}, lambda _: (part.to(dtype) for part in self._packed.slices(key)))

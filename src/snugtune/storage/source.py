@@ -14,6 +14,7 @@ from snugtune.spec.run_files import ORIGIN, ORIGIN_BASE, RECORD
 from snugtune.storage import fingerprint
 from snugtune.storage.hub import Folder, Repo
 from snugtune.storage.runs import run_of, saved_model, with_format
+from snugtune.storage.tensor_files import TensorFiles
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -96,6 +97,14 @@ class Source:
             advice = "Its index names that file, so download or copy the model again." if index else _PICKLED
             raise InputError(f"{self.base} has no {names[paths.index(None)]}. {advice}")
         return [path for path in paths if path]
+
+    def stored_keys(self) -> set[str] | None:
+        """The keys of the base's weights, or None if only a download of the weights could tell."""
+        whole = self.repo.cached(WEIGHTS) if self.repo else self.files.file(WEIGHTS)
+        if whole:
+            return set(TensorFiles([whole]).shapes)
+        index = self.files.file(WEIGHTS_INDEX)
+        return set(read_json(index).get("weight_map", {})) if index else None
 
     def base_identity(self) -> Identity:
         return ({"revision": self.repo.commit} if self.repo else {}) | {

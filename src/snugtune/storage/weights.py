@@ -1,7 +1,8 @@
 """A model's stored weights under the names that its class uses, a slice at a time."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -10,91 +11,133 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snugtune.ops import quantized
 from snugtune.private import transformers_loading as loading
+from snugtune.storage.packed_files import PackedFiles, packed_keys
+from snugtune.storage.quantization import BLOCK_FP8
 from snugtune.storage.tensor_files import TensorFiles, row_slices
 
-_QUANTIZED = ".quant_state.bitsandbytes__"
+
+class Names:
+    """transformers' own rules for the name that `model`, the stock model on `meta`, gives to a checkpoint's key."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self.expected: dict[str, Tensor] = model.state_dict()
+        rules = loading.get_model_conversion_mapping(model)
+        self._renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+        self._rules = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+        self._converters = {pattern: rule for rule in self._rules for pattern in rule.source_patterns}
+
+    def _name(self, key: str) -> tuple[str, str | None]:
+        """Its weight's name, and the pattern of the converter that makes the weight from it, if one does."""
+        prefix = self._model.base_model_prefix
+        name, pattern = loading.rename_source_key(key, self._renamings, self._rules, prefix, self.expected)
+        return (key, None) if name not in self.expected and key in self.expected else (name, pattern)
+
+    def _made_beside(self, name: str, pattern: str | None) -> list[str]:
+        """All the weights that the converter makes along with this one."""
+        first, *others = self._converters[pattern].target_patterns if pattern else [name]
+        return [name, *(name.replace(first, other) for other in others)]
+
+    def quantized_among(self, keys: Collection[str]) -> set[str]:
+        """The weights that a checkpoint with these keys has quantised. The first expert speaks for the others."""
+        packed = (key for key in packed_keys(keys) if not re.search(r"experts\.[1-9]", key))
+        return {name for key in packed for name in self._made_beside(*self._name(key))}
 
 
-class Weights:
+class Weights(Names):
     """A checkpoint's weights, under the names that `model`, the stock model on `meta`, gives them.
 
     Old names, and MoE experts that are stored one by one, are converted by transformers' own rules.
     """
 
     def __init__(self, paths: Sequence[Path], model: Any) -> None:
+        super().__init__(model)
         self.files = TensorFiles(paths)
-        self._model, prefix = model, model.base_model_prefix
-        self.expected: dict[str, Tensor] = model.state_dict()
+        self._packed = PackedFiles(self.files, paths)
         self.tied: dict[int, list[str]] = {}  # all the names of each tensor, by its id
         for name, tensor in model.state_dict(keep_vars=True).items():
             self.tied.setdefault(id(tensor), []).append(name)
-        rules = loading.get_model_conversion_mapping(model)
-        self._renamings = renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-        converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-        self._converters = {pattern: rule for rule in converters for pattern in rule.source_patterns}
         self._keys: dict[str, str] = {}
         self._parts: dict[str, list[tuple[str, str]]] = defaultdict(list)
         self._made_with: dict[str, str] = {}
-        self._four_bit = {key.partition(_QUANTIZED)[0] for key in self.files.shapes if _QUANTIZED in key}
-        for key in sorted(self.files.shapes, key=loading.dot_natural_key):
-            name, pattern = loading.rename_source_key(key, renamings, converters, prefix, self.expected)
-            if name not in self.expected and key in self.expected:
-                name, pattern = key, None
+        for key in sorted(self._packed.keys, key=loading.dot_natural_key):
+            name, pattern = self._name(key)
             if name in self.expected and pattern is None:
                 self._keys[name] = key
-            elif name in self.expected:
+            elif name in self.expected and pattern:
                 self._parts[name].append((key, pattern))
-                first, *others = self._converters[pattern].target_patterns
-                self._made_with |= {name: name} | {name.replace(first, other): name for other in others}
+                self._made_with |= dict.fromkeys(self._made_beside(name, pattern), name)
 
     def __contains__(self, name: str) -> bool:
         return name in self._keys or name in self._made_with
 
     def shape(self, name: str) -> tuple[int, ...]:
-        as_stored = name in self._keys and not self.is_quantized(name)
-        return self.files.shapes[self._keys[name]] if as_stored else tuple(self.expected[name].shape)
+        as_stored = name in self._keys and self._packed.kind(self._keys[name]) not in quantized.FOUR_BIT
+        return self._packed.shape(self._keys[name]) if as_stored else tuple(self.expected[name].shape)
 
     def is_quantized(self, name: str) -> bool:
-        return self._keys.get(name) in self._four_bit
+        return name in self and all(map(self._packed.kind, self._sources(name)))
 
     def slices(self, name: str) -> Iterator[Tensor]:
-        if name in self._keys and not self.is_quantized(name):
-            yield from self.files.slices(self._keys[name])
+        shape = self.expected[name].shape
+        if name in self._keys and not self._is_turned(name):
+            yield from self._packed.slices(self._keys[name])
+        elif experts := self._by_expert(name):
+            for some in row_slices(shape):
+                yield torch.cat([self._packed.read(key) for keys in experts[some] for key in keys]).view(-1, *shape[1:])
         else:
-            whole = self._converted(name) if name in self._made_with else self._dequantized(name)
-            yield from (whole[rows] for rows in row_slices(whole.shape))
+            whole = self._packed.read(self._keys[name]).T if name in self._keys else self._converted(name)
+            yield from (whole[rows].contiguous() for rows in row_slices(whole.shape))
 
-    def codes_and_scales(self, name: str) -> tuple[Tensor, Tensor]:
-        from bitsandbytes.functional import dequantize_blockwise
+    def codes_and_scales(self, name: str, kind: str) -> Iterator[tuple[Tensor, Tensor]]:
+        """A quantised weight as it is stored, in the layout of `kind`, a part at a time."""
+        packed, experts = self._packed, self._by_expert(name)
+        keys = [key for each in experts for key in each] or self._sources(name)
+        if name in self._keys or (experts and quantized.ends_with_a_block(packed.shape(keys[0]), kind)):
+            for key in keys:
+                yield from packed.stored(key, kind)
+        elif kind in quantized.FOUR_BIT:  # Blocks that are still whole get the codes that they had.
+            yield from (quantized.quantize(part.float(), kind) for part in self.slices(name))
+        elif all(packed.kind(key) == BLOCK_FP8 for key in keys):
+            # With a scale for each element, the scales go through any conversion as the codes do.
+            scales = self._converted(name, lambda key: packed.fp8_scales(key, (1, 1)))
+            rows, columns = quantized.fp8_block(scales.shape, kind)
+            grid = scales[..., ::rows, ::columns]
+            if not grid.repeat_interleave(rows, -2).equal(scales[..., ::columns]):
+                raise packed.refusal(keys[0], "is rearranged by transformers across the blocks of its scales")
+            yield self._converted(name, packed.fp8_codes), grid
+        else:
+            raise packed.refusal(keys[0], f"is not stored in {kind}, as the config says")
 
-        codes, state = self._stored(self._keys[name])
-        scales = dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
-        return codes.view(-1).view(torch.uint8), scales.float()
+    def _sources(self, name: str) -> list[str]:
+        return [self._keys[name]] if name in self._keys else [key for key, _ in self._parts[self._made_with[name]]]
 
-    def _stored(self, key: str) -> tuple[Tensor, Any]:
-        from bitsandbytes.functional import QuantState
+    def _is_turned(self, name: str) -> bool:
+        """bitsandbytes stores GPT-2's Conv1D as it would a linear layer."""
+        four_bit = self._packed.kind(self._keys[name]) in quantized.FOUR_BIT
+        return four_bit and not isinstance(self._model.get_submodule(name.rpartition(".")[0]), torch.nn.Linear)
 
-        parts = {part: self.files.read(part) for part in self.files.shapes if part.startswith(f"{key}.")}
-        return self.files.read(key), QuantState.from_dict(parts, torch.device("cpu"))
+    def _by_expert(self, name: str) -> list[tuple[str, ...]]:
+        """Each expert's keys, if the weight is only their rows end to end. It then need never be held whole."""
+        if name in self._keys or not (parts := self._parts.get(name)):
+            return []
+        converter, shape = self._converters[parts[0][1]], self.expected[name].shape
+        steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
+        if steps != [(loading.MergeModulelist, 0), (loading.Concatenate, 1)][: len(steps)]:
+            return []
+        columns = [[key for key, own in parts if own == pattern] for pattern in converter.source_patterns]
+        piece = shape[1] // len(columns), shape[-1]
+        if {len(keys) for keys in columns} != {shape[0]} or self._packed.shape(columns[0][0]) != piece:
+            return []
+        return list(zip(*columns, strict=True))
 
-    def _dequantized(self, name: str) -> Tensor:
-        whole = self._read(self._keys[name])
-        owner = self._model.get_submodule(name.rpartition(".")[0])
-        return whole if isinstance(owner, torch.nn.Linear) else whole.T.contiguous()
-
-    def _read(self, key: str) -> Tensor:
-        if key not in self._four_bit:
-            return self.files.read(key)
-        from bitsandbytes.functional import dequantize_4bit
-
-        return dequantize_4bit(*self._stored(key))
-
-    def _converted(self, name: str) -> Tensor:
+    def _converted(self, name: str, read: Callable[[str], Tensor] | None = None) -> Tensor:
         first = self._made_with[name]
         parts = self._parts[first]
         converter = deepcopy(self._converters[parts[0][1]])
         for key, pattern in parts:
-            converter.add_tensor(first, key, pattern, partial(self._read, key))
+            converter.add_tensor(first, key, pattern, partial(read or self._packed.read, key))
         made = converter.convert(first, model=self._model, config=self._model.config)[name]
         return made[0] if isinstance(made, list) else made

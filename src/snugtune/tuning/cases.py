@@ -107,6 +107,8 @@ class MethodCase(Case):
         device = noise.device
         arguments = tree_map(lambda leaf: self._filled(leaf, noise), self.arguments)
         method = getattr(device.operations(True), self.method)
+        if self.method == "dequantize" and arguments[0].kind == quantized.MXFP4:
+            arguments[0].scales.remainder_(8).add_(120)  # These are exponents, and most would overflow.
 
         def outputs(result: Any) -> dict[str, Output]:
             written = (result, arguments[1]) if self.method == "gate_backward" else result  # It writes `gate_up`.

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 _LIBRARY = torch.library.Library("snugtune", "FRAGMENT")
-_LIBRARY.define("launched(Tensor first, int touched) -> ()")
-_LIBRARY.impl("launched", lambda first, touched: None, "Meta")
+_LIBRARY.define("launched(Tensor first, int touched, float flops) -> ()")
+_LIBRARY.impl("launched", lambda first, touched, flops: None, "Meta")
 
 
-def launch(name: str, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    """Run the kernel `module.function`. On `meta`, only tell the planner's trace how many bytes it would move."""
+def launch(name: str, grid: tuple[int, ...], *arguments: Any, flops: float = 0.0, **constants: Any) -> None:
+    """Run the kernel `module.function`. On `meta`, only tell the planner's trace its bytes and its `flops`."""
     if arguments[0].is_meta:
-        torch.ops.snugtune.launched(arguments[0], sum(x.nbytes for x in arguments if isinstance(x, Tensor)))
+        torch.ops.snugtune.launched(arguments[0], sum(x.nbytes for x in arguments if isinstance(x, Tensor)), flops)
     else:
         _kernel(name)[grid](*arguments, **constants)
 

@@ -1,4 +1,4 @@
-"""Quantizing activations to FP8, and dequantizing 4-bit weights."""
+"""Quantizing activations to FP8, and dequantizing weights."""
 
 import triton
 import triton.language as tl
@@ -77,3 +77,41 @@ def dequantize_4bit(
     values = tl.interleave(tl.load(table + (pairs >> 4)), tl.load(table + (pairs & 15)))
     values *= tl.load(scales + blocks, blocks * 64 < size, 0)
     tl.store(out + blocks * 64 + tl.arange(0, 64), values, blocks * 64 < size)
+
+
+@triton.jit
+def _from_e2m1(nibbles: Block) -> Block:
+    """Its bits are moved into a float16, whose exponent is biased by 14 more."""
+    bits = (nibbles & 7) << 9 | (nibbles & 8) << 12
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 16384
+
+
+@triton.jit
+def dequantize_mxfp4(quantized: Pointer, scales: Pointer, out: Pointer, size: Number, BLOCKS: tl.constexpr) -> None:
+    """Expand `size` MXFP4 weights into `out`.
+
+    The earlier weight is in the low half of each byte, and each block of 32 shares an exponent among the `scales`.
+    """
+    blocks = (tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS))[:, None].to(tl.int64)
+    pairs = tl.load(quantized + blocks * 16 + tl.arange(0, 16), blocks * 32 < size, 0).to(tl.int32)
+    scale = (tl.load(scales + blocks, blocks * 32 < size, 0).to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    values = tl.interleave(_from_e2m1(pairs & 15), _from_e2m1(pairs >> 4)) * scale
+    tl.store(out + blocks * 32 + tl.arange(0, 32), values, blocks * 32 < size)
+
+
+@triton.jit
+def dequantize_fp8(
+    quantized: Pointer, scales: Pointer, out: Pointer, height: Number, WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Expand FP8 weights, (height, WIDTH), that share one of the `scales` in each block.
+
+    Their bits are moved into a float16, so that it also serves cards without FP8.
+    """
+    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    inside = (rows < height) & (columns < WIDTH)
+    codes = tl.load(quantized + rows * WIDTH + columns, inside, 0).to(tl.int32)
+    values = ((codes & 127) << 7 | (codes & 128) << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+    block = rows // BLOCK_ROWS * triton.cdiv(WIDTH, BLOCK_COLUMNS) + columns // BLOCK_COLUMNS
+    tl.store(out + rows * WIDTH + columns, values * tl.load(scales + block, inside, 0), inside)
