@@ -5,8 +5,9 @@
 
 A case is a shape from workbench.py and then settings. Each names a field of the Job, an operation (to choose its
 candidate), or else a field of the model's config; `only` lists words in the names of the kernels to compile, and
-`stored` is a checkpoint's form, mxfp4 or fp8. The engine's own step runs on `meta`, so constants, alignments and launch options are the real ones. With an empty
-TRITON_CACHE_DIR the seconds are those of a first run, and TRITON_DUMP_PTXAS_LOG=1 shows the assembler's remarks.
+`stored` is a checkpoint's form, mxfp4 or fp8. The engine's own step runs on `meta`, so constants, alignments and
+launch options are the real ones. With an empty TRITON_CACHE_DIR the seconds are those of a first run, and
+TRITON_DUMP_PTXAS_LOG=1 shows the assembler's remarks.
 """
 
 import argparse

@@ -54,7 +54,7 @@ def router_outputs(model: Any) -> dict[nn.Module, int]:
     """The modules that transformers takes the routers' logits from, and the logits' place among what each returns."""
     decoder = decoder_of(model)[1]
     recorders = decoder.can_record_outputs.get("router_logits", [])
-    found = {}
+    found: dict[Any, int] = {}
     for each in recorders if isinstance(recorders, list) else [recorders]:
         kind, within = getattr(each, "target_class", each), getattr(each, "layer_name", None) or ""
         for name, module in decoder.named_modules():
