@@ -36,6 +36,7 @@ def save(family, folder, **changes):
     for name, weight in model.named_parameters():
         if name.endswith("proj_bias"):
             weight.data.normal_(std=0.3)
+        weight.data.copy_(weight.half())  # A card's 16 bits then hold the same model, and round it to the same codes.
     model.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return str(folder)

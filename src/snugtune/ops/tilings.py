@@ -119,14 +119,14 @@ def experts(abilities: Abilities) -> dict[str, MatmulTiling]:
     """Return the grouped matmul's tilings by candidate. The later ones waste less on experts that have few rows."""
     if abilities.warpgroup_matmul:
         return _named(
-            MatmulTiling(128, 256, 64, 8, 3), MatmulTiling(128, 128, 64, 8, 3), MatmulTiling(64, 256, 64, 8, 4)
+            MatmulTiling(128, 256, 64, 8, 4), MatmulTiling(128, 128, 64, 8, 3), MatmulTiling(64, 256, 64, 8, 4)
         )
     return _named(MatmulTiling(128, 128, 32, 8, 3), MatmulTiling(64, 128, 32, 4, 3))
 
 
 def experts_outer(height: int) -> MatmulTiling:
     """Return the tiling for the gradients of experts' matrices of this height, which in an adapter is the rank."""
-    return MatmulTiling(padded(height, 16), 128, 64, 4, 3) if height <= 32 else MatmulTiling(128, 128, 32, 8, 3)
+    return MatmulTiling(padded(height, 16), 128, 32, 4, 5) if height <= 32 else MatmulTiling(128, 128, 32, 8, 5)
 
 
 def gate(abilities: Abilities) -> dict[str, Tiling]:
