@@ -55,13 +55,20 @@ def _adapter(job, model):
 
     if job.get("tune") == "full":
         return None
-    # Not "all-linear", which would also adapt a mixture's experts: snugtune leaves those frozen.
+    # Not "all-linear", which would adapt a mixture's router too, and its experts at the full rank.
     inner = [name for name, module in model.base_model.named_modules() if isinstance(module, torch.nn.Linear)]
+    experts = {}
+    if active := getattr(model.config, "num_experts_per_tok", None):
+        stacks, rank = ["experts.gate_up_proj", "experts.down_proj"], max(1, job["lora_rank"] // active)
+        experts = {"target_parameters": stacks, "rank_pattern": dict.fromkeys(stacks, rank)}
+        experts["alpha_pattern"] = dict.fromkeys(stacks, job["lora_alpha"] * rank / job["lora_rank"])
+        model.config.router_aux_loss_coef = 0.0  # snugtune has no balance loss while the routers are frozen.
     return LoraConfig(
         r=job["lora_rank"],
         lora_alpha=job["lora_alpha"],
         target_modules=sorted({name.rpartition(".")[2] for name in inner}),
         task_type="SEQ_CLS" if job["task"] == "reward" else "CAUSAL_LM",
+        **experts,
     )
 
 

@@ -174,6 +174,17 @@ def test_a_built_model_takes_another_attention_and_way_to_run_experts():
     assert private_transformers.has_fused_attention(model) and hasattr(model, "_supports_flash_attn")
 
 
+def test_experts_show_what_they_do_between_and_after_their_matmuls():
+    experts = transformers.Qwen3MoeModel(transformers.Qwen3MoeConfig(**TINY_MOE)).layers[0].mlp.experts
+    clamped = transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts(
+        transformers.GptOssConfig(hidden_size=8, intermediate_size=8, num_local_experts=2)
+    )
+    rows = torch.randn(3, 16)
+    assert private_transformers.has_usual_gate(experts) and not private_transformers.has_usual_gate(clamped)
+    assert private_transformers.activate_experts(experts, rows).equal(nn.functional.silu(rows[:, :8]) * rows[:, 8:])
+    assert private_transformers.norm_after_experts(experts) is None
+
+
 def test_falcon_either_splits_its_own_heads_or_takes_another_attention():
     model = transformers.FalconModel(transformers.FalconConfig(**TINY, multi_query=False))
     if split := private_transformers.falcon_head_splitter(model.h[0].self_attention):
@@ -198,6 +209,8 @@ def test_the_conversion_rules_map_experts_stored_one_by_one_both_ways():
     renamings, converters = ([rule for rule in rules if isinstance(rule, kind)] for kind in kinds)
     assert loading.rename_source_key(keys[0], renamings, converters, "model", model.state_dict())[0] == name
     assert {"model", "config"} <= set(signature(loading.WeightConverter.convert).parameters)
+    steps = [(type(step), step.dim) for rule in converters for step in rule.operations]
+    assert set(steps) == {(loading.MergeModulelist, 0), (loading.Concatenate, 1)}
     assert sorted(["a.10", "a.9"], key=loading.dot_natural_key) == ["a.9", "a.10"]
 
 

@@ -149,7 +149,7 @@ def test_an_adapter_is_restored_started_from_and_merged(family, quantize, mixtur
     start = stock.saved(first.network, tmp_path / "first")
     for tune in ("lora", "full"):
         assert loss(tiny.learner(start, nudged=False, tune=tune)) == pytest.approx(loss(first), rel=1e-5)
-    second = tiny.learner(start, lora_rank=6)
+    second = tiny.learner(start, lora_rank=6, lora_alpha=30)
     expected, folder = loss(second), stock.saved(second.network, tmp_path / "second")
     assert expected != pytest.approx(loss(first), rel=1e-4)
     for weight in second.network.trained().values():
