@@ -41,6 +41,10 @@ class GraphPolicy:
         self._has_experts = has_experts(skeleton.model)
         self._decoding_checked = False
 
+    @property
+    def _experts_wait(self) -> bool:
+        return self._has_experts and self.device.kernels.experts == PLAIN
+
     def allows_training(self) -> bool:
         """Their memory stays taken, which would leave none to sample in. `Plan` rules out waits for the host."""
         blueprint, model, device = self.blueprint, self.skeleton.model, self.device
@@ -49,12 +53,11 @@ class GraphPolicy:
         attends = choice.can_be_captured(device, size, capped)
         fused = all(layer.fused for layer in self.skeleton.wrapped) and attends and device.kernels.graphs != PLAIN
         steady = not rotation_switches(model.config, 2**62)  # Otherwise it reads the longest position back.
-        return adapters_alone and fused and steady and not blueprint.job.task_spec.samples
+        return adapters_alone and fused and steady and not (blueprint.job.task_spec.samples or self._experts_wait)
 
     def allows_decoding(self, plan: Plan) -> bool:
         """Streamed layers, an embedding in host memory, and experts without their kernel all wait for the host."""
-        grouped = self.device.kernels.experts != PLAIN
-        waits = plan.streamed or plan.host_embeddings or plan.shards > 1 or (self._has_experts and not grouped)
+        waits = plan.streamed or plan.host_embeddings or plan.shards > 1 or self._experts_wait
         return plan.kernels and self.device.kernels.decode_graphs != PLAIN and not waits
 
     def capture_decoding(self, step: Replay) -> Replay:
