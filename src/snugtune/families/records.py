@@ -26,17 +26,20 @@ class Family:
     # Given a module that ignores transformers' attention interface, a forward that uses it; for any other, None.
     attention_forward: Callable[[nn.Module], Callable[..., Any] | None] = lambda module: None
     positions_follow_padding: bool = False  # Its first position is the one after the padding token's id.
+    unadapted: tuple[str, ...] = ()  # PEFT refuses an adapter on the projections of these names.
     overflows_float16: bool = False  # It is known to. Any other model that does is found out when it runs.
 
 
 _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "phi3", "gemma", "gemma2")
 _ROBERTA_LIKE = ("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet")
+_MAMBA_LIKE = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 # The keys are the `model_type` of the text config.
 FAMILIES: dict[str, Family] = {
     **dict.fromkeys(_LLAMA_LIKE, Family(llama_parts=llama.parts_of)),
     "gemma3_text": Family(llama_parts=llama.parts_of, overflows_float16=True),
     "falcon": Family(drops_keywords=True, attention_forward=attention.falcon_forward),
     **dict.fromkeys(("nemotron", "stablelm"), Family(drops_keywords=True)),
+    **dict.fromkeys(_MAMBA_LIKE, Family(unadapted=("out_proj",))),
     **dict.fromkeys(_ROBERTA_LIKE, Family(positions_follow_padding=True)),
 }
 

@@ -73,7 +73,12 @@ def _targeted(skeleton: Skeleton) -> list[str]:
     job = skeleton.blueprint.job
     adapts_experts = job.run_format >= MIXTURES_FORMAT
     names = list(skeleton.adaptable() if adapts_experts else skeleton.projections)
+    refused = skeleton.family.unadapted if adapts_experts else ()  # Older runs have adapters on these.
+    names = [name for name in names if name.rpartition(".")[2] not in refused]
     targets = [target for target in job.lora_targets if target != "all-linear"]
+    for target in targets:
+        if target.rpartition(".")[2] in refused:
+            raise InputError(f'lora_targets: PEFT could not load an adapter on this model\'s "{target}". Leave it out.')
     if not targets:
         frozen = routers(skeleton.layer_modules()) if adapts_experts else set()
         return [name for name in names if name not in frozen]
