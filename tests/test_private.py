@@ -163,13 +163,8 @@ def queries_seen(model):
     return calls
 
 
-def test_a_built_model_takes_another_attention_and_way_to_run_experts():
+def test_a_built_model_takes_another_attention():
     model = transformers.Qwen3MoeModel(transformers.Qwen3MoeConfig(**TINY_MOE))
-    for before, after in (("eager", "eager"), ("auto", "batched_mm")):
-        assert hasattr(model.config, "_experts_implementation")
-        model.config._experts_implementation = before
-        private_transformers.set_experts_if_auto(model.config, "batched_mm")
-        assert model.config._experts_implementation == after
     assert queries_seen(model) == [(1, 2, 3, 4)]
     assert private_transformers.has_fused_attention(model) and hasattr(model, "_supports_flash_attn")
 

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from snugtune.private.transformers import set_experts_if_auto
 from snugtune.spec.errors import InputError
 
 HEADS = ("lm_head", "embed_out", "score", "classifier", "pre_classifier", "head")
@@ -54,8 +53,6 @@ def pin_defaults(model: Any) -> None:
     """Turn off what transformers would do by itself that costs unplanned memory or time."""
     # A pack has no padding, and looking for some would make the card wait.
     model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
-    # Left to choose, it copies an expert for each token of a small or captured pass.
-    set_experts_if_auto(model.config, "grouped_mm")
 
 
 def pooled(config: Any, hidden: Tensor, firsts: Tensor, lengths: list[int]) -> Tensor:

@@ -152,6 +152,8 @@ def stored_in_words(blueprint: Blueprint) -> str:
     """Which frozen weights are quantised, for a model that is stored so or that an earlier run was trained on so."""
     skeleton, model = build(blueprint, until=quantize), blueprint.job.model
     dense = sum(projection.kind is None for projection in skeleton.projections.values())
+    if dense == len(skeleton.projections) and skeleton.quantized:
+        return f"The experts stay in {blueprint.kind}, as {model} has them."
     left = [f"{dense} of the {len(skeleton.projections)} linear layers"] * bool(dense)
     left += ["the experts"] * bool(expert_stacks(skeleton.model))
     exception = f", except for {' and '.join(left)}, which are not quantised" if left else ""

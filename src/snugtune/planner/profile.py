@@ -26,7 +26,7 @@ from snugtune.ops.device import Device
 from snugtune.ops.fast import Fast
 from snugtune.ops.plain import Plain
 from snugtune.planner.tracer import Tracer
-from snugtune.private.torch import grouped_mm, read_scalar, schema_of, tree_leaves, unsafe_view
+from snugtune.private.torch import read_scalar, schema_of, tree_leaves, unsafe_view
 from snugtune.spec.abilities import Abilities
 from snugtune.spec.errors import InputError, SnugtuneError, first_line
 from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Kernels
@@ -112,12 +112,7 @@ class _StepTracer(Tracer):
             return args[0]  # Autograd sums a tied weight's two gradients in place, except under a tracer.
         if op is aten.nonzero.default and args[0].is_meta:  # The most that it could find.
             return args[0].new_empty(args[0].numel(), args[0].ndim, dtype=torch.long)
-        if op is grouped_mm:  # Its `meta` kernel insists on bfloat16 and aligned strides.
-            a, b = args[:2]
-            groups = (len(args[2]),) if a.ndim == b.ndim == 2 else ()
-            result = a.new_empty(*groups, a.shape[-2], b.shape[-1])
-        else:
-            result = super().run(op, args, kwargs)
+        result = super().run(op, args, kwargs)
         if not op.is_view and op not in _FREE:
             outputs = (result,) if isinstance(result, Tensor) else tree_leaves(result)
             touched = sum(x.nbytes for x in (*args, *outputs) if isinstance(x, Tensor))
@@ -132,7 +127,7 @@ class _StepTracer(Tracer):
 
     def _arithmetic(self, op: Any, args: tuple[Any, ...]) -> tuple[int, float]:
         name = schema_of(op).name.partition("::")[2].rstrip("_")
-        if name in ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm"):
+        if name in ("mm", "addmm", "bmm", "baddbmm"):
             a, b = args[1:3] if "add" in name else args[:2]
             return MATMUL, 2.0 * a.numel() * b.shape[-1]
         if name == "launched" and args[2]:

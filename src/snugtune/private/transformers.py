@@ -12,12 +12,6 @@ def has_fused_attention(model: Any) -> bool:
     return model._supports_sdpa or model._supports_flash_attn
 
 
-def set_experts_if_auto(config: Any, name: str) -> None:
-    """Choose how an MoE runs its experts, if the config leaves that to transformers."""
-    if getattr(config, "_experts_implementation", None) == "auto":
-        config._experts_implementation = name
-
-
 def init_weights(model: Any, *modules: Any) -> None:
     """Initialize these modules' own parameters and buffers, as `model` would if it were new.
 
