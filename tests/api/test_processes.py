@@ -27,6 +27,7 @@ SHORT = {"batch_size": 6, "max_steps": 4, "eval_every": 0, "save_every": 2, "lea
 JOBS = {
     "sft": ("sft", "qwen2", {"tune": "full"}),
     "qlora": ("sft", "qwen3_moe", {"quantize": "nf4"}),
+    "balanced": ("sft", "qwen3_moe", {"tune": "full", "router_aux_loss_coef": 0.5}),
     "classify": ("classify", "bert", {"tune": "full"}),
     "reward": ("reward", "llama", {"quantize": "nf4"}),
     "dpo": ("dpo", "gemma2", {"tune": "full"}),

@@ -1,5 +1,6 @@
 """A mixture's experts, run as grouped matmuls over a dense or a quantized base, with an adapter for each expert."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -41,15 +42,14 @@ class ExpertStack:
         return Stack(codes, scales, stored.shape, stored.kind, stock_is_out_by_in != stored.transposed)
 
     def __call__(self, x: Tensor, call: "_Call") -> Tensor:
-        """Without the bias. x: (rows, in), or (tokens, in) if the call gathers. `Plain.grouped_matmul` has the rest."""
+        """x: (rows, in), or (tokens, in) if the call gathers. A call that sums leaves the bias out."""
         adapter, pairs = self.adapter, []
         if adapter.earlier_rank:
             pairs.append(self._factors(adapter.earlier_a, adapter.earlier_b, x.dtype))
         if adapter.enabled:
             pairs.append(self._factors(adapter.lora_a * adapter.scale, adapter.lora_b, x.dtype))
         dropped = pairs.pop() if adapter.enabled and adapter.dropout and adapter.training else None
-        joined = [torch.cat(factors, 1) for factors in zip(*pairs, strict=True)] if len(pairs) > 1 else None
-        y = call.linear(x, self.weights(), *(joined or (pairs[0] if pairs else ())))
+        y = call.linear(x, self.weights(), None if call.sums else self.bias, *_side_by_side(pairs))
         if not dropped:
             return y
         low = replace(call, sums=False).linear(dropout(x, adapter.dropout), Stack.of(dropped[0]).T)
@@ -81,17 +81,13 @@ class Experts:
         routing, weights = Routing(chosen, experts), weights.to(hidden.dtype)
         row_weights = weights.flatten().gather(0, routing.slots)[:, None]
         gate_up = self.up(hidden.contiguous(), _Call(ops, routing, gathers=True, sums=False))
-        if (bias := self.up.bias) is not None:
-            gate_up = gate_up.addmm_(_one_hot(routing, bias), bias)
         if norm := norm_after_experts(module):  # The router's weights must come after this.
             rows = self.down(activate_experts(module, gate_up).contiguous(), _Call(ops, routing, False, False))
-            if (bias := self.down.bias) is not None:
-                rows = rows.addmm_(_one_hot(routing, bias), bias)
             return routing.summed(norm(rows, routing.experts.long()) * row_weights).to(hidden.dtype)
         gated = self._gated(gate_up, row_weights)
         del gate_up
         output = self.down(gated, _Call(ops, routing, gathers=False, sums=True))
-        if (bias := self.down.bias) is not None:
+        if (bias := self.down.bias) is not None:  # Each expert's bias counts by its weight.
             output = output.addmm_(weights.new_zeros(len(hidden), experts).scatter_add(1, chosen.long(), weights), bias)
         return output
 
@@ -107,9 +103,9 @@ def _own_gate(module: Any, gate_up: Tensor, row_weights: Tensor) -> Tensor:
     return (activate_experts(module, gate_up) * row_weights).to(gate_up.dtype).contiguous()
 
 
-def _one_hot(routing: Routing, bias: Tensor) -> Tensor:
-    """(rows, experts). As a matmul, the bias is added in place, and its gradient is summed in a fixed order."""
-    return (routing.experts[:, None] == torch.arange(len(bias), device=bias.device)).to(bias.dtype)
+def _side_by_side(pairs: Sequence[Sequence[Tensor]]) -> Sequence[Tensor]:
+    """Several pairs of factors, whose axis 1 is the rank, as one pair; or as nothing, if there are none."""
+    return pairs[0] if len(pairs) == 1 else [torch.cat(factors, 1) for factors in zip(*pairs, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -121,9 +117,14 @@ class _Call:
     gathers: bool
     sums: bool
 
-    def linear(self, x: Tensor, stack: Stack, a: Tensor | None = None, b: Tensor | None = None) -> Tensor:
-        """x @ stack[expert] + x @ a[expert].T @ b[expert]. a: (experts, rank, in). b: (experts, rank, out)."""
-        return _GroupedLinear.apply(x, stack.values, stack.scales.detach(), a, b, stack[2:], self)
+    def linear(
+        self, x: Tensor, stack: Stack, bias: Tensor | None = None, a: Tensor | None = None, b: Tensor | None = None
+    ) -> Tensor:
+        """x @ stack[expert] + bias[expert] + x @ a[expert].T @ b[expert].
+
+        bias: (experts, out). a: (experts, rank, in). b: (experts, rank, out).
+        """
+        return _GroupedLinear.apply(x, stack.values, bias, a, b, stack.scales.detach(), stack[2:], self)
 
 
 class _GroupedLinear(torch.autograd.Function):
@@ -131,13 +132,17 @@ class _GroupedLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, values: Tensor, scales: Tensor, a: Tensor | None, b: Tensor | None, form: Any, call: _Call
-    ) -> Tensor:
+        ctx: Any, x: Tensor, values: Tensor, bias: Tensor | None, a: Tensor | None, b: Tensor | None, scales: Tensor,
+        form: tuple[Any, ...], call: _Call,
+    ) -> Tensor:  # fmt: skip
         ops, routing = call.ops, call.routing
         low = None if a is None else ops.grouped_matmul(x, Stack.of(a).T, routing, call.gathers, False)
         ctx.save_for_backward(x if any(ctx.needs_input_grad[1:]) else None, values, scales, a, b, low)
         ctx.form, ctx.call = form, call
-        lora = None if low is None or b is None else (low, b)
+        terms = [] if low is None or b is None else [(low, b)]
+        if bias is not None:  # It rides along as one more rank, whose first factor is 1.
+            terms.append((x.new_ones(len(routing), 1), bias[:, None]))
+        lora: Any = tuple(_side_by_side(terms)) or None
         return ops.grouped_matmul(x, Stack(values, scales, *form), routing, call.gathers, call.sums, lora)
 
     @staticmethod
@@ -145,17 +150,19 @@ class _GroupedLinear(torch.autograd.Function):
         x, values, scales, a, b, low = ctx.saved_tensors
         stack, call, grad = Stack(values, scales, *ctx.form), ctx.call, grad.contiguous()
         ops, routing, gathers, sums = call.ops, call.routing, call.gathers, call.sums
-        d_values = d_a = d_b = None
+        d_values = d_bias = d_a = d_b = None
         d_low = None if a is None else ops.grouped_matmul(grad, Stack.of(b).T, routing, sums, False)
         if ctx.needs_input_grad[3]:
             d_a = ops.grouped_outer(d_low, x, routing, (False, gathers))
             d_b = ops.grouped_outer(low, grad, routing, (False, sums))
+        if ctx.needs_input_grad[2]:
+            d_bias = ops.grouped_outer(grad.new_ones(len(routing), 1), grad, routing, (False, sums))[:, 0]
         if ctx.needs_input_grad[1] and stack.transposed:
             d_values = ops.grouped_outer(grad, x, routing, (sums, gathers))
         elif ctx.needs_input_grad[1]:
             d_values = ops.grouped_outer(x, grad, routing, (gathers, sums))
         d_x = ops.grouped_matmul(grad, stack.T, routing, sums, gathers, None if a is None else (d_low, a))
-        return d_x, d_values, None, d_a, d_b, None, None
+        return d_x, d_values, d_bias, d_a, d_b, None, None, None
 
 
 class _WeightedGate(torch.autograd.Function):

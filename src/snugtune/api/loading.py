@@ -81,7 +81,10 @@ def loaded(
     ladder: Ladder, plan: Plan, say: Callable[[str], None], blueprint: Blueprint | None = None, retries: int = 0
 ) -> Runner:
     """The planned model, or another `blueprint` of the same size, with its weights and under the safety net."""
-    runner = ladder.runner(Network(blueprint or ladder.planning.blueprint, ladder.device), say, retries)
+    blueprint = blueprint or ladder.planning.blueprint
+    if blueprint.stored_quantization:
+        blueprint.source.weight_files()  # Only the files can say for sure which weights are quantised.
+    runner = ladder.runner(Network(blueprint, ladder.device), say, retries)
     runner.load(plan)
     return runner
 

@@ -219,8 +219,10 @@ def load(network: Network, plan: Plan) -> None:
             fill(tensor, origin.slices(name))
         device.trim_heap()
 
-    # One thread cannot fill a card's link. Experts are put together whole, which the host has room for one at a time.
-    threaded = device.is_card and plan.shards == 1 and not expert_stacks(origin.stock)
+    # One thread cannot fill a card's link. Where experts are put together whole, the host has room for one stack.
+    paths = {module: name for name, module in origin.stock.named_modules()}
+    stacks = (f"{paths[experts]}.{part}" for experts, part in expert_stacks(origin.stock))
+    threaded = device.is_card and plan.shards == 1 and not any(map(origin.weights.is_read_whole, stacks))
     if threaded and blueprint.kind in FOUR_BIT:
         import_module("bitsandbytes")  # A thread that finds it half imported by another would miss its kernels.
     with ThreadPoolExecutor(READERS) as pool:

@@ -80,6 +80,12 @@ class Weights(Names):
     def is_quantized(self, name: str) -> bool:
         return name in self and all(map(self._packed.kind, self._sources(name)))
 
+    def is_read_whole(self, name: str) -> bool:
+        """Whether reading this weight holds all of it in memory at once."""
+        if name in self._keys:
+            return self._packed.kind(self._keys[name]) not in (None, quantized.MXFP4)
+        return not self._by_expert(name)
+
     def slices(self, name: str) -> Iterator[Tensor]:
         shape = self.expected[name].shape
         if name in self._keys and not self._is_turned(name):
