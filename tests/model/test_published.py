@@ -16,10 +16,12 @@ from safetensors.torch import load_file, save_file
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.export import Merged
 from snugtune.model.transforms import build, stored_in_words
+from snugtune.ops import fp8, quantized
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 from snugtune.storage import tensor_files
 from snugtune.storage.source import open_source
+from snugtune.storage.weights import Weights
 
 ROWS = tiny.rows("sft", (12, 31, 5))
 
@@ -120,6 +122,28 @@ def test_fp8_whose_last_blocks_are_short(tmp_path):
 
     folder = mixtures.in_fp8("qwen3_moe", tmp_path / "base", [48, 48])
     assert_trains_as_stored(folder, rewritten(folder, tmp_path / "dense", dense), tmp_path, 1.01)
+
+
+def test_fp8_experts_that_transformers_transposes_as_it_loads_them(tmp_path):
+    """Qwen3-VL stores its experts as one tensor, (experts, in, out)."""
+    text = {"hidden_size": 64, "moe_intermediate_size": 16, "num_experts": 3, "num_hidden_layers": 1}
+    config = transformers.AutoConfig.for_model("qwen3_vl_moe", text_config=text, vision_config={"depth": 1})
+    with torch.device("meta"):
+        model = transformers.Qwen3VLMoeForConditionalGeneration(config)
+    key, codes = "model.language_model.layers.0.mlp.experts.gate_up_proj", torch.randn(3, 64, 32).to(fp8.DTYPE)
+
+    def held(block):
+        scales = torch.rand(3, 64 // block[0], 32 // block[1])
+        save_file({key: codes, f"{key}_scale_inv": scales}, tmp_path / "model.safetensors")
+        (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {"weight_block_size": block}}))
+        kind = quantized.block_fp8(*block)
+        ((found, grid),) = Weights([tmp_path / "model.safetensors"], model).codes_and_scales(key, kind)
+        expected = codes.float() * scales.repeat_interleave(block[0], 1).repeat_interleave(block[1], 2)
+        return quantized.dequantize(found.flatten(), grid.flatten(), (3, 32, 64), kind, expected).equal(expected.mT)
+
+    assert held([8, 8])
+    with pytest.raises(InputError, match="rearranged"):
+        held([16, 8])
 
 
 @pytest.mark.parametrize("experts", [True, False], ids=["4-bit experts", "16-bit experts"])

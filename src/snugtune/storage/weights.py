@@ -111,7 +111,9 @@ class Weights(Names):
             scales = self._converted(name, lambda key: packed.fp8_scales(key, (1, 1)))
             rows, columns = quantized.fp8_block(scales.shape, kind)
             grid = scales[..., ::rows, ::columns]
-            if not grid.repeat_interleave(rows, -2).equal(scales[..., ::columns]):
+            lasts = (torch.arange(grid.shape[-1]) * columns + columns - 1).clamp(max=scales.shape[-1] - 1)
+            spread = grid.repeat_interleave(rows, -2)
+            if not (spread.equal(scales[..., ::columns]) and spread.equal(scales[..., lasts])):
                 raise packed.refusal(keys[0], "is rearranged by transformers across the blocks of its scales")
             yield self._converted(name, packed.fp8_codes), grid
         else:
