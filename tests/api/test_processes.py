@@ -1,11 +1,13 @@
 """Several processes give the losses and gradient norms of one. They are slow to start, so each does many jobs."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
 import sys
 import time
+from functools import cache
 from pathlib import Path
 
 import jobs
@@ -34,6 +36,7 @@ JOBS = {
     "grpo": ("grpo", "llama", {"tune": "full", "beta": 0.1}),
 }
 RUNGS = {"recomputed": 2, "offloaded": 1, "streamed": 1, "tile": 16, "host_gradients": True, "host_optimizer": True}
+EXHAUSTIVE = pytest.mark.exhaustive
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's loopback")
 
 
@@ -43,11 +46,25 @@ def on_the_cpu(monkeypatch):
         monkeypatch.setenv(name, value)
 
 
-def torchrun(listed, file, processes, machines=1):
-    file.write_text(json.dumps(listed))
+def free_port():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+        return free.getsockname()[1]
+
+
+def forked(listed, file, processes, machines=1):
+    file.write_text(json.dumps(listed))
+    environment = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with subprocess.Popen([sys.executable, SCRIPT, file, str(processes), str(machines)], env=environment) as parent:
+        try:
+            assert parent.wait(900) == 0
+        finally:
+            parent.send_signal(signal.SIGINT)  # which also ends its children
+
+
+def torchrun(listed, file, processes, machines=1):
+    file.write_text(json.dumps(listed))
+    port = free_port()
     flags = f"--nnodes {machines} --nproc-per-node {processes} --master-addr 127.0.0.1 --master-port {port} --node-rank"
     command = [sys.executable, "-m", "torch.distributed.run", *flags.split()]
     nodes = [subprocess.Popen([*command, str(node), SCRIPT, file]) for node in range(machines)]
@@ -65,31 +82,39 @@ def figures(out):
 
 @pytest.fixture(scope="module")
 def alone(tiny_model, tmp_path_factory):
-    outs = {name: tmp_path_factory.mktemp(name) for name in JOBS}
-    for name, (task, family, fields) in JOBS.items():
-        snugtune.train(**jobs.job(task, tiny_model(family), outs[name], **SHORT, **fields))
-    return outs
+    """alone(name) is the folder of one of JOBS, trained once in one process."""
+
+    @cache
+    def trained(name):
+        task, family, fields = JOBS[name]
+        return snugtune.train(
+            **jobs.job(task, tiny_model(family), tmp_path_factory.mktemp(name), **SHORT, **fields)
+        ).path
+
+    return trained
 
 
 @pytest.mark.parametrize(
-    ("processes", "machines", "plans", "names"),
+    ("start", "processes", "machines", "plans", "names"),
     [
-        (2, 1, [{}, {"shards": 2} | RUNGS], list(JOBS)),
-        (3, 1, [{}, {"shards": 3}], list(JOBS)),
-        (2, 2, [{"shards": 2}], ["sft", "reward"]),
+        pytest.param(torchrun, 2, 1, [{}, {"shards": 2} | RUNGS], list(JOBS), id="two"),
+        # Three do not divide a weight evenly. These jobs have whole weights, quantized ones, and sampling.
+        pytest.param(forked, 3, 1, [{}, {"shards": 3}], ["qlora", "grpo"], id="three"),
+        pytest.param(forked, 2, 2, [{"shards": 2}], ["sft", "reward"], id="sharded within each of two machines"),
+        pytest.param(torchrun, 3, 1, [{}, {"shards": 3}], list(JOBS), id="every task on three", marks=EXHAUSTIVE),
+        pytest.param(torchrun, 2, 2, [{"shards": 2}], ["sft", "reward"], id="two of torchrun", marks=EXHAUSTIVE),
     ],
-    ids=["two", "three", "sharded within each of two machines"],
 )
-def test_every_task_learns_as_in_one_process(processes, machines, plans, names, alone, tiny_model, tmp_path):
+def test_every_task_learns_as_in_one_process(start, processes, machines, plans, names, alone, tiny_model, tmp_path):
     listed = [
         (task, tiny_model(family), str(tmp_path / f"{name}-{number}"), SHORT | fields, {"tokens": 90} | plan)
         for number, plan in enumerate(plans)
         for name, (task, family, fields) in JOBS.items()
         if name in names
     ]
-    torchrun(listed, tmp_path / "jobs.json", processes, machines)
+    start(listed, tmp_path / "jobs.json", processes, machines)
     for *_, out, _, plan in listed:
-        one, summary = alone[Path(out).name[:-2]], snugtune.Run(out).summary
+        one, summary = alone(Path(out).name[:-2]), snugtune.Run(out).summary
         assert (summary["processes"], summary["settings"]["shards"]) == (processes * machines, plan.get("shards", 1))
         assert figures(out) == pytest.approx(figures(one), rel=1e-4, abs=1e-5), out
         ours, theirs = (
@@ -109,7 +134,7 @@ def test_a_checkpoint_resumes_on_another_number_of_processes(tiny_model, tmp_pat
     optimizers = ("adamw", "adamw_8bit")
     for optimizer in optimizers:
         train(*job("whole", 6, optimizer)), train(*job("moved", 2, optimizer))
-    torchrun([(*job("moved", 4, optimizer), {"shards": 2}) for optimizer in optimizers], tmp_path / "jobs.json", 2)
+    forked([(*job("moved", 4, optimizer), {"shards": 2}) for optimizer in optimizers], tmp_path / "jobs.json", 2)
 
     # Each process holds half of the state, and torch's distributed checkpoint reads the halves as one.
     sharded, whole = (tmp_path / f"{name}-adamw/checkpoints/step-00000004/optimizer" for name in ("moved", "whole"))
@@ -212,7 +237,7 @@ def test_one_process_running_out_of_memory_does_not_end_the_run(shards, alone, t
     job = jobs.job(task, tiny_model(family), tmp_path / "run", **SHORT, **fields)
     summary = snugtune.train(**job | {"reward": f"{tmp_path}/faulty.py:grade", "gpus": 2, "overwrite": True}).summary
     assert (summary["retries"], summary["settings"]["shards"]) == (1, shards)
-    assert figures(tmp_path / "run") == pytest.approx(figures(alone["grpo"]), rel=1e-4, abs=1e-5)
+    assert figures(tmp_path / "run") == pytest.approx(figures(alone("grpo")), rel=1e-4, abs=1e-5)
     assert not (tmp_path / "run" / ".snugtune-restart.json").exists()
 
 
