@@ -165,10 +165,8 @@ def reopened(
     source = Source(name, lambda: ((name, row.number, {"row": row}) for row in rows))
     store = Store(name, checker.windows)
     store.add(source, checker, source.read())
-    split, lengths = (
-        StoredSplit(store, np.arange(len(store)), encode),
-        Lengths(store, encode, coder, job.batch_size or 1),
-    )
+    split = StoredSplit(store, np.arange(len(store)), encode)
+    lengths = Lengths(store, encode, coder, job.batch_size or 1)
     return Data(
         job=job,
         task=job.task,

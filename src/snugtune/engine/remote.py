@@ -91,7 +91,7 @@ class _LentRewards:
         if not callable(reward):
             return reward
         self._originals.append(reward)
-        return _Function(len(self._originals) - 1, getattr(reward, "__name__", type(reward).__name__))
+        return _Function(len(self._originals) - 1, code_name(reward))
 
     def answer(self, step: str, *request: Any) -> tuple[Any, Exception | None]:
         try:

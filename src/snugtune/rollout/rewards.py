@@ -10,8 +10,9 @@ from types import ModuleType
 from typing import Any
 from zlib import crc32
 
+from snugtune.data.records import counted
 from snugtune.rollout.functions import described
-from snugtune.spec.entries import PYTHON_OBJECT, entries
+from snugtune.spec.entries import PYTHON_OBJECT, entries, is_unsaved
 from snugtune.spec.errors import InputError, nearest
 from snugtune.spec.job import Job
 
@@ -32,8 +33,8 @@ def weights_of(job: Job) -> tuple[float, ...]:
         raise InputError("reward_weights is set, but the job has no reward. Give the rewards, or leave it out.")
     if weights and len(weights) != rewards:
         raise InputError(
-            f"reward_weights has {len(weights)} weight{'s' * (len(weights) > 1)}, but the job has {rewards} "
-            f"reward{'s' * (rewards > 1)}. Give a weight for each reward, in the same order."
+            f"reward_weights has {counted(len(weights), 'weight')}, but the job has {counted(rewards, 'reward')}. "
+            "Give a weight for each reward, in the same order."
         )
     if weights and not 0 < max(map(abs, weights)) < LARGEST:
         raise InputError(f"reward_weights must lie within ±{LARGEST:g}, and cannot all be 0.")
@@ -50,7 +51,7 @@ def distinct(names: Sequence[str]) -> list[str]:
 
 
 def names_a_run(reward: Any) -> bool:
-    return isinstance(reward, str) and not reward.startswith(PYTHON_OBJECT) and not _FILE.fullmatch(reward)
+    return isinstance(reward, str) and not is_unsaved(reward) and not _FILE.fullmatch(reward)
 
 
 def function_of(reward: Any, field: str = "reward") -> Callable[..., Any] | None:
@@ -59,7 +60,7 @@ def function_of(reward: Any, field: str = "reward") -> Callable[..., Any] | None
         return reward
     if not isinstance(reward, str):
         raise InputError(f"The reward cannot be a {type(reward).__name__}. {KINDS}")
-    if reward.startswith(PYTHON_OBJECT):
+    if is_unsaved(reward):
         name = reward.removeprefix(PYTHON_OBJECT)
         raise InputError(
             f"The {field} was the Python function {name}, which a job file cannot hold. Pass it again: "

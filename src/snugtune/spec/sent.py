@@ -4,6 +4,7 @@ import sys
 from pkgutil import resolve_name
 from typing import Any
 
+from snugtune.spec.entries import code_name
 from snugtune.spec.errors import InputError, first_line
 
 
@@ -11,7 +12,7 @@ class Sent:
     """Stands in for an objective's class in a Job. It is plain data, so it can be pickled."""
 
     def __init__(self, original: Any) -> None:
-        self.__name__ = getattr(original, "__name__", type(original).__name__)
+        self.__name__ = code_name(original)
         self._name, self._path = f"{original.__module__}:{getattr(original, '__qualname__', '')}", list(sys.path)
         if not isinstance(original, type):
             raise self._refusal("it is not a class")
