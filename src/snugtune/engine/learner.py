@@ -6,6 +6,7 @@ from math import isfinite, sqrt
 import torch
 
 from snugtune.data.example import Example, places_in_words
+from snugtune.engine.balancing import balancing
 from snugtune.engine.gradients import Gradients
 from snugtune.engine.optimizer import Optimizer
 from snugtune.engine.runner import Runner, added
@@ -23,12 +24,13 @@ class Learner:
     def __init__(self, runner: Runner, objective: Objective) -> None:
         self.runner, self.objective, self.network = runner, objective, runner.network
         self.job, network, weights = objective.job, self.network, self.network.trained()
+        adapters = network.adapters.trained_weights()
         self.scaled = network.blueprint.dtype == torch.float16
         self.loss_scale = FIRST_SCALE if self.scaled else 1.0
         # Each follows the Plan from the moment that it exists, since making the next may run out of memory.
         runner.also_move(objective.place)
         self.gradients = runner.retrying(
-            lambda: Gradients(list(weights.values()), network.device, network.plan.host_gradients)
+            lambda: Gradients(list(weights.values()), network.device, network.plan.host_gradients, adapters)
         )
         runner.also_move(lambda plan: self.gradients.place(plan.host_gradients))
         self.optimizer = runner.retrying(
@@ -52,7 +54,8 @@ class Learner:
 
         copies = group.size // self.network.plan.shards
         while True:
-            metrics = added(self.runner.jointly(attempt))
+            with balancing(self.runner, self.objective, examples) as balance:
+                metrics = added(self.runner.jointly(attempt)) | balance
             gradients.combine()
             metrics["grad_norm"] = sqrt(sum(self.runner.jointly(squared_norm))) / self.loss_scale
             if isfinite(metrics["loss"] + metrics["grad_norm"]):

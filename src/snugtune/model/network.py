@@ -18,6 +18,7 @@ from snugtune.families.llama import final_norm
 from snugtune.families.modules import pooled
 from snugtune.families.records import first_position
 from snugtune.fused.layer import normed
+from snugtune.model.balance import Balance
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.captured import Captured
 from snugtune.model.context import AttentionByWindow, PassContext
@@ -49,6 +50,7 @@ class Network:
         self.skeleton = skeleton = build(blueprint, device)
         self.model, self.layers, self.adapters = skeleton.model, skeleton.wrapped, skeleton.adapters
         self.config = self.model.config
+        self.balance = Balance.of(blueprint, self.model)
         self.graph_policy = GraphPolicy(skeleton)
         self.dropouts = dropouts(self.config)
         self.embedding = self.model.get_input_embeddings()
@@ -85,7 +87,8 @@ class Network:
 
     @property
     def shares_prompts(self) -> bool:
-        return self.blueprint.packed and not self.blueprint.encoder
+        """The balance loss counts each token once, so under it no token may stand for several rows."""
+        return self.blueprint.packed and not self.blueprint.encoder and not self.balance
 
     def trained(self) -> dict[str, nn.Parameter]:
         extra = self.value_head.named_parameters("value_head") if self.value_head else ()
@@ -158,13 +161,15 @@ class Network:
             self.embedding, look_up_on_host if plan.host_embeddings else None, result_device=self.device.torch
         )
         self.layers.place(plan)
-        tile(self.model.base_model, plan)
+        tile(self.skeleton.backbone, plan)
         ops = self.layers.ops
         if self.blueprint.fused:
             norm = final_norm(self.model, self.layers[-1].layer.name)
             replace_forward(norm, lambda module, hidden: normed(module, ops, hidden))
         for projection in self.skeleton.projections.values():  # The compiler fuses plain operations by itself.
             projection.ops = Plain(ops.on_card, ops.multiplies_fp8, ops.upcasts) if plan.compiled else ops
+        for experts in self.skeleton.experts.values():
+            experts.ops = ops
 
     # Modes
 
@@ -176,7 +181,7 @@ class Network:
         self._dropout_seed = int(np.random.default_rng(key).integers(2**30)) if drops else None
         if own or self.blueprint.job.lora_dropout:
             self.model.train(on and own)
-            for module in chain((layer.module for layer in self.layers), self.skeleton.projections.values()):
+            for module in chain((layer.module for layer in self.layers), self.skeleton.adaptable().values()):
                 module.training = on
 
     def remember_start(self) -> None:
@@ -294,7 +299,7 @@ class Network:
         return [self.run(module, tokens, positions, context)[0]]
 
     def _rows(self, packed: Pack, indices: np.ndarray) -> Tensor:
-        outputs = self._outputs(self.model.base_model if self.blueprint.chunked else self.model, packed)
+        outputs = self._outputs(self.skeleton.backbone if self.blueprint.chunked else self.model, packed)
         hidden = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
         return embedding(self.device.put(indices), hidden.squeeze(0))  # Unlike indexing, its gradient is deterministic.
 

@@ -14,6 +14,8 @@ from snugtune.ops.kernels import blocks, launch, padded
 from snugtune.ops.plain import (
     Activation,
     Dropout,
+    ExpertGate,
+    Factors,
     Fp8Rows,
     GateAdapters,
     GateGrads,
@@ -23,10 +25,12 @@ from snugtune.ops.plain import (
     Plain,
     Rotation,
 )
+from snugtune.ops.routing import Routing, Stack
 from snugtune.spec.abilities import CPU, Abilities
 from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Kernels
 
 MOST_GATE_RANK = 32  # Past this, the gate's kernels would run out of registers.
+MOST_JOINED, JOINED_BLOCK = 3, 1024  # The adapters' kernels take this many modules, and elements in a program.
 NORM_ROWS = 8  # This many rows share one partial sum of a trained norm's gradient.
 PROGRAMS = 1024  # This many programs keep any card busy.
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -162,6 +166,30 @@ class Fast(Plain):
             return out, gate_up.new_empty(len(gate_up), halves * tiles, dtype=torch.float32)
         return gate_up if halves == 2 else gate_up.new_empty(shape), None
 
+    @serves("adapters")
+    def join_adapters(self, adapters: tuple[Factors, ...], scale: float, dtype: torch.dtype) -> Factors:
+        if len(adapters) > MOST_JOINED:
+            return Plain.join_adapters(self, adapters, scale, dtype)
+        like, outputs = adapters[0].a, [len(each.b) for each in adapters]
+        (rank, inputs), ranks = like.shape, len(like) * len(adapters)
+        joined = Factors(like.new_empty(ranks, inputs, dtype=dtype), like.new_empty(sum(outputs), ranks, dtype=dtype))
+        grid = (blocks(max(rank * inputs, max(outputs) * ranks), JOINED_BLOCK),)
+        arguments = *joined, *_module_arguments(adapters), inputs, scale
+        launch("adapters.join", grid, *arguments, RANK=rank, RANKS=ranks, BLOCK=JOINED_BLOCK)
+        return joined
+
+    @serves("adapters")
+    def add_adapter_grads(self, sums: tuple[Factors, ...], grads: Factors, scale: float) -> tuple[Factors, ...]:
+        if len(sums) > MOST_JOINED:
+            return Plain.add_adapter_grads(self, sums, grads, scale)
+        (rank, inputs), step = sums[0].a.shape, len(grads.a) // len(sums)
+        launch(
+            "adapters.add_grads", (blocks(rank * max(inputs, *(len(total.b) for total in sums)), JOINED_BLOCK),),
+            *grads, *_module_arguments(sums), inputs, scale, *grads.a.stride(), *grads.b.stride(),
+            RANK=rank, A_STEP=step, B_STEP=step * (grads.b.shape[1] == len(grads.a)), BLOCK=JOINED_BLOCK,
+        )  # fmt: skip
+        return sums
+
     @serves("dropout")
     def apply_dropout(self, x: Tensor, dropout: Dropout, mask: int) -> Tensor:
         out, width = torch.empty_like(x), x.shape[1]
@@ -193,6 +221,8 @@ class Fast(Plain):
 
     @serves("unpack")
     def dequantize(self, weight: LinearWeight, user: Tensor) -> Tensor:
+        if weight.kind not in quantized.FOUR_BIT:
+            return _dequantized(weight, user.new_empty(weight.shape))
         if weight.shape[0] * weight.shape[1] % quantized.BLOCK:
             return Plain.dequantize(self, weight, user)
         packed, scales = weight.values.view(torch.uint8), weight.scales
@@ -219,6 +249,54 @@ class Fast(Plain):
         # The twin calls the card's own kernel when `multiplies_fp8` is set.
         return Plain.fp8_matmul(self, x, weight_fp8, scales, dtype, backward)
 
+    @serves("experts")
+    def grouped_matmul(
+        self, x: Tensor, stack: Stack, routing: Routing, gathers: bool, sums: bool,
+        lora: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:  # fmt: skip
+        every, inputs, outputs, (low, up) = stack.shape[0], x.shape[1], stack.outputs, lora or (None, None)
+        tiling = tilings.experts(self.abilities)[self.kernels.experts]
+        rows, columns, summed, warps, stages = tiling.fitted(len(routing) // every, outputs, inputs)
+        out, rank = x.new_empty(len(routing), outputs), 0 if low is None else low.shape[1]
+        places = routing.tokens if gathers else None, routing.slots if sums else None
+        for first, dense in self.unpacked(stack, x):
+            share = len(dense) / every
+            # There are programs for twice these experts' share of the rows. If they have more, a program takes several.
+            bands = blocks(int(len(routing) * min(1, 2 * share)), rows) + min(len(dense), len(routing))
+            launch(
+                "experts.matmul", (bands * blocks(outputs, columns),), x, dense, out, low, up, routing.bounds, *places,
+                first, len(dense), inputs, outputs, rank, TRANSPOSED=stack.transposed, EVEN=inputs % summed == 0,
+                EXPERTS=padded(len(dense), 256), ROWS=rows, COLUMNS=columns, SUMMED=summed, RANKS=16 * blocks(rank, 16),
+                num_warps=warps, num_stages=stages, flops=2 * share * len(routing) * inputs * outputs,
+            )  # fmt: skip
+        return out.unflatten(0, (-1, routing.active)).sum(1) if sums else out
+
+    @serves("experts")
+    def grouped_outer(self, left: Tensor, right: Tensor, routing: Routing, gathers: tuple[bool, bool]) -> Tensor:
+        height, width = left.shape[1], right.shape[1]
+        rows, columns, summed, warps, stages = tilings.experts_outer(height)
+        out = left.new_empty(len(routing.bounds) - 1, height, width)
+        launch(
+            "experts.outer", (blocks(height, rows) * blocks(width, columns), len(out)), left, right, out,
+            routing.bounds, *(routing.tokens if each else None for each in gathers), height, width, ROWS=rows,
+            COLUMNS=columns, SUMMED=summed, num_warps=warps, num_stages=stages, flops=2 * len(routing) * height * width,
+        )  # fmt: skip
+        return out
+
+    @serves("expert_gate")
+    def expert_gate(self, gate_up: Tensor, weights: Tensor, gate: ExpertGate) -> Tensor:
+        out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+        launch("experts.gate", (len(out),), gate_up, weights, out, **_expert_gate_constants(gate, out.shape[1]))
+        return out
+
+    @serves("expert_gate")
+    def expert_gate_backward(
+        self, grad: Tensor, gate_up: Tensor, weights: Tensor, gate: ExpertGate
+    ) -> tuple[Tensor, Tensor]:
+        d_weights, constants = torch.empty_like(weights), _expert_gate_constants(gate, grad.shape[1])
+        launch("experts.gate_backward", (len(grad),), grad, gate_up, weights, d_weights, **constants)
+        return gate_up, d_weights
+
     @serves("logprobs")
     def logprobs(
         self, raw_logits: Tensor, targets: Tensor, transform: LogitTransform, entropy: bool, with_grad: bool
@@ -232,8 +310,35 @@ class Fast(Plain):
         return logps, entropies, raw_logits if with_grad else None
 
 
+def _module_arguments(modules: tuple[Factors, ...]) -> list[Any]:
+    """List each module's A, B and number of outputs, with None for the modules that there are not."""
+    given = [argument for a, b in modules for argument in (a, b, len(b))]
+    return given + [None] * 3 * (MOST_JOINED - len(modules))
+
+
 def _empty_fp8(x: Tensor) -> Fp8Rows:
     return x.new_empty(x.shape, dtype=fp8.DTYPE), x.new_empty(len(x), dtype=torch.float32)
+
+
+def _dequantized(weight: LinearWeight, out: Tensor) -> Tensor:
+    """Fill `out` from a weight in MXFP4 or FP8."""
+    packed, (height, width) = weight.values.view(torch.uint8), weight.shape
+    if weight.kind == quantized.MXFP4:
+        scales = weight.scales.view(torch.uint8)
+        launch("quantize.dequantize_mxfp4", (blocks(len(scales), 128),), packed, scales, out, out.numel(), BLOCKS=128)
+        return out
+    assert weight.kind
+    rows, columns = quantized.fp8_block(weight.shape, weight.kind)
+    launch(
+        "quantize.dequantize_fp8", (blocks(height, 32), blocks(width, 128)), packed, weight.scales, out, height,
+        WIDTH=width, BLOCK_ROWS=rows, BLOCK_COLUMNS=columns, ROWS=32, COLUMNS=128,
+    )  # fmt: skip
+    return out
+
+
+def _expert_gate_constants(gate: ExpertGate, width: int) -> dict[str, Any]:
+    columns = min(1024, padded(width))
+    return {"alpha": gate.alpha, "limit": gate.limit, "KIND": gate.kind, "WIDTH": width, "COLUMNS": columns}
 
 
 def _norm_constants(x: Tensor, norm: Norm) -> dict[str, Any]:

@@ -18,9 +18,15 @@ def set_experts_if_auto(config: Any, name: str) -> None:
         config._experts_implementation = name
 
 
-def init_weights(model: Any, module: Any) -> None:
-    """Initialize one module's own parameters and buffers, as `model` would if it were new."""
-    model._init_weights(module)
+def init_weights(model: Any, *modules: Any) -> None:
+    """Initialize these modules' own parameters and buffers, as `model` would if it were new.
+
+    In a wrapper, only the innermost model around a module knows how.
+    """
+    models = (each for each in model.modules() if hasattr(each, "_init_weights"))
+    owners = {part: each for each in models for part in each.modules()}
+    for module in modules:
+        owners[module]._init_weights(module)
 
 
 def falcon_head_splitter(attention: Any) -> Any:
@@ -29,3 +35,18 @@ def falcon_head_splitter(attention: Any) -> Any:
     It is None in the later releases, where Falcon uses `AttentionInterface` like any other model.
     """
     return getattr(attention, "_split_heads", None)
+
+
+def has_usual_gate(experts: Any) -> bool:
+    """Whether an MoE's experts compute act_fn(gate) * up from the two halves of their first matmul."""
+    return experts._apply_gate.__name__ == "_default_apply_gate"
+
+
+def activate_experts(experts: Any, rows: Any) -> Any:
+    """What an MoE's experts do between their two matmuls. rows: (rows, the first matmul's outputs)."""
+    return experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)
+
+
+def norm_after_experts(experts: Any) -> Any:
+    """Return the function of (rows, width) and their experts' indices that follows the second matmul, or None."""
+    return experts._apply_post_expert_norm if getattr(experts, "has_post_expert_norm", False) else None

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snugtune.families.modules import HEADS
+from snugtune.families.wrappers import towers_of
 from snugtune.private import transformers_loading as loading
 from snugtune.storage.weights import Weights
 
@@ -30,7 +32,8 @@ class Block:
 class Layout(Weights):
     """Maps a model's weights back to the keys and shapes of its base checkpoint, which is the inverse of `Weights`.
 
-    With `keeps_class`, what the base holds beyond `model`, such as a vision tower, is kept.
+    With `keeps_class`, what the base holds beyond `model`, such as a head for further tokens, is kept. Towers are
+    kept in any case.
     """
 
     def __init__(self, paths: Sequence[Path], model: Any, keeps_class: bool = False) -> None:
@@ -57,7 +60,7 @@ class Layout(Weights):
             elif name not in self:
                 (key,) = loading.revert_weight_conversion(self._model, {name: self._like(name)})
                 blocks.append(self._as_it_is(name, key))
-        return blocks + (list(self._carried()) if self._keeps_class else [])
+        return blocks + (list(self._carried()) if self._keeps_class or towers_of(self._model) else [])
 
     @property
     def bytes(self) -> int:
@@ -86,21 +89,15 @@ class Layout(Weights):
 
     def _carried(self) -> Iterator[Block]:
         used = {*self._keys.values(), *(key for parts in self._parts.values() for key, _ in parts)}
-        if others := [key for key in self.files.shapes if key not in used and not self._is_quantization_state(key)]:
+        if not self._keeps_class:
+            used |= {key for key in self._packed.keys if key.split(".")[-2:][0] in HEADS and key.count(".") < 3}
+        if others := [key for key in self._packed.keys if key not in used]:
             usual = next(self.slices(self._embedding)).dtype
             yield from (self._copied(key, usual) for key in others)
 
-    def _is_quantization_state(self, key: str) -> bool:
-        return key.rpartition(".")[0].removesuffix(".quant_state") in self._four_bit
-
     def _copied(self, key: str, usual: torch.dtype) -> Block:
         """A weight that the publisher kept in another dtype than the rest stays in it."""
-        packed = key in self._four_bit
-
-        def stored() -> Iterator[Tensor]:
-            return iter([self._read(key)]) if packed else self.files.slices(key)
-
-        first = next(stored(), torch.empty(0))
-        dtype = self._dtype if packed or first.dtype == usual else first.dtype
-        like = torch.empty(first.shape if packed else self.files.shapes[key], dtype=dtype, device="meta")
-        return Block({key: like}, lambda _: (part.to(dtype) for part in stored()))
+        first = next(self._packed.slices(key), torch.empty(0))
+        dtype = self._dtype if self._packed.kind(key) or first.dtype == usual else first.dtype
+        like = torch.empty(self._packed.shape(key), dtype=dtype, device="meta")
+        return Block({key: like}, lambda _: (part.to(dtype) for part in self._packed.slices(key)))

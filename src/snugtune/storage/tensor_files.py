@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import prod
 from pathlib import Path
 
@@ -18,8 +18,9 @@ SLICE = 2**21  # elements
 _SENT_TOGETHER = 8 * MiB
 _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16},
-    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "BOOL": torch.bool},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu},
     **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
+    "BOOL": torch.bool,
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
@@ -43,6 +44,14 @@ class TensorFiles:
                 self.shapes[key] = tuple(entry["shape"])
                 self.sizes[key] = entry["data_offsets"][1] - entry["data_offsets"][0]
                 self._places[key] = path, start + entry["data_offsets"][0], entry["dtype"]
+
+    def rename(self, new: Callable[[str], str]) -> bool:
+        """Go by other keys from now on. Returns whether any has changed."""
+        before = set(self.shapes)
+        self.shapes = {new(key): shape for key, shape in self.shapes.items()}
+        self.sizes = {new(key): size for key, size in self.sizes.items()}
+        self._places = {new(key): place for key, place in self._places.items()}
+        return before != set(self.shapes)
 
     def read(self, key: str, rows: slice | None = None) -> Tensor:
         """Read a whole tensor, or some `rows` along its axis 0, into host memory.
