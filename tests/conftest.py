@@ -19,22 +19,30 @@ CACHE = tempfile.TemporaryDirectory(prefix="snugtune-cache-")
 os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")))
 os.environ["XDG_CACHE_HOME"] = CACHE.name
 
+gc.disable()  # until the tests are collected, since importing makes only objects that last
+
 import shapes  # noqa: E402
 import tiny  # noqa: E402
 import torch  # noqa: E402
 import transformers  # noqa: E402
 
+from snugtune.api import comparison  # noqa: E402
 from snugtune.engine import hardware  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
+comparison.NEW_TOKENS = 8  # Every run writes answers before and after, which would take longer than its updates.
 
 
 def pytest_addoption(parser):
     parser.addoption("--no-card-tests", action="store_true", help="leave out the tests that need a card")
-    parser.addoption("--exhaustive", action="store_true", help="also run the long sweeps of planted faults")
+    parser.addoption("--exhaustive", action="store_true", help="also run the long sweeps")
+
+
+def pytest_collection_finish():
+    gc.enable()
 
 
 def pytest_unconfigure():

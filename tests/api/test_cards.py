@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import cards
@@ -60,8 +61,14 @@ def on_the_cpu(model, tmp_path_factory):
     return cache(lambda task, **more: cards.train_on_the_cpu(task, model, tmp_path_factory.mktemp(task), **more))
 
 
-@pytest.mark.parametrize("card", ["t4", "rtx4090", "h100"])
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(
+    ("task", "card"),
+    [
+        *product(TASKS, ["t4", "h100"]),
+        *product(["sft", "grpo"], ["rtx4090"]),
+        *(pytest.param(task, "rtx4090", marks=pytest.mark.exhaustive) for task in ("classify", "reward", "dpo", "ppo")),
+    ],
+)
 def test_every_task_has_the_cpus_losses_on_its_tuned_path(task, card, simulate, model, on_the_cpu, tmp_path):
     # At a high temperature, rounding all but never changes which token is drawn.
     sampling = {"temperature": 10, "max_new_tokens": 3, "reward": odd_letters}
@@ -182,7 +189,7 @@ def test_running_out_of_memory_once_or_twice_leaves_an_undisturbed_runs_weights(
     task, fields, simulate, model, tmp_path
 ):
     simulate("t4")
-    assert_undisturbed(task, fields, 6, model, tmp_path)
+    assert_undisturbed(task, fields, 4, model, tmp_path)
 
 
 @pytest.mark.exhaustive

@@ -384,3 +384,14 @@ def test_two_processes_give_the_figures_of_one(own, tiny_model, tmp_path, monkey
     names = ("loss", "grad_norm", "eval_loss")
     one, two = ([line[name] for line in seen for name in names if name in line] for seen in lines.values())
     assert two == pytest.approx(one, rel=1e-3)
+
+
+@pytest.mark.exhaustive
+def test_a_callback_finishes_a_run_in_two_processes(tiny_model, tmp_path, monkeypatch):
+    def enough(line):
+        if line["step"] == 1:
+            raise snugtune.FinishEarly("Enough.")
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    summary = snugtune.train(**jobs.job("sft", tiny_model(), tmp_path, **SHORT), gpus=2, callbacks=enough).summary
+    assert (summary["processes"], summary["steps"], summary["planned_steps"]) == (2, 1, 2)

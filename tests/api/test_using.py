@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import snugtune
 from snugtune import InputError, Run, cli
 from snugtune.api import answers, predicting
+from snugtune.api.comparison import NEW_TOKENS
 from snugtune.engine.learner import Learner
 from snugtune.report import progress
 
@@ -208,9 +209,9 @@ def test_before_and_after_are_the_starting_and_the_saved_model(trained):
     run = trained()
     model, tokenizer = runs.with_peft(run.path / "model")
     row = comparison(run)[0]
-    assert row["after"].removesuffix(" ...") == runs.greedy(model, tokenizer, row["prompt"], 48)
+    assert row["after"].removesuffix(" ...") == runs.greedy(model, tokenizer, row["prompt"], NEW_TOKENS)
     with model.disable_adapter():
-        assert row["before"].removesuffix(" ...") == runs.greedy(model, tokenizer, row["prompt"], 48)
+        assert row["before"].removesuffix(" ...") == runs.greedy(model, tokenizer, row["prompt"], NEW_TOKENS)
     assert row["before"] != row["after"]
     assert {"prompt": row["prompt"], "completion": row["expected"]} in runs.ROWS["sft"]
     assert not (trained(eval_fraction=0, max_steps=1).path / "comparison.json").exists()

@@ -135,7 +135,11 @@ def assert_survives(job, plants, healthy, model, out, monkeypatch):
 @pytest.mark.parametrize(
     ("job", "plants"),
     [
-        ("fp8", {"quantize.transpose": -1, "gates.gate_backward": 1.1, "norms.rotate": "compile", "flash_varlen": 0}),
+        pytest.param(
+            "fp8",
+            {"quantize.transpose": -1, "gates.gate_backward": 1.1, "norms.rotate": "compile", "flash_varlen": 0},
+            marks=pytest.mark.exhaustive,
+        ),
         (
             "nf4",
             {
@@ -145,7 +149,11 @@ def assert_survives(job, plants, healthy, model, out, monkeypatch):
                 "flash_varlen": -1,
             },
         ),
-        ("full", {"adamw.adamw": "crash", "attention.backward_keys": "last tile", "cudnn_attention": 1.1}),
+        pytest.param(
+            "full",
+            {"adamw.adamw": "crash", "attention.backward_keys": "last tile", "cudnn_attention": 1.1},
+            marks=pytest.mark.exhaustive,
+        ),
     ],
 )
 def test_a_run_gives_up_just_the_broken_operations(job, plants, healthy, tiny_model, tmp_path, monkeypatch, capsys):
