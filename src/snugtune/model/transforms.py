@@ -1,5 +1,6 @@
 """How transformers' own model becomes the one that trains: an ordered list of transforms, applied on `meta`."""
 
+from collections import Counter
 from collections.abc import Callable
 
 from snugtune.adapters.experts import Experts
@@ -123,7 +124,9 @@ def fuse(skeleton: Skeleton) -> None:
 def wrap(skeleton: Skeleton) -> None:
     """Run each layer through a `LayerWrapper`. Adapters being trained are small, so they are never streamed."""
     pin_defaults(skeleton.model)
-    resident = skeleton.adapters.trained_weights()
+    # A weight that several layers share could not be on the host for one of them and on the card for another.
+    users = Counter(weight for layer in skeleton.layers for weight in layer.module.parameters())
+    resident = skeleton.adapters.trained_weights() | {weight for weight, count in users.items() if count > 1}
     for layer in skeleton.layers:
         weights = [weight for weight in layer.module.parameters() if weight not in resident]
         skeleton.wrapped.add(layer, weights, skeleton.fused.get(layer.index))
