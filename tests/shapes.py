@@ -9,6 +9,10 @@ def _decoder(kind, hidden, mlp, layers, heads, kv_heads, vocabulary, context, **
     return {"model_type": kind, "dtype": "bfloat16", "max_position_embeddings": context, **sizes, **heads, **more}
 
 
+def _wrapped(kind, *sizes, **more):
+    return {"model_type": kind, "dtype": "bfloat16", "text_config": _decoder(f"{kind}_text", *sizes, **more)}
+
+
 def _llama3(hidden, mlp, layers, heads, factor=8.0, **more):
     rope = {"rope_type": "llama3", "rope_theta": 5e5, "factor": factor, "original_max_position_embeddings": 8192}
     rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -17,7 +21,13 @@ def _llama3(hidden, mlp, layers, heads, factor=8.0, **more):
 
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
 _FALCON = {"hidden_size": 4544, "num_hidden_layers": 32, "num_attention_heads": 71, "vocab_size": 65024}
+_DELTA = {"linear_num_key_heads": 16, "linear_num_value_heads": 48, "head_dim": 256}
+_PER_LAYER = {"hidden_size_per_layer_input": 256, "num_kv_shared_layers": 18, "sliding_window": 512}
+_KEYS_ARE_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 4, "hidden_size_per_layer_input": 0}
 SHAPES = {
+    "Qwen3.5-27B": _wrapped("qwen3_5", 5120, 17408, 64, 24, 4, 248320, 262144, **_DELTA),
+    "gemma-4-E4B": _wrapped("gemma4", 2560, 10240, 42, 8, 2, 262144, 131072, **_PER_LAYER),
+    "gemma-4-31B": _wrapped("gemma4", 5376, 21504, 60, 32, 16, 262144, 262144, sliding_window=1024, **_KEYS_ARE_VALUES),
     "Llama-3.2-1B": _llama3(2048, 8192, 16, 32, factor=32.0, tie_word_embeddings=True),
     "Llama-3.1-8B": _llama3(4096, 14336, 32, 32),
     "Llama-3.1-70B": _llama3(8192, 28672, 80, 64),

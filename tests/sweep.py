@@ -57,6 +57,8 @@ def _completed(fields):
             _completed(value)
         elif value is None and name in _UNSET:
             fields[name] = _UNSET[name]
+        elif value is None and name == "head_dim" and fields.get("num_attention_heads"):
+            fields[name] = fields["hidden_size"] // fields["num_attention_heads"]
     return fields
 
 

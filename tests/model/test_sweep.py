@@ -101,7 +101,9 @@ def test_a_run_that_began_on_the_text_class_resumes(base, monkeypatch, tmp_path)
     assert all("language_model" in key for key in sweep.keys(tmp_path / "run/model"))
     # On the text class, PEFT would otherwise only warn, and give the base's answers.
     with pytest.raises(ValueError, match="not found"):
-        peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(job["model"]), resumed.path / "model")
+        peft.PeftModel.from_pretrained(
+            transformers.AutoModelForCausalLM.from_pretrained(job["model"]), resumed.path / "model"
+        )
 
 
 def test_a_config_that_names_the_text_class_is_built_as_that(base):

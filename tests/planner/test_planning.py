@@ -32,6 +32,7 @@ PROMISES = {
     "8B in 4 GiB": ("Llama-3.1-8B", {"gpu": "h100", "memory": "4GiB"}),
     "8B, whole context": ("Llama-3.1-8B", {"quantize": "nf4", "max_length": 131072, "gpu": "rtx4090"}),
     "70B": ("Llama-3.1-70B", {"quantize": "nf4", "gpu": "rtx4090"}),
+    "E4B on 8 GB": ("gemma-4-E4B", {"gpu": "rtx4090", "memory": "7GiB", "host_memory": "128GiB"}),
     "a mixture": ("Qwen3-30B-A3B", {"quantize": "nf4", "gpu": "rtx4090"}),
 }
 
@@ -48,6 +49,12 @@ def test_the_promised_jobs_fit_without_a_change_to_the_job(name, real_shape):
     assert sum(report.parts.values()) == max(report.phases.values()) == report.peak_bytes
     assert report.settings["dtype"] == ("float16" if name == "D" else "bfloat16")
     assert report.planning.blueprint.job.quantize == fields.get("quantize", "none")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model", ["Qwen3.5-27B", "gemma-4-31B"])
+def test_large_dense_models_fit_24_gb_unquantised(model, real_shape):
+    assert plan(real_shape(model), gpu="rtx4090", host_memory="128GiB").fits
 
 
 @pytest.mark.parametrize(

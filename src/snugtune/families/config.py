@@ -43,6 +43,11 @@ def has_text_class(config: Any, classifier: bool) -> bool:
     return wrapped and config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 
+def _varies(text: Any, *names: str) -> bool:
+    """Whether the layers differ in one of these settings. transformers then refuses to give one value for all."""
+    return bool(set(names) & (text.per_layer_attributes or set()))
+
+
 def layer_type(config: Any, index: int) -> str | None:
     """transformers' name for this layer's type, where the layers differ."""
     types = getattr(config.get_text_config(), "layer_types", None) or ()
@@ -51,7 +56,9 @@ def layer_type(config: Any, index: int) -> str | None:
 
 def sliding_window(config: Any, index: int) -> int | None:
     """In this layer, a token sees those fewer than this many positions away. None if it sees them all."""
-    window = getattr(config.get_text_config(), "sliding_window", None)
+    text = config.get_text_config()
+    own = text.per_layer_config[index] if _varies(text, "sliding_window") else text
+    window = getattr(own, "sliding_window", None)
     if not window or layer_type(config, index) not in (None, "sliding_attention"):
         return None
     return window + 1 if is_encoder(config) else window  # An encoder's config counts the tokens on each side.
@@ -89,8 +96,10 @@ def dropouts(config: Any) -> dict[str, float]:
 
 
 def head_size(config: Any) -> int | None:
-    """None where values differ in size from queries."""
+    """None where values differ in size from queries, or one layer's heads from another's."""
     text = config.get_text_config()
+    if _varies(text, "head_dim", "v_head_dim", "num_attention_heads"):
+        return None
     if hasattr(text, "v_head_dim") or not getattr(text, "num_attention_heads", None):
         return None
     return getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugtune.families.modules import HEADS
 from snugtune.families.wrappers import towers_of
 from snugtune.private import transformers_loading as loading
 from snugtune.storage.weights import Weights
@@ -90,7 +89,7 @@ class Layout(Weights):
     def _carried(self) -> Iterator[Block]:
         used = {*self._keys.values(), *(key for parts in self._parts.values() for key, _ in parts)}
         if not self._keeps_class:
-            used |= {key for key in self._packed.keys if key.split(".")[-2:][0] in HEADS and key.count(".") < 3}
+            used |= {key for key in self._packed.keys if "lm_head" in key.split(".")}
         if others := [key for key in self._packed.keys if key not in used]:
             usual = next(self.slices(self._embedding)).dtype
             yield from (self._copied(key, usual) for key in others)
