@@ -136,7 +136,8 @@ class Estimator:
         """A pass's activations and working space at its peak, and the most that any one part takes as it runs."""
         profile, index = traced.profile, np.arange(self.depth)
         offloaded, streamed = index < plan.offloaded, index < plan.streamed
-        kept = np.where(offloaded, 0, traced.kept)
+        # Only a layer's input leaves the card. Keys and values that it shares with later layers stay.
+        kept = np.where(offloaded, np.maximum(0, traced.kept - traced.inputs), traced.kept)
         # A copy in flight holds the next layer's weights or input beside this one's.
         peak = traced.peak + offloaded * traced.inputs + streamed * min(2, plan.streamed) * own.layers + own.in_layer
         before = np.cumsum(kept) - kept
