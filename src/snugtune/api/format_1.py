@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from snugtune.engine.saved_job import SavedJob
+from snugtune.objectives import with_objective
 from snugtune.spec.job import FORMAT_VERSION, Job
 from snugtune.spec.tasks import TASKS
 
@@ -14,7 +15,8 @@ def runs_with_options_of(job: Job) -> Iterator[tuple[str, SavedJob]]:
     """In the job's `out`, or else in the default folder of any task that its data could tell."""
     if job.overwrite:
         return
-    for task in [job.task] if job.task else TASKS:
+    job = with_objective(job)  # An objective has defaults and a folder of its own, and a loss serves only SFT.
+    for task in [job.task_spec.name] if job.task or job.loss else TASKS:
         filled = job.filled(task).but(revision=None)  # A branch is compared later, once it has become a commit.
         assert filled.out, "a filled job has its folder"
         saved = SavedJob.of_run(Path(filled.out))
