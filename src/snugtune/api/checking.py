@@ -59,7 +59,9 @@ _JOBS: tuple[tuple[str, dict[str, Any]], ...] = (
     ("llama", {"quantize": "nf4", "lora_dropout": 0.05}),
     ("llama", {"quantize": "fp8"}),
     ("gemma2", {"task": "dpo", "tune": "full", "optimizer": "adamw_8bit"}),
+    ("qwen3_5_text", {}),
 )
+_DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1, "linear_num_value_heads": 2}
 
 
 @dataclass(frozen=True)
@@ -153,6 +155,7 @@ def _described(verdict: Verdict) -> list[dict[str, Any]]:
 
 def _planning(family: str, fields: dict[str, Any], card: Card) -> Planning:
     sizes, length = (_TINY, 512) if is_interpreted() else (_REAL, 2048)
+    sizes = sizes | _DELTA if family == "qwen3_5_text" else sizes
     source = Source(family, transformers.AutoConfig.for_model(family, num_hidden_layers=2, **sizes))
     job = Job.read(model=family, max_length=length, batch_size=2, **fields).filled(fields.get("task", "sft"))
     blueprint = Blueprint(job, source, hardware.dtype_for(job, card, source), fused=True)

@@ -1,19 +1,28 @@
 """How a pass's attention gets through transformers' own layer to the place where that layer attends."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import transformers
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from snugtune.ops.attention import Attention
+from snugtune.ops.recurrence import Recurrence
 from snugtune.private.transformers import falcon_head_splitter, set_attention
 
 IMPLEMENTATION, KEYWORD = "snugtune", "snugtune_attention"
 
 
+@dataclass(frozen=True)
 class _NoMask:
-    """A pack has no mask. A layer that reads its mask, as recurrent ones do, fails on this and takes the plain path."""
+    """A pack has no mask. A module that reads its mask fails on this, and its family takes the plain path.
+
+    The recurrent ones that `recurrent` knows find here what keeps their rows apart.
+    """
+
+    recurrence: Recurrence | None
 
 
 def use_packed_attention(model: Any) -> None:
@@ -22,22 +31,35 @@ def use_packed_attention(model: Any) -> None:
     set_attention(model.config, IMPLEMENTATION)
 
 
-def carrying(attention: Attention, drops_keywords: bool) -> dict[str, Any]:
+def carrying(attention: Attention, recurrence: Recurrence | None, drops_keywords: bool) -> dict[str, Any]:
     """The arguments that take `attention` into a layer. If that drops unknown keywords, it goes in the mask's place."""
-    return {"attention_mask": attention} if drops_keywords else {"attention_mask": _NoMask(), KEYWORD: attention}
+    if drops_keywords:
+        return {"attention_mask": attention}
+    mask = _NoMask(recurrence)  # Some recurrent modules are handed the layer's mask, and others only its keywords.
+    return {"attention_mask": mask, KEYWORD: attention} | ({f"{KEYWORD}_mask": mask} if recurrence else {})
+
+
+def recurrence_in(*arguments: Any) -> Recurrence:
+    """The recurrence that `carrying` sent, from among the arguments that have reached a module."""
+    for argument in arguments:
+        if isinstance(argument, _NoMask) and argument.recurrence:
+            return argument.recurrence
+    raise NotImplementedError("its layers cannot take packed rows")
 
 
 def _attend(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, dropout: float = 0.0, **options: Any
 ) -> tuple[Tensor, None]:
     """q, k and v: (1, heads, tokens, head size). Returns (1, tokens, heads, head size), and no attention weights."""
-    if options.get("s_aux") is not None:
-        raise NotImplementedError("it has attention sinks")
     attention = options.get(KEYWORD, attention_mask)
     if isinstance(attention, _NoMask) or isinstance(attention_mask, Tensor):  # It lost the keyword, or made a mask.
         raise NotImplementedError("its layers cannot take packed rows")
     scale = options.get("scaling") or q.shape[-1] ** -0.5
-    return attention(q, k, v, scale, options.get("softcap"), dropout), None
+    size, value_size = max(q.shape[-1], v.shape[-1]), v.shape[-1]
+    # Latent attention has smaller values than keys, for which SDPA would form every score. Zeros change no result.
+    q, k, v = (pad(x, (0, size - x.shape[-1])) if x.shape[-1] < size else x for x in (q, k, v))
+    mixed = attention(q, k, v, scale, options.get("softcap"), dropout, options.get("s_aux"))
+    return mixed if size == value_size else mixed[..., :value_size].contiguous(), None
 
 
 def falcon_forward(module: nn.Module) -> Callable[..., Any] | None:

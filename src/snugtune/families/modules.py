@@ -45,6 +45,19 @@ def is_projection(name: str, module: nn.Module | None) -> bool:
     return isinstance(module, nn.Linear | Conv1D) and not name.endswith(".router")
 
 
+def head_size_in(layer: nn.Module) -> int | None:
+    """The size of the heads that its attention is given, if one of its modules says."""
+    for module in layer.modules():
+        sizes = [getattr(module, name, None) for name in ("qk_head_dim", "v_head_dim", "head_dim")]
+        if "Attention" in type(module).__name__ and (known := [size for size in sizes if isinstance(size, int)]):
+            return max(known)
+    return None
+
+
+def has_sinks(layer: nn.Module) -> bool:
+    return any("sink" in name for name, _ in layer.named_parameters())
+
+
 def has_experts(model: nn.Module) -> bool:
     return any(path.endswith("experts") for path, _ in model.named_modules())
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from snugtune.families import attention, llama, modules
-from snugtune.families.config import dropouts, layer_type, logit_shape, sliding_window
+from snugtune.families import attention, llama, modules, recurrent
+from snugtune.families.config import attention_cap, dropouts, head_size, layer_type, logit_shape, sliding_window
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Family:
     window: Callable[[Any, int], int | None] = sliding_window
     # Given a layer, its parts if `FusedLayer` computes what it does, and otherwise None.
     llama_parts: Callable[[Any], llama.LlamaParts | None] | None = None
+    partial_rotary: bool = False  # Its fused layers can turn only a part of each head.
     logit_shape: Callable[[Any], tuple[float, float | None]] = logit_shape
     drops_keywords: bool = False  # Its layers do not pass keywords on to their attention; see `attention.carrying`.
     # Given a module that ignores transformers' attention interface, a forward that uses it; for any other, None.
@@ -29,11 +30,15 @@ class Family:
 
 
 _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "phi3", "gemma", "gemma2")
+_LLAMA_LIKE += ("ministral3", "qwen3_vl_text", "qwen3_moe", "qwen3_vl_moe_text", "gpt_oss")
+_QWEN3_5_LIKE = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 _ROBERTA_LIKE = ("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet")
 # The keys are the `model_type` of the text config.
 FAMILIES: dict[str, Family] = {
     **dict.fromkeys(_LLAMA_LIKE, Family(llama_parts=llama.parts_of)),
     "gemma3_text": Family(llama_parts=llama.parts_of, overflows_float16=True),
+    **dict.fromkeys(_QWEN3_5_LIKE, Family(llama_parts=llama.qwen3_5_parts, partial_rotary=True)),
+    "gemma4_text": Family(llama_parts=llama.gemma4_parts),
     "falcon": Family(drops_keywords=True, attention_forward=attention.falcon_forward),
     **dict.fromkeys(("nemotron", "stablelm"), Family(drops_keywords=True)),
     **dict.fromkeys(_ROBERTA_LIKE, Family(positions_follow_padding=True)),
@@ -53,20 +58,34 @@ class Layer:
     module: nn.Module
     kind: Hashable
     window: int | None
+    head_size: int | None
+    altered: bool  # Its attention has a soft cap or sinks.
+    mixers: tuple[recurrent.Mixer, ...]  # These carry its past forward without attention.
+
+    @property
+    def attention_key(self) -> tuple[int | None, int | None, bool]:
+        """Layers that agree in this can share a pass's attention."""
+        return self.window, self.head_size, self.altered
 
 
 def layers_of(model: Any) -> list[Layer]:
     config, family = model.config, family_of(model.config)
-    return [
-        Layer(index, name, model.get_submodule(name), family.layer_kind(config, index), family.window(config, index))
-        for index, name in enumerate(family.layer_names(model))
-    ]
+
+    def described(index: int, name: str) -> Layer:
+        module, kind, window = model.get_submodule(name), family.layer_kind(config, index), family.window(config, index)
+        size = modules.head_size_in(module) or head_size(config)
+        altered = bool(attention_cap(config)) or modules.has_sinks(module)
+        mixers = tuple(filter(None, map(recurrent.mixer_of, module.modules())))
+        return Layer(index, name, module, kind, window, size, altered, mixers)
+
+    return [described(index, name) for index, name in enumerate(family.layer_names(model))]
 
 
 def can_fuse(config: Any) -> bool:
     """Whether its family has layers like Llama's, and the config asks for nothing that `FusedLayer` lacks."""
     rotated = (getattr(config.get_text_config(), "rope_parameters", None) or {}).get("partial_rotary_factor", 1.0)
-    return family_of(config).llama_parts is not None and rotated == 1 and not dropouts(config)
+    family = family_of(config)
+    return family.llama_parts is not None and (rotated == 1 or family.partial_rotary) and not dropouts(config)
 
 
 def first_position(config: Any) -> int:

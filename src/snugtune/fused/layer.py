@@ -1,16 +1,20 @@
 """A Llama-like decoder layer, run as three fused steps over the stock layer's own weights."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from snugtune.families.config import attention_cap
-from snugtune.families.llama import LlamaParts, norm_numbers
+from snugtune.families.llama import LlamaParts, norm_numbers, query_scaling
 from snugtune.fused.linear import FusedAdapter, FusedLinear, LinearCall
 from snugtune.fused.steps import AfterAttention, BeforeAttention, Mlp, Normed
 from snugtune.ops.attention import Attention
 from snugtune.ops.plain import Norm, Plain, Rotation
+from snugtune.ops.recurrence import Recurrence
 from snugtune.private.torch import unsafe_view
 
 Adapters = dict[FusedLinear, FusedAdapter]
@@ -22,11 +26,17 @@ class Call:
 
     ops: Plain
     attention: Attention
-    angles: tuple[Tensor, Tensor]
+    recurrence: Recurrence | None
+    options: Mapping[str, Any]  # the stock layer's other arguments
     seed: int  # of dropout's masks
     keys: Tensor | None  # (tokens,); on a card, each token's mask also depends on its key
     tile: int
     adapters: Adapters | None  # joined adapters that last from call to call, while the weights stand still
+
+    def angles(self) -> tuple[Tensor, Tensor]:
+        """RoPE's cos and sin, each (tokens, turned elements of a head)."""
+        cos, sin = (angles.flatten(0, -2).contiguous() for angles in self.options["position_embeddings"])
+        return cos, sin
 
 
 class FusedLayer:
@@ -35,16 +45,15 @@ class FusedLayer:
     q, k, v = rope(qkv_proj(attn_norm(hidden)))               BeforeAttention
     hidden += o_proj(attention(q, k, v))                      AfterAttention
     hidden += down_proj(act(gate) * up)                       Mlp, with gate, up = gate_up_proj(mlp_norm(hidden))
+
+    A mixture of experts takes the last step's place, and runs as it is.
     """
 
     def __init__(self, parts: LlamaParts) -> None:
-        self.attention, self.activation = parts.attention, parts.activation
+        self.attention, self.activation, self.mixture = parts.attention, parts.activation, parts.mixture
         self.linears = [FusedLinear(modules) for modules in parts.linears]
-        self.qkv_proj, self.o_proj, self.gate_up_proj, self.down_proj = self.linears
+        self.qkv_proj, self.o_proj, *self.mlp = self.linears
         self.norms, self.qk_norms = parts.norms, parts.qk_norms
-        config = self.attention.config
-        self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
-        self.softcap = attention_cap(config)
 
     def is_supported(self) -> bool:
         """Whether each group of its projections can be fused."""
@@ -63,23 +72,49 @@ class FusedLayer:
 
         With `replayed`, as under activation checkpointing, the result serves only to start the backward pass from.
         """
-        ops, shape, hidden = call.ops, hidden.shape, hidden.flatten(0, -2).contiguous()
-        qkv_proj, o_proj = self._bind(self.qkv_proj, hidden, call), self._bind(self.o_proj, hidden, call)
-        gate_up_proj, down_proj = self._bind(self.gate_up_proj, hidden, call), self._bind(self.down_proj, hidden, call)
-        attn_norm, post_attn_norm, mlp_norm, post_mlp_norm = (module and norm_of(module) for module in self.norms)
-        cos, sin = (angles.flatten(0, -2).contiguous() for angles in call.angles)
-        qk_norms = (norm_of(self.qk_norms[0]), norm_of(self.qk_norms[1])) if self.qk_norms else None
-        rotation = Rotation(cos, sin, self.heads, self.kv_heads, qk_norms)
+        shape, hidden = hidden.shape, hidden.flatten(0, -2).contiguous()
+        hidden, attn_out = self._mix(hidden, call)
+        after = AfterAttention(call.ops, self._bind(self.o_proj, hidden, call), self._norm(1))
+        hidden = after(hidden, attn_out.flatten(1).contiguous())
+        del after, attn_out
+        # FSDP2 warns of any output that autograd knows as a view.
+        return unsafe_view(self._feed_forward(hidden, call, replayed), shape)
 
-        hidden, *qkv = BeforeAttention(ops, attn_norm, qkv_proj, rotation)(hidden)
-        q, k, v = (x.transpose(0, 1)[None] for x in qkv)  # Each is (1, heads, tokens, head_dim).
-        attn_out = call.attention(q, k, v, self.attention.scaling, self.softcap, 0.0).reshape(len(hidden), -1)
-        del qkv, q, k, v
-        hidden = AfterAttention(ops, o_proj, post_attn_norm)(hidden, attn_out.contiguous())
-        del attn_out
-        mlp = Mlp(ops, mlp_norm, gate_up_proj, self.activation, down_proj, post_mlp_norm, call.tile, replayed)
-        hidden = mlp(hidden)
-        return unsafe_view(hidden, shape)  # FSDP2 warns of any output that autograd knows as a view
+    def _mix(self, hidden: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+        """Return `hidden`, (tokens, width), and the attention's output, (tokens, heads, head_dim)."""
+        (cos, sin), config = call.angles(), self.attention.config
+        if 2 * cos.shape[1] == self.attention.head_dim:  # gpt-oss gives each angle once, where others repeat it.
+            cos, sin = cos.repeat(1, 2), sin.repeat(1, 2)
+        qk_norms = (norm_of(self.qk_norms[0]), norm_of(self.qk_norms[1])) if self.qk_norms else None
+        rotation = Rotation(cos, sin, config.num_attention_heads, config.num_key_value_heads, qk_norms)
+        qkv_proj = self._bind(self.qkv_proj, hidden, call)
+        hidden, q, k, v = BeforeAttention(call.ops, norm_of(self.norms[0]), qkv_proj, rotation)(hidden)
+        if scaling := query_scaling(config):
+            lengths = torch.floor(call.options["position_ids"].view(-1, 1, 1) / scaling[1])
+            q = q * (1 + scaling[0] * lengths.log1p()).to(q.dtype)
+        return hidden, self._attend(q, k, v, call)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
+        """Each is (tokens, its heads, head_dim). Returns the shape of q."""
+        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+        cap, sinks = self._softcap, getattr(self.attention, "sinks", None)
+        return call.attention(q, k, v, self.attention.scaling, cap, 0.0, sinks).squeeze(0)
+
+    @cached_property
+    def _softcap(self) -> float | None:
+        return attention_cap(self.attention.config)
+
+    def _feed_forward(self, hidden: Tensor, call: Call, replayed: bool) -> Tensor:
+        """Return `hidden`, (tokens, width), plus the output of the MLP or the mixture."""
+        if self.mixture:
+            output = self.mixture(normed(self.norms[2], call.ops, hidden[None]))
+            return hidden + (output if isinstance(output, Tensor) else output[0]).view(hidden.shape)
+        gate_up_proj, down_proj = (self._bind(linear, hidden, call) for linear in self.mlp)
+        norm, post_norm = norm_of(self.norms[2]), self._norm(3)
+        return Mlp(call.ops, norm, gate_up_proj, self.activation, down_proj, post_norm, call.tile, replayed)(hidden)
+
+    def _norm(self, index: int) -> Norm | None:
+        return self.norms[index] and norm_of(self.norms[index])
 
     def _bind(self, linear: FusedLinear, like: Tensor, call: Call) -> LinearCall:
         """Pair a fused linear with its adapters for this call, in the dtype and on the device of `like`."""

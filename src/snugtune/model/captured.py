@@ -4,7 +4,7 @@ A pack is filled up to one of a few sizes, and each size has a forward and a bac
 the adapters' gradients to their sums itself.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from snugtune.model.graph_policy import MOST_GRAPHS, filled_size
 from snugtune.model.skeleton import Skeleton
 from snugtune.ops.attention import Attention, Forest, Masked
 from snugtune.ops.graphs import Recorder, refuse_waiting
+from snugtune.ops.scans import Scans
 from snugtune.ops.tiles import Tiles
 
 
@@ -41,7 +42,7 @@ class Captured:
         self.keys = self.device.empty((self.most,), torch.int32).zero_()
         width = skeleton.model.get_input_embeddings().weight.shape[1]
         self.hidden = self.device.empty((self.most, width), skeleton.blueprint.dtype)
-        self.tables: dict[int | None, Tensor] = {}
+        self.tables: dict[Hashable, Tensor] = {}
 
     def __call__(self, packed: Pack, dropout_keys: NDArray[np.int32] | None) -> Tensor:
         """The backbone's output, (tokens, width)."""
@@ -54,30 +55,35 @@ class Captured:
         positions = inputs[self.most : self.most + size]
         ends = np.concatenate([packed.ends, np.arange(count, size) + 1])  # A filler sees only itself.
         trees = packed.trees + [[count, size]] * (size > count)
-        attentions: dict[int | None, Attention] = {}
-        for window in {layer.window for layer in self.layers}:
+        attentions: dict[Hashable, Attention] = {}
+        for kind in dict.fromkeys(layer.layer.attention_key for layer in self.layers):
+            window, *heads = kind
             forest = Forest(positions, ends, trees, True, window if window and window < size else None)
-            attentions[window] = self._steady(window, self.attention_over(forest, captured=True))
+            attentions[kind] = self._steady(kind, self.attention_over(forest, *heads, captured=True))
+        recurs = any(layer.layer.mixers for layer in self.layers)
+        scans = self._steady(Scans, Scans(trees, self.device, steady=True)) if recurs else None
         kinds = [None if isinstance(each, Tiles | Masked) else each for each in attentions.values()]
-        key = size, torch.is_grad_enabled(), self.adapters.mode, *kinds
+        key = size, torch.is_grad_enabled(), self.adapters.mode, scans and scans.room, *kinds
         if key not in self.graphs and len(self.graphs) == MOST_GRAPHS:
             del self.graphs[next(iter(self.graphs))]
-        self.graphs[key] = graphs = self.graphs.pop(key, None) or self._record(size, attentions)
+        self.graphs[key] = graphs = self.graphs.pop(key, None) or self._record(size, attentions, scans)
         return _Replayed.apply(torch.empty(0, requires_grad=True), self, graphs, count, size)
 
-    def _steady(self, window: int | None, attention: Attention) -> Attention:
-        """Move its table to the place where every graph looks."""
-        if isinstance(attention, Tiles | Masked):
-            if window not in self.tables:
-                self.tables[window] = attention.table.new_empty(attention.longest_table(self.most))
-            self.tables[window][: len(attention.table)] = attention.table
-            attention.table = self.tables[window]
-        return attention
+    def _steady(self, kind: Hashable, user: Any) -> Any:
+        """Move the table of an attention or a recurrence to the place where every graph looks."""
+        if isinstance(user, Tiles | Masked | Scans):
+            if kind not in self.tables:
+                self.tables[kind] = user.table.new_empty(user.longest_table(self.most))
+            self.tables[kind][: len(user.table)] = user.table
+            user.table = self.tables[kind]
+        return user
 
-    def _record(self, size: int, attentions: dict[int | None, Attention]) -> _Graphs:
-        learning, context = (
-            torch.is_grad_enabled(),
-            PassContext(attention=attentions.__getitem__, dropout_keys=self.keys[:size]),
+    def _record(self, size: int, attentions: dict[Hashable, Attention], scans: Any) -> _Graphs:
+        learning = torch.is_grad_enabled()
+        context = PassContext(
+            attention=lambda layer: attentions[layer.attention_key],
+            recurrence=lambda layer: scans,
+            dropout_keys=self.keys[:size],
         )
         tokens, positions = self.inputs[None, :size], self.inputs[None, self.most : self.most + size]
         hidden = self.hidden[:size]

@@ -8,8 +8,10 @@ from torch import Tensor
 from snugtune.families.records import Layer
 from snugtune.fused.layer import Adapters
 from snugtune.ops.attention import Attention
+from snugtune.ops.recurrence import Recurrence
 
-AttentionByWindow = Callable[[int | None], Attention]
+AttentionByLayer = Callable[[Layer], Attention]
+RecurrenceByLayer = Callable[[Layer], Recurrence]
 # Given a layer and the attention over the pass's own tokens, if any, an attention that also uses the KV cache.
 CacheAccess = Callable[[Layer, Attention | None], Attention]
 
@@ -21,8 +23,9 @@ class PassContext:
     # For each packed row, the tokens at which its trunk and branches start, and its end. A CUDA graph serves many
     # packs and so has none; nor has a decoding step, in which each token is a row.
     row_bounds: Sequence[Sequence[int]] = ()
-    attention: AttentionByWindow | None = None
+    attention: AttentionByLayer | None = None
     kv_cache: CacheAccess | None = None
+    recurrence: RecurrenceByLayer | None = None
     # A fused layer's dropout masks follow from its seed, by layer index, or on a card from a key for each token.
     dropout_seeds: Mapping[int, int] = field(default_factory=dict)
     dropout_keys: Tensor | None = None  # (tokens,)
@@ -31,8 +34,11 @@ class PassContext:
     may_compile: bool = True
 
     def attention_of(self, layer: Layer) -> Attention | None:
-        attention = self.attention(layer.window) if self.attention else None
+        attention = self.attention(layer) if self.attention else None
         return self.kv_cache(layer, attention) if self.kv_cache else attention
+
+    def recurrence_of(self, layer: Layer) -> Recurrence | None:
+        return self.recurrence(layer) if self.recurrence and layer.mixers else None
 
     def seed_of(self, layer: Layer) -> int:
         return self.dropout_seeds.get(layer.index, layer.index << 16)

@@ -5,11 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from snugtune.families.config import attention_cap, head_size
 from snugtune.families.modules import has_experts
 from snugtune.families.records import rotation_switches
 from snugtune.model.skeleton import Skeleton
-from snugtune.ops import choice
+from snugtune.ops import choice, scans
 from snugtune.ops.agreement import mismatch, precision
 from snugtune.ops.graphs import CaptureFailed, Recorder, refuse_waiting
 from snugtune.spec.kernels import PLAIN, KernelFailed
@@ -46,10 +45,12 @@ class GraphPolicy:
         """Their memory stays taken, which would leave none to sample in. `Plan` rules out waits for the host."""
         blueprint, model, device = self.blueprint, self.skeleton.model, self.device
         adapters_alone = blueprint.trainable and not model.get_input_embeddings().weight.requires_grad
-        size, capped = head_size(model.config), bool(attention_cap(model.config))
-        attends = choice.can_be_captured(device, size, capped)
+        layers = self.skeleton.layers
+        attends = all(choice.can_be_captured(device, layer.head_size, layer.altered) for layer in layers)
+        attends &= all(scans.can_be_captured(device, mixer.heads) for layer in layers for mixer in layer.mixers)
         fused = all(layer.fused for layer in self.skeleton.wrapped) and attends and device.kernels.graphs != PLAIN
         steady = not rotation_switches(model.config, 2**62)  # Otherwise it reads the longest position back.
+        steady &= not self._has_experts
         return adapters_alone and fused and steady and not blueprint.job.task_spec.samples
 
     def allows_decoding(self, plan: Plan) -> bool:

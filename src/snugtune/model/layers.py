@@ -134,7 +134,7 @@ class LayerWrapper:
             for block in self.blocks:
                 lay(block, self.layers.device.moved(joined(block), host=streamed))
         self.streamed = streamed
-        if not self.fused:
+        if not self.fused or self.fused.mixture:
             tile(self.module, plan)
 
     def disown_weights(self) -> None:
@@ -174,13 +174,14 @@ class LayerWrapper:
     def _bound(self, context: PassContext, options: dict[str, Any]) -> Callable[..., Any]:
         """The layer as a function of its input alone, which can run again after the pass has ended."""
         layers, plan, attention = self.layers, self.layers.plan, context.attention_of(self.layer)
+        recurrence = context.recurrence_of(self.layer)
         if self.fused and attention:
             fused, recomputed = self.fused, self.index < plan.recomputed
-            angles, seed = options["position_embeddings"], context.seed_of(self.layer)
-            call = Call(layers.ops, attention, angles, seed, context.dropout_keys, plan.tile, context.joined_adapters)
+            seed, keys = context.seed_of(self.layer), context.dropout_keys
+            call = Call(layers.ops, attention, recurrence, options, seed, keys, plan.tile, context.joined_adapters)
             return lambda hidden: fused(hidden, call, replayed=recomputed and torch.is_grad_enabled())
         if attention:
-            options |= carrying(attention, layers.drops_keywords)
+            options |= carrying(attention, recurrence, layers.drops_keywords)
         compiles = plan.compiled and context.may_compile and layers.device.torch.type != "meta"
         return partial(_compiled(self._stock_forward) if compiles else self._stock_forward, self.module, **options)
 

@@ -13,14 +13,14 @@ from torch.nn.functional import embedding
 
 from snugtune.data.example import Example
 from snugtune.data.pack import Pack, pack
-from snugtune.families.config import attention_cap, dropouts, has_token_types, head_size
+from snugtune.families.config import dropouts, has_token_types
 from snugtune.families.llama import final_norm
 from snugtune.families.modules import pooled
-from snugtune.families.records import first_position
+from snugtune.families.records import Layer, first_position
 from snugtune.fused.layer import normed
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.captured import Captured
-from snugtune.model.context import AttentionByWindow, PassContext
+from snugtune.model.context import AttentionByLayer, PassContext
 from snugtune.model.forwards import look_up_on_host, replace_forward, tile
 from snugtune.model.graph_policy import GraphPolicy
 from snugtune.model.sharding import Sharding
@@ -32,6 +32,8 @@ from snugtune.ops.joined import parts_of
 from snugtune.ops.logprobs import Head, token_logprobs
 from snugtune.ops.masks import token_keys
 from snugtune.ops.plain import LogitTransform, Plain
+from snugtune.ops.recurrence import Chunked
+from snugtune.ops.scans import Scans
 from snugtune.ops.shards import local
 from snugtune.spec.errors import InputError
 from snugtune.spec.kernels import ALL_PLAIN, Kernels
@@ -234,27 +236,35 @@ class Network:
                 )
         return pack(examples, share=self.shares_prompts)
 
-    def attention_of(self, packed: Pack) -> AttentionByWindow:
-        """Each window's attention is made when a layer first asks for it."""
+    def attention_of(self, packed: Pack) -> AttentionByLayer:
+        """Each kind of attention is made when a layer first asks for it."""
         longest = int(packed.positions.max()) + 1
 
         @cache
-        def within(window: int | None) -> Attention:
-            return self.attention_over(
-                Forest(packed.positions, packed.ends, packed.trees, not self.blueprint.encoder, window)
-            )
+        def within(window: int | None, size: int | None, altered: bool) -> Attention:
+            forest = Forest(packed.positions, packed.ends, packed.trees, not self.blueprint.encoder, window)
+            return self.attention_over(forest, size, altered)
 
-        return lambda window: within(window if window and window < longest else None)
+        def of(layer: Layer) -> Attention:
+            window, size, altered = layer.attention_key
+            return within(window if window and window < longest else None, size, altered)
 
-    def attention_over(self, forest: Forest, captured: bool = False) -> Attention:
-        """The fastest that serves. Only `Blocks` has dropout."""
-        size, capped = head_size(self.config), bool(attention_cap(self.config))
+        return of
+
+    def attention_over(self, forest: Forest, size: int | None, altered: bool, captured: bool = False) -> Attention:
+        """The fastest that serves heads of this `size`, with a softmax that may be `altered`. Only `Blocks` drops out."""
+        device, dtype = self.device, self.blueprint.dtype
         drops = self.model.training and any("att" in name for name in self.dropouts)
         if drops or not self.plan.kernels:
-            return Blocks(forest, self.device, self.blueprint.dtype, capped)
+            return Blocks(forest, device, dtype, altered)
         if captured:
-            return choice.captured_attention(forest, self.device, self.blueprint.dtype, size, capped)
-        return choice.attention_over(forest, self.device, self.blueprint.dtype, size, capped, traced=self.plan.compiled)
+            return choice.captured_attention(forest, device, dtype, size, altered)
+        return choice.attention_over(forest, device, dtype, size, altered, traced=self.plan.compiled)
+
+    def recurrence_of(self, packed: Pack) -> Callable[[Layer], Chunked]:
+        """One recurrence serves every layer. It is made when the first asks for it."""
+        made = cache(lambda: (Scans if self.kernels.fast() else Chunked)(packed.trees, self.device))
+        return lambda layer: made()
 
     def run(self, module: nn.Module, tokens: Tensor, positions: Tensor | None, context: PassContext) -> Any:
         """One pass through the model or its backbone. tokens and positions: (1, tokens)."""
@@ -287,6 +297,7 @@ class Network:
         context = PassContext(
             packed.trees,
             self.attention_of(packed),
+            recurrence=self.recurrence_of(packed),
             dropout_seeds=seeds,
             dropout_keys=None if keys is None else put(keys),
             inputs=inputs,

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from snugtune.adapters.projection import Projection, Quantized
 from snugtune.families.attention import use_packed_attention
 from snugtune.families.modules import expert_stacks, is_projection, pin_defaults
-from snugtune.fused.layer import FusedLayer
+from snugtune.families.recurrent import packed_forward
+from snugtune.fused.variants import fused_layer
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.forwards import hold_quantized, replace_forward
 from snugtune.model.sharding import Sharding
@@ -63,19 +64,21 @@ def adapt(skeleton: Skeleton) -> None:
 
 
 def pack_attention(skeleton: Skeleton) -> None:
-    """Have every layer use the attention of the pass, which keeps packed rows apart."""
+    """Have every layer use the attention or recurrence of the pass, which keeps packed rows apart."""
     if skeleton.blueprint.packed:
         use_packed_attention(skeleton.model)
         for module in skeleton.model.modules():
             if forward := skeleton.family.attention_forward(module):
                 replace_forward(module, forward)
+        for mixer in (mixer for layer in skeleton.layers for mixer in layer.mixers):
+            replace_forward(mixer.module, packed_forward, mixer=mixer)
 
 
 def fuse(skeleton: Skeleton) -> None:
     """Give each layer like Llama's a `FusedLayer`, with the weights of each fused linear laid end to end."""
     parts_of = skeleton.family.llama_parts if skeleton.blueprint.fused else None
     for layer in skeleton.layers:
-        if parts_of and (parts := parts_of(layer.module)) and (fused := FusedLayer(parts)).is_supported():
+        if parts_of and (parts := parts_of(layer.module)) and (fused := fused_layer(parts)).is_supported():
             skeleton.fused[layer.index] = fused
             for block in fused.weight_groups():
                 lay(block, joined(block))

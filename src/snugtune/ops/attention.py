@@ -28,7 +28,7 @@ from snugtune.private.torch import cpu_flash_attention, cudnn_attention
 
 EVEN_LENGTH = 512  # Rows whose length is a multiple of this were cut to it, so their shape will come again.
 GROUP = 96  # Short rows share a masked block of up to this many tokens, to save on calls.
-MASKED_BLOCK, CAPPED_BLOCK = 1024, 256  # This many queries go at once where a mask, or the scores, must exist.
+MASKED_BLOCK, ALTERED_BLOCK = 1024, 256  # This many queries go at once where a mask, or the scores, must exist.
 MASK_ALIGNMENT = 16  # A card's SDPA copies any mask whose rows are not this many elements apart.
 # Not cuDNN's kernel, which builds a plan for each new length.
 _ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -38,9 +38,14 @@ class Attention(Protocol):
     """Attention within one pack, with an optional soft `cap` on the scores.
 
     q: (1, heads, tokens, head_dim). k, v: (1, kv_heads, tokens, head_dim). Returns (1, tokens, heads, head_dim).
+    `sinks`, (heads,), is one more score in each softmax, which has no value. Only `Blocks` and `tiles.Tiles` take a cap
+    or sinks, and together they are called an altered softmax.
     """
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float) -> Tensor: ...
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor: ...  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -115,7 +120,10 @@ class Even:
     length: int
     causal: bool
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float) -> Tensor:
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
         q, k, v = (x.squeeze(0).transpose(0, 1).unflatten(0, (-1, self.length)).transpose(1, 2) for x in (q, k, v))
         if q.is_meta:  # On `meta`, SDPA would take the quadratic path.
             out = cudnn_attention(q, k, v, None, True, 0.0, self.causal)[0]
@@ -136,7 +144,10 @@ class Ragged:
         self.window = reach, 0 if forest.causal else reach
 
     @blaming("row_attention")
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float) -> Tensor:
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
         (varlen_attn, has_groups), options = _varlen(), {"scale": scale, "window_size": self.window}
         q, k, v = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
         if has_groups:
@@ -170,7 +181,10 @@ class Masked:
         return tokens * tokens
 
     @sdpa_kernel(_ANY_SHAPE)
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float) -> Tensor:
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
         tokens = q.shape[2]
         mask = self.table[: tokens * tokens].view(tokens, tokens)
         return fused(q, k, v, mask, False, scale, dropout, self.device).transpose(1, 2)
@@ -179,9 +193,9 @@ class Masked:
 class Blocks:
     """An `Attention` that serves anywhere. It cuts the pack into blocks, and gives SDPA each with the keys it sees."""
 
-    def __init__(self, forest: Forest, device: Device, dtype: torch.dtype, capped: bool) -> None:
+    def __init__(self, forest: Forest, device: Device, dtype: torch.dtype, altered: bool) -> None:
         self.device, self.causal = device, forest.causal
-        bounds, whole = _bounds(forest, capped)
+        bounds, whole = _bounds(forest, altered)
         self.sizes = np.diff(bounds).tolist()
         self.keys = [np.flatnonzero(row).tolist() for row in forest.relations(bounds, bounds)[0]]
         positions, ends = device.put(forest.positions), device.put(forest.ends)
@@ -196,13 +210,16 @@ class Blocks:
 
     @torch.compiler.disable  # Its loop differs from pack to pack.
     @sdpa_kernel(_ANY_SHAPE)
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float) -> Tensor:
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
         qs, ks, vs = (x.split(self.sizes, 2) if len(self.sizes) > 1 else (x,) for x in (q, k, v))
         outputs = []
         for query, keys, mask in zip(qs, self.keys, self.masks, strict=True):
-            if cap:
-                arguments = (query, [ks[i] for i in keys], [vs[i] for i in keys], mask, scale, cap, dropout)
-                out = checkpoint(_capped, *arguments, use_reentrant=False, preserve_rng_state=dropout > 0)
+            if cap or sinks is not None:
+                arguments = (query, [ks[i] for i in keys], [vs[i] for i in keys], mask, scale, cap, dropout, sinks)
+                out = checkpoint(_altered, *arguments, use_reentrant=False, preserve_rng_state=dropout > 0)
             else:
                 key, value = _joined(ks, keys, 2), _joined(vs, keys, 2)
                 out = fused(query, key, value, mask, self.causal and mask is None, scale, dropout, self.device)
@@ -210,12 +227,12 @@ class Blocks:
         return _joined(outputs, range(len(outputs)), 1)
 
 
-def _bounds(forest: Forest, capped: bool) -> tuple[list[int], set[int]]:
+def _bounds(forest: Forest, altered: bool) -> tuple[list[int], set[int]]:
     """Where blocks start, and the starts of those that are a whole trunk and so need no mask."""
     bounds: list[int] = []
     whole: set[int] = set()
     grouping = False
-    step = min(CAPPED_BLOCK if capped else MASKED_BLOCK, max(CAPPED_BLOCK // 2, (forest.window or 2**62) // 2))
+    step = min(ALTERED_BLOCK if altered else MASKED_BLOCK, max(ALTERED_BLOCK // 2, (forest.window or 2**62) // 2))
     for tree in forest.trees:
         if grouping and tree[-1] - bounds[-1] <= GROUP:
             continue
@@ -224,7 +241,7 @@ def _bounds(forest: Forest, capped: bool) -> tuple[list[int], set[int]]:
             bounds.append(tree[0])
             continue
         for start, end in pairwise(tree):
-            if start == tree[0] and not capped and end - start <= (forest.window or end):
+            if start == tree[0] and not altered and end - start <= (forest.window or end):
                 bounds.append(start)
                 whole.add(start)
             elif start <= tree[1] or end - bounds[-1] > GROUP:  # Else a short branch joins the last block.
@@ -262,27 +279,37 @@ def _ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 
 def over_cache(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, cap: float | None, device: Device,
-    sdpa: bool,
+    sdpa: bool, sinks: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Attend to the KV cache for one decoding step. Returns the shape of `queries`.
 
     queries: (rows, kv_heads, group, head_dim). keys, values: (rows, kv_heads, places, head_dim). mask: additive, (rows,
     1, 1, places).
     """
-    if sdpa and not cap:
+    if sdpa and not cap and sinks is None:
         with blaming("decode_attention") if device.is_card else nullcontext():
             return fused(queries, keys, values, mask, False, scale, 0.0, device)
     scores = ((queries * scale) @ keys.mT).float()
     scores = torch.tanh(scores / cap) * cap if cap else scores
-    return (scores + mask).softmax(-1).to(values.dtype) @ values
+    return _softmax(scores + mask, sinks).to(values.dtype) @ values
 
 
-def _capped(
-    q: Tensor, keys: list[Tensor], values: list[Tensor], mask: Tensor, scale: float, cap: float, dropout: float
-) -> Tensor:
-    """Attend with soft-capped scores, which SDPA lacks. Shapes are as in `fused`, with keys and values in blocks."""
+def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """scores: (rows, ..., keys), where the axes after the first begin with the heads. sinks: (heads,)."""
+    if sinks is None:
+        return scores.softmax(-1)
+    by_head = scores.view(len(scores), len(sinks), -1, scores.shape[-1])
+    return (by_head - by_head.logsumexp(-1, True).logaddexp(sinks.float()[:, None, None])).exp().view(scores.shape)
+
+
+def _altered(
+    q: Tensor, keys: list[Tensor], values: list[Tensor], mask: Tensor, scale: float, cap: float | None, dropout: float,
+    sinks: Tensor | None,
+) -> Tensor:  # fmt: skip
+    """Attend with a soft cap or sinks, which SDPA lacks. Shapes are as in `fused`, with keys and values in blocks."""
     k, v = torch.cat(keys, 2), torch.cat(values, 2)
     grouped = q.reshape(1, k.shape[1], -1, q.shape[-1])
     scores = (grouped @ k.mT).view(*q.shape[:3], -1).float()
-    weights = drop((torch.tanh(scores * (scale / cap)) * cap + mask).softmax(-1).to(q.dtype), dropout)
+    scores = torch.tanh(scores * (scale / cap)) * cap if cap else scores * scale
+    weights = drop(_softmax(scores + mask, sinks).to(q.dtype), dropout)
     return (weights.view(1, k.shape[1], -1, k.shape[2]) @ v).view(*q.shape[:3], -1)

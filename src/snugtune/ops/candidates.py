@@ -2,7 +2,7 @@
 
 import torch
 
-from snugtune.ops import tilings
+from snugtune.ops import fla, tilings
 from snugtune.spec.abilities import Abilities
 from snugtune.spec.kernels import OPERATIONS, PLAIN, Kernels
 
@@ -17,6 +17,7 @@ def candidates(abilities: Abilities, dtype: torch.dtype) -> dict[str, list[str]]
         "unpack": (elementwise, ["triton"]),
         "norm": (elementwise, ["triton"]),
         "rotary": (elementwise, ["triton"]),
+        "per_head": (elementwise, ["triton"]),
         "gate": (elementwise, tilings.gate(abilities)),
         "dropout": (elementwise, ["triton"]),
         "lora_down": (matmul, ["triton"]),
@@ -28,6 +29,9 @@ def candidates(abilities: Abilities, dtype: torch.dtype) -> dict[str, list[str]]
         "row_attention": (abilities.flash_attention and half, ["varlen_attn"]),
         "even_attention": (abilities.cudnn_attention and half, ["cudnn"]),
         "decode_attention": (abilities.card, ["sdpa"]),
+        "convolution": (elementwise, ["triton"]),
+        # The library's kernel comes last here, since it tunes itself on first use and no CUDA graph can hold it.
+        "delta_rule": (matmul, [*tilings.delta_rule(abilities), *[fla.NAME] * fla.is_offered(abilities)]),
         "graphs": (abilities.card, ["graph"]),
         "decode_graphs": (abilities.card, ["graph"]),
     }

@@ -11,30 +11,30 @@ MOST_CUDNN_SIZE = 128  # This is the largest head_dim that is given to cuDNN.
 
 
 def attention_over(
-    forest: Forest, device: Device, dtype: torch.dtype, size: int | None, capped: bool, *, traced: bool = False
+    forest: Forest, device: Device, dtype: torch.dtype, size: int | None, altered: bool, *, traced: bool = False
 ) -> Attention:
-    """Choose the fastest attention that can serve this pack. `size` is head_dim, and `capped` means a soft cap.
+    """Choose the fastest attention that can serve this pack. `size` is head_dim, and `altered` means a soft cap or sinks.
 
     If the pass is `traced`, by a CUDA graph or the compiler, only tensors may differ from pack to pack.
     """
     kernels, length = device.kernels, forest.even_length()
     if size is None or size not in SIZES:
-        return Blocks(forest, device, dtype, capped)
-    if kernels.even_attention != PLAIN and length and size <= MOST_CUDNN_SIZE and not capped:
+        return Blocks(forest, device, dtype, altered)
+    if kernels.even_attention != PLAIN and length and size <= MOST_CUDNN_SIZE and not altered:
         return Even(length, forest.causal)
-    if kernels.row_attention != PLAIN and not (forest.branched or capped or traced):
+    if kernels.row_attention != PLAIN and not (forest.branched or altered or traced):
         return Ragged(forest, device)
     if kernels.attention != PLAIN:
         return Tiles(forest, device, size)
-    return Blocks(forest, device, dtype, capped)
+    return Blocks(forest, device, dtype, altered)
 
 
-def can_be_captured(device: Device, size: int | None, capped: bool) -> bool:
+def can_be_captured(device: Device, size: int | None, altered: bool) -> bool:
     """Whether attention with heads of this `size` can run inside a CUDA graph."""
-    return size in SIZES and (device.kernels.attention != PLAIN or not capped)
+    return size in SIZES and (device.kernels.attention != PLAIN or not altered)
 
 
-def captured_attention(forest: Forest, device: Device, dtype: torch.dtype, size: int | None, capped: bool) -> Attention:
+def captured_attention(forest: Forest, device: Device, dtype: torch.dtype, size: int | None, altered: bool) -> Attention:
     """Choose an attention that launches the same kernels for every pack of this length, as a CUDA graph needs."""
-    attention = attention_over(forest, device, dtype, size, capped, traced=True)
+    attention = attention_over(forest, device, dtype, size, altered, traced=True)
     return Masked(forest, device, dtype) if isinstance(attention, Blocks) else attention

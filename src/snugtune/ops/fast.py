@@ -20,6 +20,7 @@ from snugtune.ops.plain import (
     LinearWeight,
     LogitTransform,
     Norm,
+    PerHead,
     Plain,
     Rotation,
 )
@@ -107,6 +108,21 @@ class Fast(Plain):
         tensors = *(grad.contiguous() for grad in grads), qkv, out, *weights, *sums, rotation.cos, rotation.sin
         launch("norms.rotate_backward", (tokens,), *tensors, **constants)
         return out, [None if each is None else each.sum(0) for each in sums]
+
+    @serves("per_head")
+    def per_head(self, x: Tensor, how: PerHead) -> Tensor:
+        out, (grid, inputs, numbers, constants) = x.new_empty(x.shape), _head_tiles(x, how)
+        launch("heads.forward", grid, *inputs, out, *numbers, **constants)
+        return out
+
+    @serves("per_head")
+    def per_head_backward(self, grad: Tensor, x: Tensor, how: PerHead) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        grid, inputs, numbers, constants = _head_tiles(x, how)
+        d_x, d_gate = x.new_empty(x.shape), None if how.gate is None else x.new_empty(x.shape)
+        trained = how.norm and how.norm.weight.requires_grad
+        sums = x.new_empty(*grid, x.shape[2], dtype=torch.float32) if trained else None
+        launch("heads.backward", grid, *inputs, grad.contiguous(), d_x, sums, d_gate, *numbers, **constants)
+        return d_x, None if sums is None else sums.sum(0), d_gate
 
     @serves("gate")
     def gate(self, gate_up: Tensor, kind: Activation) -> Tensor:
@@ -248,6 +264,16 @@ def _rope_constants(rotation: Rotation) -> tuple[list[Tensor | None], dict[str, 
     if not norms:
         return [None, None], counts | {"eps": 0.0, "OFFSET": 0.0}
     return [norm.weight for norm in norms], counts | {"eps": norms[0].eps, "OFFSET": norms[0].offset}
+
+
+def _head_tiles(x: Tensor, how: PerHead) -> tuple[tuple[int], tuple[Any, ...], tuple[Any, ...], dict[str, Any]]:
+    """Return the grid of the kernels in `heads`, their inputs, their numbers and their constants."""
+    (tokens, heads, size), (weight, eps, offset) = x.shape, how.norm or (None, 0.0, 0.0)
+    rows, turned = max(1, 1024 // padded(size)), how.angles[0].shape[1] if how.angles else 0
+    strides = *x.stride()[:2], *((0, 0) if how.gate is None else how.gate.stride()[:2])
+    constants = {"OFFSET": offset, "SWISH": how.swish, "HEADS": heads, "SIZE": size, "TURNED": turned, "ROWS": rows}
+    inputs = x, weight, *(how.angles or (None, None)), how.gate
+    return (blocks(tokens * heads, rows),), inputs, (*strides, tokens * heads, eps), constants
 
 
 def _span(size: int, step: int, across: int) -> int:

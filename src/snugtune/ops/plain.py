@@ -35,6 +35,15 @@ class Rotation(NamedTuple):
     norms: tuple[Norm, Norm] | None  # QK-norm, applied to each head of the queries and of the keys
 
 
+class PerHead(NamedTuple):
+    """What is done to each head alone: a norm, and then RoPE or a gate. Any of them may be None."""
+
+    norm: Norm | None = None
+    angles: tuple[Tensor, Tensor] | None = None  # cos and sin, (tokens, turned), for a head's first `turned` elements
+    gate: Tensor | None = None  # (tokens, heads, head_dim), whose sigmoid multiplies the result
+    swish: bool = False  # The gate's SiLU does so instead.
+
+
 class Dropout(NamedTuple):
     """LoRA dropout whose masks follow from a seed, so that they are never stored. What survives is not rescaled.
 
@@ -155,6 +164,26 @@ class Plain:
                 part.copy_(d_x)
                 d_weights.append(d_weight)
         return joined.flatten(1), d_weights
+
+    def per_head(self, x: Tensor, how: PerHead) -> Tensor:
+        """x: (tokens, heads, head_dim), with any strides between heads and tokens. Returns a dense one."""
+        out = Plain.norm(self, x, how.norm)[0] if how.norm else x.clone()
+        if how.angles:
+            _apply_rope(out[..., : how.angles[0].shape[1]], Rotation(*how.angles, 0, 0, None), 1)
+        return out if how.gate is None else out.mul_(silu(how.gate) if how.swish else how.gate.sigmoid())
+
+    def per_head_backward(self, grad: Tensor, x: Tensor, how: PerHead) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Return the gradients of `x`, of the norm's weight if it is trained, and of any gate."""
+        opening = None if how.gate is None else silu(how.gate) if how.swish else how.gate.sigmoid()
+        d_x, d_weight, normed = grad.clone() if opening is None else grad * opening, None, x
+        if how.angles:
+            _apply_rope(d_x[..., : how.angles[0].shape[1]], Rotation(*how.angles, 0, 0, None), -1)
+        if how.norm:
+            d_x, d_weight, normed = Plain.norm_backward(self, d_x, x, how.norm, None, opening is not None)  # type: ignore[assignment]
+        if opening is None:
+            return d_x, d_weight, None
+        slope, at = (aten.silu_backward, how.gate) if how.swish else (aten.sigmoid_backward, opening)
+        return d_x, d_weight, slope(grad * normed, at)
 
     # The gate of an MLP. `gate_up` is (tokens, 2 * mlp_width): the outputs of gate and up, side by side.
 

@@ -1,5 +1,6 @@
 """Attention over a whole pack in one Triton kernel, which skips the tiles where no token sees another."""
 
+from math import log
 from typing import Any
 
 import numpy as np
@@ -51,9 +52,12 @@ class Tiles:
         runs = sum(blocks(tokens, own) * blocks(tokens, other) for own, other, *_ in self.tiling)
         return _lists(len(self.tiling), tokens, self._numbers) + 1 + 2 * runs
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float) -> Tensor:
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
         rows = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
-        return attend(*rows, self.table, scale, cap, self.window, self.causal, self._numbers)[0][None]
+        return attend(*rows, sinks, self.table, scale, cap, self.window, self.causal, self._numbers)[0][None]
 
 
 def _visits(forest: Forest, own: int, other: int, keys: bool) -> tuple[Indices, Indices, NDArray[np.bool_]]:
@@ -138,8 +142,8 @@ def _outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("snugtune::attend", mutates_args=())
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, table: Tensor, scale: float, cap: float | None, window: int | None, causal: bool,
-    tiling: list[int],
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, table: Tensor, scale: float, cap: float | None,
+    window: int | None, causal: bool, tiling: list[int],
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """q: (tokens, heads, head_dim). k, v: (tokens, kv_heads, head_dim).
 
@@ -147,7 +151,7 @@ def attend(
     """
     outputs, how = _outputs(q), (table, scale, cap, window, causal, tiling)
     with blaming("attention"):
-        _launch(FORWARD, "forward", q.shape[1], [*map(_dense, (q, k, v))], [*outputs], how)
+        _launch(FORWARD, "forward", q.shape[1], [*map(_dense, (q, k, v))], [sinks, *outputs], how)
     return outputs
 
 
@@ -176,19 +180,23 @@ def _attend_backward(
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:3], *output, inputs[3])
-    ctx.how = inputs[4:]
+    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:5])
+    ctx.how = inputs[5:]
 
 
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    q, k, v, out, lse, table = ctx.saved_tensors
+    q, k, v, out, lse, sinks, table = ctx.saved_tensors
     tokens, keys = k.shape[:2]
     own = _own(KEYS, ctx.how[-1])
     parts = keys if keys > 1 and isinstance(tokens, int) and keys * tokens >= BUSY * own else q.shape[1]
     dq, sums = _attend_backward(q, k, v, out, lse, grad, table, *ctx.how, parts)
     sums = sums.narrow(1, _spares(tokens, own) * own, tokens)
     dk, dv = sums if parts == keys else sums.unflatten(2, (keys, -1)).sum(3)
-    return dq, dk, dv, *[None] * 6
+    d_sinks = None
+    if sinks is not None and ctx.needs_input_grad[3]:  # A sink is a key with a value of zero. `lse` is in base 2.
+        shares = (sinks.float()[:, None] / log(2) - lse).exp2()
+        d_sinks = -(shares * (out * grad).sum(2, dtype=torch.float32).T).sum(1)
+    return dq, dk, dv, d_sinks, *[None] * 6
 
 
 attend.register_fake(_outputs)

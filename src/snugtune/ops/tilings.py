@@ -97,6 +97,24 @@ def attention(abilities: Abilities, head_size: int) -> dict[str, AttentionTiling
     return _named(*(AttentionTiling(*(Tiling(*each) for each in three)) for three in table[padded(head_size, 64)]))
 
 
+class DeltaTiling(NamedTuple):
+    """How the delta rule's kernels are launched."""
+
+    chunk: int  # tokens
+    carried: int  # columns of a state that one program carries from chunk to chunk
+    summed: int  # columns that a matmul over the values takes at a time
+    warps: int
+    stages: int
+
+
+def delta_rule(abilities: Abilities) -> dict[str, DeltaTiling]:
+    """Return its tilings by candidate. Chunks of 32 are too short for warpgroups, so they go through other code."""
+    long, short = DeltaTiling(64, 32, 64, 4, 2), DeltaTiling(32, 32, 32, 4, 2)
+    if abilities.warpgroup_matmul:
+        return _named(long._replace(carried=64), long, short)
+    return _named(long, short) if abilities.shared_memory >= 99 * KiB else _named(short)
+
+
 def gate(abilities: Abilities) -> dict[str, Tiling]:
     """Return the gate's tilings by candidate: a square, or long stretches of a few rows."""
     return _named(Tiling(64, 64, 4, 2), Tiling(8, 256, 4, 1))

@@ -29,9 +29,7 @@ class Generation:
         self._decoder.graphs = False
         if self.packed:
             profiler.traced(Plan(), lambda: self._decoder.step([0], [0]), 1)  # it makes the cache
-            held = self._decoder.cache.stores.items()
-            sizes = [sum(x.nbytes for (at, _), pair in held if at == s.index for x in pair) for s in profiler.alike]
-            self.slot = sum(sizes) // self.most
+            self.slot = sum(self._decoder.bytes_of(layer.index) for layer in profiler.alike) // self.most
         else:  # The model's own KV cache is taken to be that of multi-head attention, with no grouped queries.
             self.slot = 2 * len(profiler.layers) * workload.longest * self.network.embedding.weight[0].nbytes
 

@@ -168,18 +168,21 @@ class _TracedDevice(Device):
 
 class _TracedNetwork(Network):
     def __init__(self, blueprint: Blueprint, device: Device, attending: Callable[..., None]) -> None:
-        """`attending` is told of each attention: its queries, keys, soft cap, and the pairs of tokens that attend."""
+        """`attending` is told of each attention: its queries, keys, soft cap, sinks, and the pairs that attend."""
         super().__init__(blueprint, device)
         self._attending = attending
 
-    def attention_over(self, forest: Forest, captured: bool = False) -> Attention:
-        attention = super().attention_over(forest, captured or self.plan.captured)
+    def attention_over(self, forest: Forest, size: int | None, altered: bool, captured: bool = False) -> Attention:
+        attention = super().attention_over(forest, size, altered, captured or self.plan.captured)
         seen = np.minimum(forest.positions + 1, forest.window or len(forest.ends)) * (2 - forest.causal)
         pairs = float(seen.sum())
 
-        def counted(q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float) -> Tensor:
-            self._attending(q, k, cap, pairs)
-            return attention(q, k, v, scale, cap, dropout)
+        def counted(
+            q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float,
+            sinks: Tensor | None = None,
+        ) -> Tensor:  # fmt: skip
+            self._attending(q, k, cap, sinks, pairs)
+            return attention(q, k, v, scale, cap, dropout, sinks)
 
         return counted
 
@@ -211,10 +214,10 @@ class Profiler:
         self._gradients = Gradients([w for w in self.trained.values() if w not in idle], network.device, on_host=False)
         self.profile = cache(self._profile)
 
-    def _attending(self, q: Tensor, k: Tensor, cap: float | None, pairs: float) -> None:
+    def _attending(self, q: Tensor, k: Tensor, cap: float | None, sinks: Tensor | None, pairs: float) -> None:
         self._tracer.pairs = pairs
         if self._hear_attention:
-            self._hear_attention(q, k, cap)
+            self._hear_attention(q, k, cap, sinks)
 
     def stand_ins(self, shapes: Sequence[Shape]) -> list[Example]:
         return [self.objective.stand_in(shape) for shape in shapes]

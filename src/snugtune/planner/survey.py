@@ -16,9 +16,8 @@ from snugtune.data.lengths import Shape
 from snugtune.engine.gradients import PIECE
 from snugtune.engine.optimizer import SMALLEST_8BIT, is_exact
 from snugtune.engine.runner import Runner
-from snugtune.families.config import head_size
 from snugtune.families.records import context_of
-from snugtune.ops import choice
+from snugtune.ops import choice, scans
 from snugtune.ops.attention import EVEN_LENGTH
 from snugtune.ops.kernels import padded
 from snugtune.ops.tiles import SIZES
@@ -27,6 +26,7 @@ from snugtune.planner.workload import Workload
 from snugtune.spec.kernels import PLAIN
 from snugtune.spec.plan import Plan
 from snugtune.tuning.cases import AdamWCase, AttentionCase, Case, DecodeCase, Heads, MethodCase
+from snugtune.tuning.recurrent_cases import ConvolutionCase, DeltaCase
 
 # The small cases run a little past one tile of any kernel, so that each has a last tile that is partly empty.
 SMALL_TOKENS, SMALL_WINDOW = 70, 32
@@ -48,7 +48,7 @@ class Survey:
     def cases(self, large: bool) -> list[Case]:
         """Without `large`, only those that are quick to check."""
         kernels = self.profiler.kernels
-        found = dict.fromkeys([*self._overheard(large), *self._optimizer_cases()])
+        found = dict.fromkeys([*self._overheard(large), *self._recurrent_cases(), *self._optimizer_cases()])
         return [case for case in found if kernels[case.operation] != PLAIN and (large or not case.large)]
 
     @property
@@ -58,6 +58,13 @@ class Survey:
     @property
     def _tokens(self) -> int:
         return min(MOST_LARGE, padded(int(self.workload.tokens), LEAST_LARGE))
+
+    @property
+    def _typical_row(self) -> tuple[int, bool]:
+        """Its tokens, and whether it has branches."""
+        workload = self.workload
+        branched = len(workload.worst_pass(self._tokens)[0]) > 1 and self.profiler.network.shares_prompts
+        return min(LONGEST_ROW, padded(int(workload.tokens / workload.answers), 16)), branched
 
     def _shape(self, tokens: int) -> Shape:
         task = self.profiler.network.blueprint.job.task_spec
@@ -72,11 +79,11 @@ class Survey:
         def hear(large: bool, operation: str, *call: Any) -> None:
             calls.append(MethodCase.of(operation, large, *call))
 
-        def hear_attention(q: Tensor, k: Tensor, cap: float | None) -> None:
-            for window in dict.fromkeys(layer.window for layer in profiler.layers):
-                heads[Heads(q.shape[1], k.shape[1], q.shape[3], bool(cap), window, not network.blueprint.encoder)] = (
-                    None
-                )
+        def hear_attention(q: Tensor, k: Tensor, cap: float | None, sinks: Tensor | None) -> None:
+            layers = [each.layer for each in profiler.layers]
+            for layer in [layer for layer in layers if layer.head_size == q.shape[3]] or layers:
+                shape = q.shape[1], k.shape[1], q.shape[3]
+                heads[Heads(*shape, bool(cap), layer.window, not network.blueprint.encoder, sinks is not None)] = None
 
         # Where an operation that fuses others is given up, those others take its place, so they are checked too.
         unfused = replace(profiler.kernels, lora_down=PLAIN, lora_gate=PLAIN)
@@ -115,13 +122,12 @@ class Survey:
         if not network.blueprint.classifier:
             sequences, places = min(64, padded(workload.answers)), min(MOST_LARGE, padded(workload.longest, 64))
             yield DecodeCase("decode_graphs", False, small, 3, 45)
-            if not heads.capped:
+            if not heads.altered:
                 yield DecodeCase("decode_attention", False, small, 3, 45)
                 yield from [DecodeCase("decode_attention", True, heads, sequences, places)] * bool(workload.new_tokens)
-        if head_size(network.config) not in SIZES:
+        if heads.size not in SIZES:
             return
-        row = min(LONGEST_ROW, padded(int(workload.tokens / workload.answers), 16))
-        branched = len(workload.worst_pass(self._tokens)[0]) > 1 and network.shares_prompts
+        row, branched = self._typical_row
         trees = SMALL_TREES if heads.causal else SMALL_ROWS
         yield AttentionCase("attention", False, small, trees, learning)
         if learning and heads.causal:
@@ -129,7 +135,7 @@ class Survey:
         yield AttentionCase("attention", True, heads, _ragged(row, self._tokens, branched), learning)
         if network.can_capture():  # whose packs are filled up to a multiple of 64
             yield AttentionCase("graphs", False, small, (*SMALL_TREES, (27,)), True)
-        if heads.capped:
+        if heads.altered:
             return
         yield AttentionCase("row_attention", False, small, SMALL_ROWS, learning)
         yield AttentionCase("row_attention", True, heads, _ragged(row, self._tokens, False), learning)
@@ -137,6 +143,17 @@ class Survey:
             whole, length = replace(heads, window=None), min(LONGEST_ROW, workload.longest)
             yield AttentionCase("even_attention", False, whole, ((EVEN_LENGTH,),) * 2, learning)
             yield AttentionCase("even_attention", True, whole, ((length,),) * max(1, self._tokens // length), learning)
+
+    def _recurrent_cases(self) -> Iterator[Case]:
+        network, learning, (row, branched) = self.profiler.network, self._learning, self._typical_row
+        mixers = [mixer for layer in network.skeleton.layers for mixer in layer.mixers] * network.blueprint.packed
+        for large, trees in (False, (*SMALL_TREES, (65, 1, 2))), (True, _ragged(row, self._tokens, branched)):
+            for mixer in mixers:
+                (width, _, taps), biased = mixer.conv.weight.shape, mixer.conv.bias is not None
+                options = biased, mixer.heads is not None, mixer.conv.weight.requires_grad
+                yield ConvolutionCase("convolution", large, trees, learning, width, taps, *options)
+                if mixer.heads and scans.takes(mixer.heads):
+                    yield DeltaCase("delta_rule", large, trees, learning, mixer.heads)
 
     def _optimizer_cases(self) -> Iterator[Case]:
         job = self.profiler.network.blueprint.job

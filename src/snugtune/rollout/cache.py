@@ -69,7 +69,10 @@ class KVCache:
             written = torch.arange(min(places, reach), device=positions.device) <= positions[:, None]
             return positions % places, additive(written, dtype)
 
-        def attend(layer: Layer, call: int, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
+        def attend(
+            layer: Layer, call: int, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None,
+            sinks: Tensor | None,
+        ) -> Tensor:  # fmt: skip
             place, mask = routes(self.places(layer))
             stores = self.store(layer, call, k, v)
             for store, new in zip(stores, (k, v), strict=True):
@@ -77,7 +80,7 @@ class KVCache:
             keys, values = (store[:rows, :, : mask.shape[1]] for store in stores)
             # The heads that share keys stand as that many queries, so that the cache is read once and never copied.
             queries, mask = q[0].transpose(0, 1).reshape(rows, k.shape[1], -1, q.shape[3]), mask[:, None, None]
-            mixed = over_cache(queries, keys, values, mask, scale, cap, self.device, sdpa)
+            mixed = over_cache(queries, keys, values, mask, scale, cap, self.device, sdpa, sinks)
             return mixed.reshape(1, rows, q.shape[1], -1)
 
         return lambda layer, _: _Reading(partial(attend, layer))
@@ -96,9 +99,12 @@ class _Keeping:
         self.calls += 1
         self.keep(self.calls, k, v)
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float) -> Tensor:
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
         self._keep(k, v)
-        return self.attention(q, k, v, scale, cap, dropout)
+        return self.attention(q, k, v, scale, cap, dropout, sinks)
 
 
 class _Reading:
@@ -106,6 +112,9 @@ class _Reading:
         self.attend, self.calls = attend, 0
 
     @torch.compiler.disable
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float) -> Tensor:
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
         self.calls += 1
-        return self.attend(self.calls, q, k, v, scale, cap)
+        return self.attend(self.calls, q, k, v, scale, cap, sinks)

@@ -102,10 +102,10 @@ class _Flight:
 
     def _admit(self) -> list[Tensor]:
         """Prefill waiting prompts into the free slots. Returns their last hidden states, (copies, hidden) each."""
-        cache, states = self.decoder.cache, []
+        decoder, states = self.decoder, []
         if self.spare is not None and len(self.flying) < self.slots:
             slots, length, rest = self._seat()
-            cache.copy(self.slots, slots, length)
+            decoder.copy(self.slots, slots, length)
             states.append(self.spare.expand(slots.stop - slots.start, -1))
             self.spare = self.spare if rest else None
         seated = []
@@ -118,9 +118,9 @@ class _Flight:
             hidden.update(zip(indices, self.decoder.prefill(prompts, firsts), strict=True))
         for index, (slots, length, rest) in enumerate(seated):
             if slots.stop - slots.start > 1:
-                cache.copy(slots.start, slice(slots.start + 1, slots.stop), length)
+                decoder.copy(slots.start, slice(slots.start + 1, slots.stop), length)
             if rest:
-                cache.copy(slots.start, slice(self.slots, None), length)
+                decoder.copy(slots.start, slice(self.slots, None), length)
                 self.spare = hidden[index]
             states.append(hidden[index].expand(slots.stop - slots.start, -1))
         return states
@@ -138,7 +138,7 @@ class _Flight:
             if self.flying[slot].answer:
                 last = self.flying.pop()
                 if slot < len(self.flying):
-                    self.decoder.cache.copy(len(self.flying), slice(slot, slot + 1), len(last))
+                    self.decoder.copy(len(self.flying), slice(slot, slot + 1), len(last))
                     self.flying[slot] = last
 
 

@@ -18,6 +18,7 @@ class Kernels:
     unpack: str = PLAIN
     norm: str = PLAIN
     rotary: str = PLAIN
+    per_head: str = PLAIN
     gate: str = PLAIN
     dropout: str = PLAIN
     lora_down: str = PLAIN
@@ -29,6 +30,8 @@ class Kernels:
     row_attention: str = PLAIN  # PLAIN leaves such packs to `attention`
     even_attention: str = PLAIN  # and this one leaves them to `row_attention`
     decode_attention: str = PLAIN
+    convolution: str = PLAIN
+    delta_rule: str = PLAIN
     graphs: str = PLAIN
     decode_graphs: str = PLAIN
 
@@ -52,6 +55,7 @@ IN_WORDS = {
     "unpack": "unpacking 4-bit weights",
     "norm": "RMS norms",
     "rotary": "rotary embeddings",
+    "per_head": "the heads' norms and gates",
     "gate": "the MLP's gate",
     "dropout": "dropout masks",
     "lora_down": "LoRA's first matmul with dropout",
@@ -63,6 +67,8 @@ IN_WORDS = {
     "row_attention": "attention over ragged rows",
     "even_attention": "attention over rows of one length",
     "decode_attention": "attention while sampling",
+    "convolution": "short convolutions",
+    "delta_rule": "the gated delta rule",
     "graphs": "CUDA graphs of training passes",
     "decode_graphs": "CUDA graphs while sampling",
     "compile": "compiled layers",

@@ -172,6 +172,11 @@ class Heads:
     capped: bool
     window: int | None
     causal: bool
+    sinks: bool = False
+
+    @property
+    def altered(self) -> bool:
+        return self.capped or self.sinks
 
     @property
     def scale(self) -> float:
@@ -197,17 +202,18 @@ class AttentionCase(Case):
         packed = pack([Example(trunk, tuple(branches)) for trunk, *branches in spans])
         forest = Forest(packed.positions, packed.ends, packed.trees, heads.causal, heads.window)
         captured = self.operation == "graphs" and not noise.exact
-        captured = captured and choice.can_be_captured(device, heads.size, heads.capped)  # Else no Plan has graphs.
+        captured = captured and choice.can_be_captured(device, heads.size, heads.altered)  # Else no Plan has graphs.
         choose = choice.captured_attention if captured else choice.attention_over
-        attention = choose(forest, device, dtype, heads.size, heads.capped)
+        attention = choose(forest, device, dtype, heads.size, heads.altered)
         counts = [heads.queries, heads.keys, heads.keys]
         qkv = noise.normal(1, len(packed), sum(counts), heads.size).transpose(1, 2).split(counts, 1)
         grad = noise.normal(1, len(packed), heads.queries, heads.size)
+        sinks = noise.normal(heads.queries, size=2.0) if heads.sinks else None
 
         @torch.set_grad_enabled(self.backward)
         def run() -> list[Tensor]:
             q, k, v = (x.detach().requires_grad_(self.backward) for x in qkv)
-            out = attention(q, k, v, heads.scale, heads.cap, 0.0)
+            out = attention(q, k, v, heads.scale, heads.cap, 0.0, sinks)
             return [out.detach(), *(torch.autograd.grad(out, (q, k, v), grad) if self.backward else ())]
 
         def outputs(tensors: list[Tensor]) -> dict[str, Output]:
@@ -235,9 +241,10 @@ class DecodeCase(Case):
         lasts = noise.integers(self.sequences, 1, below=self.places, dtype=torch.int64)
         mask = additive(torch.arange(self.places, device=device.torch) <= lasts, queries.dtype)[:, None, None]
         sdpa = device.kernels.decode_attention != PLAIN
+        sinks = noise.normal(heads.queries, size=2.0) if heads.sinks else None
 
         def run() -> Tensor:
-            return over_cache(queries, keys, values, mask, heads.scale, heads.cap, device, sdpa)
+            return over_cache(queries, keys, values, mask, heads.scale, heads.cap, device, sdpa, sinks)
 
         captured = self.operation == "decode_graphs" and not noise.exact
         return Prepared(

@@ -61,7 +61,7 @@ def _scores(
 
 @triton.jit(do_not_specialize=["tokens", "lists"])
 def forward(
-    q: Pointer, k: Pointer, v: Pointer, out: Pointer, lse: Pointer, table: Pointer,
+    q: Pointer, k: Pointer, v: Pointer, sinks: Pointer, out: Pointer, lse: Pointer, table: Pointer,
     q_stride: Number, k_stride: Number, v_stride: Number, tokens: Number, lists: Number, scale: Number, cap: Number,
     window: Number, CAUSAL: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
     OWN: tl.constexpr, OTHER: tl.constexpr,
@@ -72,6 +72,8 @@ def forward(
     k, v = k + head // GROUP * SIZE, v + head // GROUP * SIZE
     query = _rows(q + head * SIZE, q_stride, queries, tokens, SIZE, True)
     top, total = tl.full([OWN], -1e30, tl.float32), tl.zeros([OWN], tl.float32)
+    if sinks is not None:  # The softmax starts with one score, which has no value.
+        top, total = total + tl.load(sinks + head).to(tl.float32) * 1.4426950409, total + 1
     acc = tl.zeros(query.shape, tl.float32)
     for masked in tl.static_range(2):
         for run in range(tl.load(bounds + masked), tl.load(bounds + masked + 1), 2):
