@@ -32,7 +32,7 @@ from snugtune.engine import optimizer
 from snugtune.engine.gradients import Gradients
 from snugtune.families.records import can_fuse
 from snugtune.model.blueprint import Blueprint
-from snugtune.ops import fast, kernels, tiles
+from snugtune.ops import fast, kernels, scans, tiles
 from snugtune.ops.candidates import first_choices
 from snugtune.planner.profile import Profiler
 from snugtune.spec.abilities import Abilities, amd, nvidia
@@ -102,7 +102,7 @@ def _recording() -> Iterator[list[Launch]]:
         found.append(Launch(name, arguments, constants))
 
     with ExitStack() as stack:
-        for module in (fast, tiles, optimizer):
+        for module in (fast, tiles, scans, optimizer):
             stack.enter_context(patch.object(module, "launch", launch))
         for operator in (tiles.attend, tiles._attend_backward):  # on `meta` these would launch nothing
             stack.enter_context(patch.object(operator, "_abstract_fn", operator._init_fn))

@@ -36,6 +36,15 @@ _DECODER = _SIZE | {"intermediate_size": 128, "num_key_value_heads": 2}
 _GEMMA = _DECODER | {"head_dim": 16}
 _ENCODER = _SIZE | {"intermediate_size": 128}
 _NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_DELTA = _GEMMA | {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "head_dim": 32}
+_DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+# Its last two layers take the keys and values of the first two.
+_GEMMA_4 = _GEMMA | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_GEMMA_4 |= {"sliding_window": 7, "global_head_dim": 32, "num_kv_shared_layers": 2, "final_logit_softcapping": 2.0}
+_GEMMA_4 |= {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCABULARY}
+_LATENT = {"q_lora_rank": 24, "kv_lora_rank": 24, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
 FAMILIES = {
     "llama": _DECODER,
     "mistral": _DECODER | {"sliding_window": 7},
@@ -45,7 +54,11 @@ FAMILIES = {
     | {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
     "qwen2": _DECODER | {"tie_word_embeddings": True},
     "qwen3": _GEMMA,
-    "qwen3_moe": _GEMMA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "qwen3_moe": _GEMMA | _EXPERTS,
+    "qwen3_5_text": _DELTA,
+    "gemma4_text": _GEMMA_4,
+    "gpt_oss": _GEMMA | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 7},
+    "deepseek_v3": _DECODER | _LATENT | {"num_key_value_heads": 4},
     "phi3": _DECODER | {"sliding_window": 9, "original_max_position_embeddings": 512},
     "falcon": _SIZE,
     "gpt2": _SIZE | {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "summary_first_dropout": 0.0},
@@ -56,6 +69,18 @@ FAMILIES = {
     "roberta": _ENCODER | _NO_DROPOUT,
     "distilbert": _SIZE | {"hidden_dim": 128, "dropout": 0.0, "attention_dropout": 0.0, "seq_classif_dropout": 0.0},
     "modernbert": _ENCODER | {"local_attention": 8, "cls_token_id": 1, "sep_token_id": 2, "classifier_pooling": "mean"},
+}
+_SCALED = {
+    "rope_type": "default",
+    "rope_theta": 1e4,
+    "llama_4_scaling_beta": 0.5,
+    "original_max_position_embeddings": 8,
+}
+# These differ little from one above, and are tested only for what differs.
+RELATIVES = {
+    "qwen3_next": _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 32},
+    "qwen3_5_moe_text": _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 32},
+    "ministral3": _GEMMA | {"rope_parameters": _SCALED},
 }
 ENCODERS = ("bert", "roberta", "distilbert", "modernbert")
 
@@ -82,11 +107,15 @@ def save(family, folder, **changes):
     encoder = family in ENCODERS
     ids = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2 if encoder else 4}
     config = transformers.AutoConfig.for_model(
-        family, **(FAMILIES[family] | ids | {"initializer_range": 0.1} | changes)
+        family, **((FAMILIES | RELATIVES)[family] | ids | {"initializer_range": 0.1} | changes)
     )
     torch.manual_seed(0)
     builder = transformers.AutoModel if encoder else transformers.AutoModelForCausalLM
-    builder.from_config(config).save_pretrained(folder)
+    model = builder.from_config(config)
+    for name, tensor in model.state_dict().items():  # As they start, these would have next to no effect.
+        if name.endswith(("A_log", "sinks", "layer_scalar")):
+            tensor.normal_(mean=-3.0 if name.endswith("A_log") else 1.0, std=0.3)
+    model.save_pretrained(folder)
     tokenizer(chat=not encoder, encoder=encoder).save_pretrained(folder)
     return str(folder)
 

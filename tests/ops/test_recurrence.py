@@ -137,7 +137,9 @@ def test_the_library_is_handed_trunks_and_then_branches_with_their_trunks_states
         qkv, rows = torch.cat([x[0].flatten(1) for x in (q, k, v)], 1), list(pairwise(cu_seqlens.tolist()))
         starts = [0.0] * len(rows) if initial_state is None else initial_state
         pairs = zip(rows, starts, strict=True)
-        outs, lasts = zip(*(token_by_token(qkv[a:b], g[0, a:b], beta[0, a:b], heads, s) for (a, b), s in pairs), strict=True)
+        outs, lasts = zip(
+            *(token_by_token(qkv[a:b], g[0, a:b], beta[0, a:b], heads, s) for (a, b), s in pairs), strict=True
+        )
         return torch.cat(outs)[None], torch.stack(lasts)
 
     monkeypatch.setattr(fla, "_kernel", lambda: library)
@@ -161,7 +163,7 @@ def test_steady_packs_of_one_length_differ_only_in_their_tables(monkeypatch):
         qkv = recurrence.convolve(torch.zeros(256, 48, requires_grad=True), torch.zeros(48, 4), None, True)
         recurrence.delta_rule(qkv, *gates, heads).sum().backward()
         assert len(recurrence.table) <= recurrence.longest_table(256)
-    assert launches[0] == launches[1] and len(launches[0]) == 9
+    assert launches[0] == launches[1] and len(launches[0]) == 10
 
 
 def each_head(x, weight, gate, angles, normed, swish):

@@ -14,6 +14,7 @@ from snugtune.data.dataset import Data
 from snugtune.data.example import Example
 from snugtune.data.split import Split
 from snugtune.engine.loop import in_batches
+from snugtune.model.blueprint import Blueprint
 from snugtune.model.loading import restore
 from snugtune.objectives import check_job, objective_class, objective_for, with_objective
 from snugtune.ops.device import Device
@@ -44,7 +45,7 @@ def evaluate(trained: Trained, rows: Any, job: Job) -> dict[str, Any]:
             f"This run's metrics come from its objective {code_name(own)}, which is run only when you give it.\n"
             f"Pass --objective file.py:{code_name(own)}, or --objective {job.task} for the metrics of {job.task}."
         )
-    job = with_objective(job.but(objective=None) if job.task_spec.value_head else job)
+    job = with_objective(job.but(objective=None) if job.task_spec.value_head else job, evaluating=True)
     start = _start_of(trained, job) if objective_class(job).task.reference else None
     for reward in rewards_of(job):
         _needs(reward, "reward function", "--reward file.py:function, or reward=")
@@ -88,7 +89,7 @@ def _measure(
     network = runner.network
     network.use_tokenizer(trained.tokenizer, trained.end_tokens)
     objective = objective_for(network)
-    runner.movers.append(objective.place)
+    runner.also_move(objective.place)
     objective.position = _position(trained)
     if retraced:
         if objective.remembers_start(streaming=False):
@@ -176,7 +177,8 @@ def _start_of(trained: Trained, job: Job) -> Source:
         raise InputError(f"{why}. {error}") from None
     if start.adapter and trained.source.adapter and "models" not in trained.source.record:
         # The saved adapter ends with a copy of the one that the run started from.
-        earlier, saved = Adapter(start.adapter), Adapter(trained.source.adapter)
+        names = Blueprint(job, start, torch.float32).text_names
+        earlier, saved = Adapter(start.adapter, names), Adapter(trained.source.adapter, names)
         name, rank = next(iter(earlier.ranks().items()))
         kept = saved.factors(name)[0][job.lora_rank :][:rank] if saved.adapts(name) else torch.empty(0)
         if not torch.equal(kept, earlier.factors(name)[0]):

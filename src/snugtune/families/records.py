@@ -30,12 +30,12 @@ class Family:
 
 
 _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "phi3", "gemma", "gemma2")
-_LLAMA_LIKE += ("ministral3", "qwen3_vl_text", "qwen3_moe", "qwen3_vl_moe_text", "gpt_oss")
+_NEWER_LLAMA_LIKE = ("ministral3", "qwen3_vl_text", "qwen3_moe", "qwen3_vl_moe_text", "gpt_oss")
 _QWEN3_5_LIKE = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 _ROBERTA_LIKE = ("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet")
 # The keys are the `model_type` of the text config.
 FAMILIES: dict[str, Family] = {
-    **dict.fromkeys(_LLAMA_LIKE, Family(llama_parts=llama.parts_of)),
+    **dict.fromkeys(_LLAMA_LIKE + _NEWER_LLAMA_LIKE, Family(llama_parts=llama.parts_of)),
     "gemma3_text": Family(llama_parts=llama.parts_of, overflows_float16=True),
     **dict.fromkeys(_QWEN3_5_LIKE, Family(llama_parts=llama.qwen3_5_parts, partial_rotary=True)),
     "gemma4_text": Family(llama_parts=llama.gemma4_parts),
@@ -79,6 +79,24 @@ def layers_of(model: Any) -> list[Layer]:
         return Layer(index, name, module, kind, window, size, altered, mixers)
 
     return [described(index, name) for index, name in enumerate(family.layer_names(model))]
+
+
+def stand_ins(layers: list[Layer]) -> list[int]:
+    """For each layer, the index of the first that does the same work. Traces and checks run only those."""
+    firsts: dict[tuple[Any, ...], int] = {}
+    return [firsts.setdefault(_signature(layer), layer.index) for layer in layers]
+
+
+def _signature(layer: Layer) -> tuple[Any, ...]:
+    """Its modules' switches count too, such as the one that makes a layer keep its keys for later layers."""
+    shapes = tuple((weight.shape, weight.requires_grad) for weight in layer.module.parameters())
+    switches = tuple(
+        (type(module), name, bool(value))
+        for module in layer.module.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, int | float | None) and not name.endswith(("idx", "index", "_id", "number"))
+    )
+    return layer.kind, layer.window, shapes, switches
 
 
 def can_fuse(config: Any) -> bool:

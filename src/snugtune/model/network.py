@@ -160,7 +160,7 @@ class Network:
             self.embedding, look_up_on_host if plan.host_embeddings else None, result_device=self.device.torch
         )
         self.layers.place(plan)
-        tile(self.model.base_model, plan)
+        tile(self.skeleton.backbone, plan)
         ops = self.layers.ops
         if self.blueprint.fused:
             norm = final_norm(self.model, self.layers[-1].layer.name)
@@ -252,7 +252,7 @@ class Network:
         return of
 
     def attention_over(self, forest: Forest, size: int | None, altered: bool, captured: bool = False) -> Attention:
-        """The fastest that serves heads of this `size`, with a softmax that may be `altered`. Only `Blocks` drops out."""
+        """The fastest for heads of this `size`, whose softmax may be `altered`. Only `Blocks` has dropout."""
         device, dtype = self.device, self.blueprint.dtype
         drops = self.model.training and any("att" in name for name in self.dropouts)
         if drops or not self.plan.kernels:
@@ -305,7 +305,7 @@ class Network:
         return [self.run(module, tokens, positions, context)[0]]
 
     def _rows(self, packed: Pack, indices: np.ndarray) -> Tensor:
-        outputs = self._outputs(self.model.base_model if self.blueprint.chunked else self.model, packed)
+        outputs = self._outputs(self.skeleton.backbone if self.blueprint.chunked else self.model, packed)
         hidden = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
         return embedding(self.device.put(indices), hidden.squeeze(0))  # Unlike indexing, its gradient is deterministic.
 

@@ -29,6 +29,7 @@ from snugtune.private.torch import cpu_flash_attention, cudnn_attention
 EVEN_LENGTH = 512  # Rows whose length is a multiple of this were cut to it, so their shape will come again.
 GROUP = 96  # Short rows share a masked block of up to this many tokens, to save on calls.
 MASKED_BLOCK, ALTERED_BLOCK = 1024, 256  # This many queries go at once where a mask, or the scores, must exist.
+MOST_FLASH_SIZE = 256  # Flash attention takes no larger head_dim.
 MASK_ALIGNMENT = 16  # A card's SDPA copies any mask whose rows are not this many elements apart.
 # Not cuDNN's kernel, which builds a plan for each new length.
 _ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -261,6 +262,7 @@ def fused(
     q: (batch, heads, queries, head_dim). k, v: (batch, kv_heads, keys, head_dim). Returns the shape of q.
     """
     flash = device.abilities.flash_attention and mask is None and q.dtype != torch.float32
+    flash &= q.shape[-1] <= MOST_FLASH_SIZE
     if device.is_card and not flash:  # The memory-efficient kernel has no grouped-query attention.
         k, v = _ungrouped(q, k, v)
     if q.is_meta and (device.is_card or not dropout):

@@ -54,7 +54,9 @@ class Levels:
 
         if not len(self.trees):
             return level(0, qkv, decay, beta, output_final_state=final)
-        trunks, branches = zip(*(x.index_select(0, self.order).split(self.sizes) for x in (qkv, decay, beta)), strict=True)
+        trunks, branches = zip(
+            *(x.index_select(0, self.order).split(self.sizes) for x in (qkv, decay, beta)), strict=True
+        )
         first, states = level(0, *trunks, output_final_state=True)
         starting = embedding(self.trees, states.flatten(1)).view(-1, *states.shape[1:])
         second, _ = level(1, *branches, initial_state=starting)

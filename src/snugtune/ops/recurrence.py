@@ -134,7 +134,8 @@ class Chunked:
         terms = _within_chunks(unit(q) * heads.key_size**-0.5, unit(k), v, decay, beta)
         steps = list(zip(*(x.split(trunks.counts + branches.counts) for x in terms), strict=True))
         outputs, states = _across_chunks(steps[: len(trunks.counts)], None, final or bool(branches.counts))
-        states = None if states is None else states.index_select(0, trunks.trees.argsort())
+        if states is not None:
+            states = states.index_select(0, trunks.trees.argsort())
         if branches.counts:
             starting = embedding(branches.trees, states.flatten(1)).view(-1, *states.shape[1:])
             outputs += _across_chunks(steps[len(trunks.counts) :], starting, False)[0]

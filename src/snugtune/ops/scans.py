@@ -38,8 +38,8 @@ def takes(heads: DeltaHeads) -> bool:
 class Scans(Chunked):
     """A `Recurrence` that sends each operation to its chosen kernel, or else to its twin.
 
-    `table` is flat int32, and holds the `Tables`. For a CUDA graph they are `steady`: filled up to `room` spans, so that
-    packs of one length launch the same kernels.
+    `table` is flat int32, and holds the `Tables`. For a CUDA graph they are `steady`: filled up to `room` spans, so
+    that packs of one length launch the same kernels.
     """
 
     def __init__(self, trees: Sequence[Sequence[int]], device: Device, steady: bool = False) -> None:
@@ -146,9 +146,11 @@ def _delta_launch(name: str, heads: DeltaHeads, tiling: tilings.DeltaTiling, tab
         grid = heads.values * heads.value_size // columns, len(tables.trunks) - 1
         launch(f"delta.{name}", grid, *tensors, *tables[2:], tokens, COLUMNS=columns, **constants)
         return
-    numbers = {"prepare": (NORM_EPS, scale), "backward_queries": (scale,), "backward_keys": ()}[name]
+    numbers = {"prepare": (NORM_EPS, scale), "backward_queries": (scale,)}.get(name, ())
     constants |= {} if name == "prepare" else {"COLUMNS": min(tiling.summed, heads.value_size)}
-    launch(f"delta.{name}", (len(tables.chunks) * heads.values,), *tensors, tables.chunks, tokens, *numbers, **constants)
+    launch(
+        f"delta.{name}", (len(tables.chunks) * heads.values,), *tensors, tables.chunks, tokens, *numbers, **constants
+    )
 
 
 class _DeltaRule(torch.autograd.Function):
@@ -177,15 +179,17 @@ class _DeltaRule(torch.autograd.Function):
     @blaming("delta_rule")
     def backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
         (qkv, factors, *matrices), grad = ctx.saved_tensors, grad.contiguous()
-        heads, _, tables = how = ctx.how
+        heads, tiling, tables = how = ctx.how
         states, d_states = (qkv.new_empty(len(tables.chunks), *heads[1:]) for _ in range(2))
         written, d_missing, d_qkv = torch.empty_like(grad), torch.empty_like(grad), torch.empty_like(qkv)
         d_qk = qkv.new_empty(len(qkv), 2 * heads.keys, heads.values // heads.keys, heads.key_size)
-        d_sums, d_decay, d_beta = (factors.new_empty(len(qkv), heads.values) for _ in range(3))
+        d_pairs = qkv.new_empty(len(qkv), heads.values, 2, tiling.chunk)
+        shares, (d_decay, d_beta) = (factors.new_empty(count, len(qkv), heads.values) for count in (3, 2))
         _delta_launch("forward", *how, qkv, factors, *matrices, written, states, None)
         _delta_launch("backward_states", *how, qkv, factors, *matrices, grad, d_missing, d_states)
-        _delta_launch("backward_queries", *how, qkv, factors, grad, written, states, d_states, d_qk, d_sums)
-        inputs = qkv, factors, grad, written, d_missing, states, d_states, d_sums
-        _delta_launch("backward_keys", *how, *inputs, d_qk, d_qkv, d_decay, d_beta)
+        _delta_launch("backward_pairs", *how, qkv, factors, grad, written, d_missing, d_pairs, d_qkv, shares)
+        _delta_launch("backward_queries", *how, qkv, factors, grad, states, d_states, d_pairs, d_qk, shares)
+        inputs = qkv, factors, written, d_missing, states, d_states, d_pairs, shares
+        _delta_launch("backward_keys", *how, *inputs, d_qk, d_decay, d_beta)
         torch.sum(d_qk, 2, out=d_qkv[:, : 2 * heads.keys * heads.key_size].unflatten(1, (-1, heads.key_size)))
         return d_qkv, d_decay, d_beta, None, None, None, None

@@ -15,7 +15,6 @@ from snugtune.ops.failures import blaming
 from snugtune.ops.kernels import blocks, launch
 from snugtune.private.torch import mark_dynamic
 
-SIZES = range(16, 257, 8)  # These are the values of head_dim that the kernels take.
 BUSY = 512  # With fewer programs than this, the keys' gradient is also split by query head.
 ADDED = 4096  # One program adds up this many elements of a block's partial sums.
 FORWARD, QUERIES, KEYS = range(3)  # These number the kernels in the order of an `AttentionTiling`.
@@ -125,7 +124,7 @@ def _dense(x: Tensor) -> Tensor:
     return x if x.stride()[1:] == (x.shape[2], 1) else x.contiguous()
 
 
-def _launch(kernel: int, name: str, heads: int, qkv: list[Tensor], tensors: list[Tensor], how: tuple[Any, ...]) -> None:
+def _launch(kernel: int, name: str, heads: int, qkv: list[Tensor], tensors: list[Any], how: tuple[Any, ...]) -> None:
     (q, k, v), (table, scale, cap, window, causal, tiling) = qkv, how
     tokens, (own, other, warps, stages) = len(q), tiling[4 * kernel : 4 * kernel + 4]
     launch(

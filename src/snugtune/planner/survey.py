@@ -18,9 +18,9 @@ from snugtune.engine.optimizer import SMALLEST_8BIT, is_exact
 from snugtune.engine.runner import Runner
 from snugtune.families.records import context_of
 from snugtune.ops import choice, scans
-from snugtune.ops.attention import EVEN_LENGTH
+from snugtune.ops.attention import EVEN_LENGTH, MOST_FLASH_SIZE
 from snugtune.ops.kernels import padded
-from snugtune.ops.tiles import SIZES
+from snugtune.ops.tilings import head_sizes
 from snugtune.planner.profile import Profiler
 from snugtune.planner.workload import Workload
 from snugtune.spec.kernels import PLAIN
@@ -125,7 +125,7 @@ class Survey:
             if not heads.altered:
                 yield DecodeCase("decode_attention", False, small, 3, 45)
                 yield from [DecodeCase("decode_attention", True, heads, sequences, places)] * bool(workload.new_tokens)
-        if heads.size not in SIZES:
+        if heads.size not in head_sizes(network.device.abilities):
             return
         row, branched = self._typical_row
         trees = SMALL_TREES if heads.causal else SMALL_ROWS
@@ -135,7 +135,7 @@ class Survey:
         yield AttentionCase("attention", True, heads, _ragged(row, self._tokens, branched), learning)
         if network.can_capture():  # whose packs are filled up to a multiple of 64
             yield AttentionCase("graphs", False, small, (*SMALL_TREES, (27,)), True)
-        if heads.altered:
+        if heads.altered or heads.size > MOST_FLASH_SIZE:
             return
         yield AttentionCase("row_attention", False, small, SMALL_ROWS, learning)
         yield AttentionCase("row_attention", True, heads, _ragged(row, self._tokens, False), learning)

@@ -17,7 +17,7 @@ from snugtune.rollout.states import States
 
 
 class Decoder:
-    """It owns a KV cache and recurrent states, with a slot for each sequence, and replays steps as a CUDA graph where it may."""
+    """It owns a slot of KV cache and states for each sequence, and replays steps as a CUDA graph where it may."""
 
     def __init__(self, network: Network, slots: int, length: int, spare: bool) -> None:
         """With `spare`, the cache has one more slot, after those that are decoded."""
@@ -48,7 +48,7 @@ class Decoder:
         tokens, positions = put(packed.tokens)[None], put(packed.positions)[None]
         keeping = self.cache.filling(packed, slots), self.states.filling(packed, slots)
         context = PassContext(packed.trees, network.attention_of(packed), *keeping)
-        output = network.run(network.model.base_model, tokens, positions, context)
+        output = network.run(network.skeleton.backbone, tokens, positions, context)
         return output[0][0, put(packed.lasts)]
 
     def step(self, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
@@ -72,4 +72,4 @@ class Decoder:
         tokens, positions = self._inputs[:, : self._rows]
         kv_cache, recurrence = self.cache.reading(positions, self._reach), self.states.reading(positions)
         context = PassContext(kv_cache=kv_cache, recurrence=recurrence, joined_adapters=self.adapters)
-        return self.network.run(self.network.model.base_model, tokens[None], positions[None], context)[0][0]
+        return self.network.run(self.network.skeleton.backbone, tokens[None], positions[None], context)[0][0]

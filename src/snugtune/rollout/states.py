@@ -1,4 +1,4 @@
-"""What recurrent and convolution layers remember of the sequences in flight, and the recurrence that fills and reads it.
+"""What recurrent and convolution layers keep of the sequences in flight, and the recurrence that fills and reads it.
 
 Each sequence has a slot, as in the KV cache. A convolution keeps its last inputs as a ring, and a delta rule its state.
 """
@@ -50,13 +50,17 @@ class States:
 
     def filling(self, packed: Pack, slots: Sequence[int]) -> RecurrenceByLayer:
         """For a pack of prompts, which run as in training and leave what follows from them in `slots`."""
-        put, recurrence, lengths = self.network.device.put, self.network.recurrence_of(packed), packed.lasts - packed.firsts
-        seats = cache(lambda: [put(np.array(slots)), put(lengths)])
+        put, recurrence, lasts = (
+            self.network.device.put,
+            self.network.recurrence_of(packed),
+            packed.lasts - packed.firsts,
+        )
+        seats = cache(lambda: (put(np.array(slots)), put(lasts)))
 
         @cache
         def ring(taps: int) -> Tensor:
             """The token at each place of each prompt's ring, (prompts, taps). Places with none are never read."""
-            return put((packed.lasts[:, None] - (lengths[:, None] - np.arange(taps)) % taps).clip(0))
+            return put((packed.lasts[:, None] - (lasts[:, None] - np.arange(taps)) % taps).clip(0))
 
         return lambda layer: _Filling(self._in_turn(layer.index), recurrence(layer), *seats(), ring)
 

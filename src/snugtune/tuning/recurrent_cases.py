@@ -24,7 +24,9 @@ class _RecurrentCase(Case):
 
     def scans(self, noise: Noise) -> Scans:
         roots = accumulate(map(sum, self.trees), initial=0)
-        return Scans([[*accumulate(tree, initial=root)] for tree, root in zip(self.trees, roots, strict=False)], noise.device)
+        return Scans(
+            [[*accumulate(tree, initial=root)] for tree, root in zip(self.trees, roots, strict=False)], noise.device
+        )
 
     def prepared(
         self, work: Callable[..., Sequence[Tensor]], inputs: dict[str, Tensor], grad: Tensor, unit: float

@@ -68,10 +68,10 @@ def backward(
     if first + ROWS + TAPS - 1 > end:  # The last tokens of a trunk are read by the first of each branch.
         for branch in range(tl.load(chunk + 5), tl.load(chunk + 6)):
             start, stop = tl.load(bounds + branch), tl.load(bounds + branch + 1)
-            for lag in range(1, TAPS):
-                readers = rows + lag - end + start
+            for ahead in range(1, TAPS):
+                readers = rows + ahead - end + start
                 later = _rows(grad, WIDTH, readers, (readers >= start) & (readers < stop), columns, WIDTH)
-                total += later * _tap(weight, columns, lag, WIDTH, TAPS)
+                total += later * _tap(weight, columns, ahead, WIDTH, TAPS)
     at = d_x + rows[:, None].to(tl.int64) * WIDTH + columns[None, :]
     tl.store(at, total, (rows < end)[:, None] & (columns < WIDTH)[None, :])
     if d_weight is not None:

@@ -1,4 +1,4 @@
-"""The gated delta rule over a forest, a CHUNK of tokens at a time. There are HEADS value heads, GROUP for each key head.
+"""The gated delta rule over a forest, a CHUNK of tokens at a time. GROUP of the HEADS share a key head.
 
 Take q and k as normalized, G as the running sum of a chunk's decays, and D[i, j] = exp(G[i] - G[j]) for j <= i. A chunk
 that finds the state S then does this:
@@ -11,8 +11,8 @@ that finds the state S then does this:
 
 `qkv` is (tokens, q, k and v side by side), and is never normalized in memory: the factors scale the matmuls' results.
 `factors` is (HEADS, 4, tokens): G, beta, and those of q and k. `inverses` and `scores` hold T and P, as (tokens, HEADS,
-CHUNK). `bounds` has each span's start, `firsts` its first chunk, and `trunks` each tree's first span; `bounds` and `trunks` end
-with the total. A row of `chunks` is its first token and its span's end, and is idle if those are equal.
+CHUNK). `bounds` has each span's start and `trunks` each tree's first span, and both end with the total. `firsts` has
+each span's first chunk. A row of `chunks` is its first token and its span's end, and is idle if those are equal.
 
 No matmul's result is transposed to feed another, which Triton 3.4 to 3.7.0 compile wrongly for Hopper.
 """
@@ -45,10 +45,17 @@ def _state(
 def _factors(
     factors: Pointer, tokens: Number, first: Number, end: Number, CHUNK: tl.constexpr
 ) -> tuple[Block, Block, Block, Block, Block]:  # fmt: skip
-    """One head's G, beta and factors of q and k, each (CHUNK,), and the last of G. Past `end`, the last token repeats."""
+    """One head's G, beta and factors of q and k, each (CHUNK,), and the last of G. Past `end`, the last repeats."""
     at = factors + tl.minimum(first + tl.arange(0, CHUNK), end - 1)
     last = tl.load(factors + tl.minimum(first + CHUNK, end) - 1)
     return tl.load(at), tl.load(at + tokens), tl.load(at + 2 * tokens), tl.load(at + 3 * tokens), last
+
+
+@triton.jit
+def _between(sums: Block, CHUNK: tl.constexpr) -> Block:
+    """D, given G."""
+    order = tl.arange(0, CHUNK)
+    return tl.exp(tl.where(order[:, None] >= order[None, :], sums[:, None] - sums[None, :], float("-inf")))
 
 
 @triton.jit
@@ -94,8 +101,7 @@ def prepare(
     tl.store(at + tokens, rate, rows < end)
     tl.store(at + 2 * tokens, of_q, rows < end)
     tl.store(at + 3 * tokens, of_k, rows < end)
-    between = tl.exp(tl.where(order[:, None] >= order[None, :], sums[:, None] - sums[None, :], float("-inf")))
-    between *= of_k[None, :]
+    between = _between(sums, CHUNK) * of_k[None, :]
     _put(scores + head * CHUNK, HEADS * CHUNK, rows, end, tl.dot(q, k.T) * between * of_q[:, None], CHUNK)
     lower = tl.where(order[:, None] > order[None, :], tl.dot(k, k.T) * between * (rate * of_k)[:, None], 0.0)
     _put(inverses + head * CHUNK, HEADS * CHUNK, rows, end, _inverse(lower, CHUNK), CHUNK)
@@ -116,27 +122,27 @@ def forward(
     KEYS: tl.constexpr = HEADS // GROUP * K
     WIDTH: tl.constexpr = 2 * KEYS + HEADS * V
     place, tree = tl.program_id(0) * COLUMNS, tl.program_id(1)
-    head, column, dtype = place // V, place % V, qkv.dtype.element_ty
+    head, column = place // V, place % V
     trunk, resumed = tl.load(trunks + tree), tl.zeros([K, COLUMNS], tl.float32)
     for span in range(trunk, tl.load(trunks + tree + 1)):
         start, end, chunk, state = tl.load(bounds + span), tl.load(bounds + span + 1), tl.load(firsts + span), resumed
         for step in range((end - start + CHUNK - 1) // CHUNK):
             first = start + step * CHUNK
-            rows, rounded = first + tl.arange(0, CHUNK), state.to(dtype)
+            rows, rounded = first + tl.arange(0, CHUNK), state.to(qkv.dtype.element_ty)
             sums, rate, of_q, of_k, last = _factors(factors + head * 4 * tokens, tokens, first, end, CHUNK)
             k = _rows(qkv + KEYS + head // GROUP * K, WIDTH, rows, end, K)
             v = _rows(qkv + 2 * KEYS + place, WIDTH, rows, end, COLUMNS)
             missing = (v - tl.dot(k, rounded) * (tl.exp(sums) * of_k)[:, None]) * rate[:, None]
-            written = tl.dot(_rows(inverses + head * CHUNK, HEADS * CHUNK, rows, end, CHUNK), missing.to(dtype))
+            written = tl.dot(_rows(inverses + head * CHUNK, HEADS * CHUNK, rows, end, CHUNK), missing.to(k.dtype))
             if states is not None:
                 tl.store(_state(states + column, (chunk + step) * HEADS + head, K, V, K, COLUMNS), rounded)
                 result = written
             else:
                 q = _rows(qkv + head // GROUP * K, WIDTH, rows, end, K)
                 within = _rows(scores + head * CHUNK, HEADS * CHUNK, rows, end, CHUNK)
-                result = tl.dot(within, written.to(dtype), tl.dot(q, rounded) * (tl.exp(sums) * of_q)[:, None])
+                result = tl.dot(within, written.to(k.dtype), tl.dot(q, rounded) * (tl.exp(sums) * of_q)[:, None])
             _put(out + place, HEADS * V, rows, end, result, COLUMNS)
-            state = tl.dot(k.T, (written * (tl.exp(last - sums) * of_k)[:, None]).to(dtype), state * tl.exp(last))
+            state = tl.dot(k.T, (written * (tl.exp(last - sums) * of_k)[:, None]).to(k.dtype), state * tl.exp(last))
         resumed = tl.where(span == trunk, state, resumed)
     if finals is not None:
         tl.store(_state(finals + column, tree * HEADS + head, K, V, K, COLUMNS), resumed)
@@ -156,7 +162,7 @@ def backward_states(
     KEYS: tl.constexpr = HEADS // GROUP * K
     WIDTH: tl.constexpr = 2 * KEYS + HEADS * V
     place, tree = tl.program_id(0) * COLUMNS, tl.program_id(1)
-    head, column, dtype = place // V, place % V, qkv.dtype.element_ty
+    head, column = place // V, place % V
     trunk, after, gathered = tl.load(trunks + tree), tl.load(trunks + tree + 1), tl.zeros([K, COLUMNS], tl.float32)
     for done in range(after - trunk):
         span = after - 1 - done
@@ -165,137 +171,142 @@ def backward_states(
         for back in range(steps):
             step = steps - 1 - back
             first = start + step * CHUNK
-            rows, rounded = first + tl.arange(0, CHUNK), d_state.to(dtype)
+            rows, rounded = first + tl.arange(0, CHUNK), d_state.to(qkv.dtype.element_ty)
             tl.store(_state(d_states + column, (chunk + step) * HEADS + head, K, V, K, COLUMNS), rounded)
             sums, rate, of_q, of_k, last = _factors(factors + head * 4 * tokens, tokens, first, end, CHUNK)
             k = _rows(qkv + KEYS + head // GROUP * K, WIDTH, rows, end, K)
             d_out = _rows(grad + place, HEADS * V, rows, end, COLUMNS)
             within = _rows(scores + head * CHUNK, HEADS * CHUNK, rows, end, CHUNK)
             d_written = tl.dot(within.T, d_out, tl.dot(k, rounded) * (tl.exp(last - sums) * of_k)[:, None])
-            result = tl.dot(_rows(inverses + head * CHUNK, HEADS * CHUNK, rows, end, CHUNK).T, d_written.to(dtype))
+            result = tl.dot(_rows(inverses + head * CHUNK, HEADS * CHUNK, rows, end, CHUNK).T, d_written.to(k.dtype))
             _put(d_missing + place, HEADS * V, rows, end, result, COLUMNS)
             q = _rows(qkv + head // GROUP * K, WIDTH, rows, end, K)
-            d_state = tl.dot(q.T, (d_out * (tl.exp(sums) * of_q)[:, None]).to(dtype), d_state * tl.exp(last))
-            d_state = tl.dot(k.T, (result * (-tl.exp(sums) * rate * of_k)[:, None]).to(dtype), d_state)
+            d_state = tl.dot(q.T, (d_out * (tl.exp(sums) * of_q)[:, None]).to(k.dtype), d_state * tl.exp(last))
+            d_state = tl.dot(k.T, (result * (-tl.exp(sums) * rate * of_k)[:, None]).to(k.dtype), d_state)
         gathered += d_state
 
 
 @triton.jit
 def _against_state(
-    x: Pointer, states: Pointer, number: Number, rows: Block, end: Number,
-    HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CHUNK: tl.constexpr, COLUMNS: tl.constexpr,
+    total: Block, x: Pointer, factor: Block, states: Pointer, number: Number, rows: Block, end: Number,
+    HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> Block:  # fmt: skip
-    """x @ state.T, (CHUNK, K), for one head's x."""
-    total = tl.zeros([CHUNK, K], tl.float32)
+    """total + factor * x @ state.T, (CHUNK, K), for one head's x and a factor for each row."""
     for column in range(0, V, COLUMNS):
         state = tl.load(_state(states + column, number, K, V, K, COLUMNS))
-        total = tl.dot(_rows(x + column, HEADS * V, rows, end, COLUMNS), state.T, total)
-    return total
-
-
-@triton.jit
-def _pairs(
-    x: Pointer, y: Pointer, rows: Block, end: Number, stride: Number, SIZE: tl.constexpr, CHUNK: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> Block:  # fmt: skip
-    """x @ y.T, (CHUNK, CHUNK), for one head's x and y."""
-    total = tl.zeros([CHUNK, CHUNK], tl.float32)
-    for column in range(0, SIZE, COLUMNS):
-        left, right = _rows(x + column, stride, rows, end, COLUMNS), _rows(y + column, stride, rows, end, COLUMNS)
-        total = tl.dot(left, right.T, total)
+        scaled = _rows(x + column, HEADS * V, rows, end, COLUMNS) * factor[:, None]
+        total = tl.dot(scaled.to(state.dtype), state.T, total)
     return total
 
 
 @triton.jit
 def _before_norm(d_x: Block, x: Block, inverse_length: Block) -> Block:
-    """The gradient of x, given that of x * inverse_length."""
-    along = tl.sum(d_x * x, 1) * inverse_length * inverse_length
-    return (d_x - x * along[:, None]) * inverse_length[:, None]
+    """The gradient of x, given what it would be if its `inverse_length` were a constant."""
+    return d_x - x * (tl.sum(d_x * x, 1) * inverse_length * inverse_length)[:, None]
+
+
+@triton.jit(do_not_specialize=["tokens", "chunks"])
+def backward_pairs(
+    qkv: Pointer, factors: Pointer, grad: Pointer, written: Pointer, d_missing: Pointer, d_pairs: Pointer,
+    d_qkv: Pointer, shares: Pointer, chunks: Pointer, tokens: Number,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CHUNK: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write the gradients that stay within a chunk. dv goes to its place in `d_qkv`.
+
+    `d_pairs`, (tokens, HEADS, 2, CHUNK), gets those of the raw q @ k.T and k @ k.T. The first two of `shares`, (3, tokens,
+    HEADS), get those of beta and G, without their terms from the state.
+    """
+    KEYS: tl.constexpr = HEADS // GROUP * K
+    WIDTH: tl.constexpr = 2 * KEYS + HEADS * V
+    chunk, head, order = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS, tl.arange(0, CHUNK)
+    first, end = tl.load(chunks + 2 * chunk), tl.load(chunks + 2 * chunk + 1)
+    if first == end:
+        return
+    rows, d_rate = first + order, tl.zeros([CHUNK], tl.float32)
+    sums, rate, of_q, of_k, _ = _factors(factors + head * 4 * tokens, tokens, first, end, CHUNK)
+    d_scores, d_lower = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
+    for column in range(0, V, COLUMNS):
+        place = head * V + column
+        u = _rows(written + place, HEADS * V, rows, end, COLUMNS)
+        d_r = _rows(d_missing + place, HEADS * V, rows, end, COLUMNS)
+        d_scores = tl.dot(_rows(grad + place, HEADS * V, rows, end, COLUMNS), u.T, d_scores)
+        d_lower = tl.dot(d_r, u.T, d_lower)
+        d_rate += tl.sum(d_r.to(tl.float32) * _rows(qkv + 2 * KEYS + place, WIDTH, rows, end, COLUMNS), 1)
+        _put(d_qkv + 2 * KEYS + place, WIDTH, rows, end, d_r * rate[:, None], COLUMNS)
+    between = _between(sums, CHUNK) * of_k[None, :]
+    d_scores *= between * of_q[:, None]
+    d_lower = tl.where(order[:, None] > order[None, :], d_lower * between * -of_k[:, None], 0.0)
+    _put(d_pairs + 2 * head * CHUNK, 2 * HEADS * CHUNK, rows, end, d_scores, CHUNK)
+    _put(d_pairs + (2 * head + 1) * CHUNK, 2 * HEADS * CHUNK, rows, end, d_lower * rate[:, None], CHUNK)
+    k = _rows(qkv + KEYS + head // GROUP * K, WIDTH, rows, end, K)
+    d_lower *= tl.dot(k, k.T)
+    tl.store(shares + rows * HEADS + head, d_rate + tl.sum(d_lower, 1), rows < end)
+    d_between = d_lower * rate[:, None] + d_scores * tl.dot(_rows(qkv + head // GROUP * K, WIDTH, rows, end, K), k.T)
+    tl.store(shares + (tokens + rows) * HEADS + head, tl.sum(d_between, 1) - tl.sum(d_between, 0), rows < end)
 
 
 @triton.jit(do_not_specialize=["tokens", "chunks"])
 def backward_queries(
-    qkv: Pointer, factors: Pointer, grad: Pointer, written: Pointer, states: Pointer, d_states: Pointer, d_qk: Pointer,
-    d_sums: Pointer, chunks: Pointer, tokens: Number, scale: Number,
+    qkv: Pointer, factors: Pointer, grad: Pointer, states: Pointer, d_states: Pointer, d_pairs: Pointer, d_qk: Pointer,
+    shares: Pointer, chunks: Pointer, tokens: Number, scale: Number,
     HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CHUNK: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write each value head's share of dq to `d_qk`, (tokens, 2, HEADS, K).
 
-    `d_sums`, (tokens, HEADS), gets the gradient of G by way of the output and of the state that is kept.
+    The last of `shares` gets G's gradient by way of the state that is read, and of the state that is kept.
     """
     KEYS: tl.constexpr = HEADS // GROUP * K
     WIDTH: tl.constexpr = 2 * KEYS + HEADS * V
-    number, order = tl.program_id(0), tl.arange(0, CHUNK)
+    number = tl.program_id(0)
     head, first, end = number % HEADS, tl.load(chunks + number // HEADS * 2), tl.load(chunks + number // HEADS * 2 + 1)
     if first == end:
         return
-    rows, kept = first + order, tl.zeros([16, V], tl.float32)
+    rows, kept = first + tl.arange(0, CHUNK), tl.zeros([16, V], tl.float32)
     for row in range(0, K, 16):
         state = tl.load(_state(states + row * V, number, K, V, 16, V)).to(tl.float32)
         kept += state * tl.load(_state(d_states + row * V, number, K, V, 16, V))
-    sums, _, of_q, of_k, last = _factors(factors + head * 4 * tokens, tokens, first, end, CHUNK)
+    sums, _, of_q, _, last = _factors(factors + head * 4 * tokens, tokens, first, end, CHUNK)
     d_sum = tl.where(rows == tl.minimum(first + CHUNK, end) - 1, tl.sum(kept) * tl.exp(last), 0.0)
-    d_scores = _pairs(grad + head * V, written + head * V, rows, end, HEADS * V, V, CHUNK, COLUMNS) * of_k[None, :]
-    d_scores *= tl.exp(tl.where(order[:, None] >= order[None, :], sums[:, None] - sums[None, :], float("-inf")))
-    dq = _against_state(grad + head * V, states, number, rows, end, HEADS, K, V, CHUNK, COLUMNS) * tl.exp(sums)[:, None]
+    dq = tl.zeros([CHUNK, K], tl.float32)
+    dq = _against_state(dq, grad + head * V, tl.exp(sums) * of_q, states, number, rows, end, HEADS, K, V, COLUMNS)
     q = _rows(qkv + head // GROUP * K, WIDTH, rows, end, K)
-    k = _rows(qkv + KEYS + head // GROUP * K, WIDTH, rows, end, K)
-    d_between = d_scores * tl.dot(q, k.T) * of_q[:, None]
-    d_sum += tl.sum(dq * q, 1) * of_q + tl.sum(d_between, 1) - tl.sum(d_between, 0)
-    tl.store(d_sums + rows * HEADS + head, d_sum, rows < end)
-    dq = tl.dot(d_scores.to(k.dtype), k, dq)
-    _put(d_qk + head * K, 2 * HEADS * K, rows, end, _before_norm(dq * scale, q, of_q / scale), K)
+    tl.store(shares + (2 * tokens + rows) * HEADS + head, d_sum + tl.sum(dq * q, 1), rows < end)
+    d_scores = _rows(d_pairs + 2 * head * CHUNK, 2 * HEADS * CHUNK, rows, end, CHUNK)
+    dq = tl.dot(d_scores, _rows(qkv + KEYS + head // GROUP * K, WIDTH, rows, end, K), dq)
+    _put(d_qk + head * K, 2 * HEADS * K, rows, end, _before_norm(dq, q, of_q / scale), K)
 
 
 @triton.jit(do_not_specialize=["tokens", "chunks"])
 def backward_keys(
-    qkv: Pointer, factors: Pointer, grad: Pointer, written: Pointer, d_missing: Pointer, states: Pointer,
-    d_states: Pointer, d_sums: Pointer, d_qk: Pointer, d_qkv: Pointer, d_decay: Pointer, d_beta: Pointer,
-    chunks: Pointer, tokens: Number,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CHUNK: tl.constexpr,
+    qkv: Pointer, factors: Pointer, written: Pointer, d_missing: Pointer, states: Pointer, d_states: Pointer,
+    d_pairs: Pointer, shares: Pointer, d_qk: Pointer, d_decay: Pointer, d_beta: Pointer, chunks: Pointer,
+    tokens: Number, HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CHUNK: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write each value head's share of dk to `d_qk`, dv to its place in `d_qkv`, and `d_decay` and `d_beta`."""
+    """Write each value head's share of dk to `d_qk`, and `d_decay` and `d_beta`, (tokens, HEADS)."""
     KEYS: tl.constexpr = HEADS // GROUP * K
     WIDTH: tl.constexpr = 2 * KEYS + HEADS * V
-    number, order = tl.program_id(0), tl.arange(0, CHUNK)
+    number = tl.program_id(0)
     head, first, end = number % HEADS, tl.load(chunks + number // HEADS * 2), tl.load(chunks + number // HEADS * 2 + 1)
     if first == end:
         return
-    rows, dtype, d_rate = first + order, qkv.dtype.element_ty, tl.zeros([CHUNK], tl.float32)
-    grad, written, d_missing = grad + head * V, written + head * V, d_missing + head * V
-    sums, rate, of_q, of_k, last = _factors(factors + head * 4 * tokens, tokens, first, end, CHUNK)
-    for column in range(0, V, COLUMNS):
-        place = 2 * KEYS + head * V + column
-        part = _rows(d_missing + column, HEADS * V, rows, end, COLUMNS).to(tl.float32)
-        d_rate += tl.sum(part * _rows(qkv + place, WIDTH, rows, end, COLUMNS), 1)
-        _put(d_qkv + place, WIDTH, rows, end, part * rate[:, None], COLUMNS)
-
-    # These terms come through the state: what the keys erase from it, and what they write to it.
-    k = _rows(qkv + KEYS + head // GROUP * K, WIDTH, rows, end, K)
-    dk = _against_state(d_missing, states, number, rows, end, HEADS, K, V, CHUNK, COLUMNS) * -tl.exp(sums)[:, None]
-    erasing = tl.sum(dk * k, 1) * of_k
-    part_k = _against_state(written, d_states, number, rows, end, HEADS, K, V, CHUNK, COLUMNS)
-    part_k *= tl.exp(last - sums)[:, None]
-    writing = tl.sum(part_k * k, 1) * of_k
-    dk = dk * rate[:, None] + part_k
-
-    # These come through T, where a key stands on both sides, and through P.
-    apart = order[:, None] - order[None, :]
-    between = tl.exp(-tl.abs(sums[:, None] - sums[None, :]))
-    d_lower = tl.where(apart > 0, -between, 0.0) * _pairs(d_missing, written, rows, end, HEADS * V, V, CHUNK, COLUMNS)
-    d_between = d_lower * tl.dot(k, k.T) * of_k[:, None] * of_k[None, :]
-    solving = tl.sum(d_between, 1)
-    d_sum = (erasing + solving) * rate - tl.sum(d_between * rate[:, None], 0)
-    d_upper = tl.where(apart < 0, -between, 0.0) * _pairs(written, d_missing, rows, end, HEADS * V, V, CHUNK, COLUMNS)
-    dk = tl.dot(((d_lower * rate[:, None] + d_upper * rate[None, :]) * of_k[None, :]).to(dtype), k, dk)
-    d_scores = tl.where(apart <= 0, between, 0.0) * _pairs(written, grad, rows, end, HEADS * V, V, CHUNK, COLUMNS)
-    dk = tl.dot((d_scores * of_q[None, :]).to(dtype), _rows(qkv + head // GROUP * K, WIDTH, rows, end, K), dk)
-    _put(d_qk + (HEADS + head) * K, 2 * HEADS * K, rows, end, _before_norm(dk, k, of_k), K)
-
+    rows, dk = first + tl.arange(0, CHUNK), tl.zeros([CHUNK, K], tl.float32)
+    sums, rate, _, of_k, last = _factors(factors + head * 4 * tokens, tokens, first, end, CHUNK)
+    # A key first erases from the state what that held for it, and later writes to the state.
+    k, reading = _rows(qkv + KEYS + head // GROUP * K, WIDTH, rows, end, K), -tl.exp(sums) * of_k
+    dk = _against_state(dk, d_missing + head * V, reading, states, number, rows, end, HEADS, K, V, COLUMNS)
+    erasing, dk, fading = tl.sum(dk * k, 1), dk * rate[:, None], tl.exp(last - sums) * of_k
+    dk = _against_state(dk, written + head * V, fading, d_states, number, rows, end, HEADS, K, V, COLUMNS)
+    writing, at = tl.sum(dk * k, 1) - erasing * rate, rows * HEADS + head
     # A decay is in the sums from its own token on, and it fades what the tokens before it write.
-    at = rows * HEADS + head
-    d_sum += tl.load(d_sums + at, rows < end, 0)
+    d_sum = tl.load(shares + tokens * HEADS + at, rows < end, 0) + erasing * rate
+    d_sum += tl.load(shares + 2 * tokens * HEADS + at, rows < end, 0)
     tl.store(d_decay + at, tl.sum(d_sum) - (tl.cumsum(d_sum - writing, 0) - (d_sum - writing)), rows < end)
-    tl.store(d_beta + at, d_rate + erasing + solving, rows < end)
+    tl.store(d_beta + at, tl.load(shares + at, rows < end, 0) + erasing, rows < end)
+    d_scores = _rows(d_pairs + 2 * head * CHUNK, 2 * HEADS * CHUNK, rows, end, CHUNK)
+    dk = tl.dot(d_scores.T, _rows(qkv + head // GROUP * K, WIDTH, rows, end, K), dk)
+    d_lower = _rows(d_pairs + (2 * head + 1) * CHUNK, 2 * HEADS * CHUNK, rows, end, CHUNK)
+    dk = tl.dot(d_lower.T, k, tl.dot(d_lower, k, dk))
+    _put(d_qk + (HEADS + head) * K, 2 * HEADS * K, rows, end, _before_norm(dk, k, of_k), K)
