@@ -21,6 +21,7 @@ class Kernels:
     per_head: str = PLAIN
     gate: str = PLAIN
     dropout: str = PLAIN
+    adapters: str = PLAIN
     lora_down: str = PLAIN
     lora_up: str = PLAIN
     lora_gate: str = PLAIN
@@ -58,6 +59,7 @@ IN_WORDS = {
     "per_head": "the heads' norms and gates",
     "gate": "the MLP's gate",
     "dropout": "dropout masks",
+    "adapters": "joining adapters and summing their gradients",
     "lora_down": "LoRA's first matmul with dropout",
     "lora_up": "LoRA's second matmul",
     "lora_gate": "the MLP's gate with its adapters",
