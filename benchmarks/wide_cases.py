@@ -23,6 +23,13 @@ MODELS = {
     "falcon": _NARROW | {"model_type": "falcon"},
     "mixture": _LLAMA | {"model_type": "qwen3_moe", "num_experts": 16, "num_experts_per_tok": 4}
     | {"moe_intermediate_size": 192},
+    "qwen3.5": _LLAMA | {"model_type": "qwen3_5_text", "num_attention_heads": 2, "num_key_value_heads": 1}
+    | {"head_dim": 128, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    | {"linear_key_head_dim": 64, "linear_value_head_dim": 64},
+    "gemma4": _LLAMA | {"model_type": "gemma4_text", "intermediate_size": 1024, "num_key_value_heads": 1}
+    | {"head_dim": 64, "global_head_dim": 128, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    | {"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCABULARY}
+    | {"final_logit_softcapping": 30.0},
     "thin": _LLAMA | _THIN | {"model_type": "llama", "num_attention_heads": 1, "num_key_value_heads": 1},
 }  # fmt: skip
 REWARD = """def heads(completions, **_):
@@ -79,6 +86,8 @@ CASES = {
     "mistral": _train("Mistral, rows longer than its window", "@mistral", "@answers-4", batch_size=4),
     "falcon": _train("Falcon, GSM8K rows", "@falcon", "@gsm8k-16"),
     "mixture": _train("Qwen3 with 16 experts, GSM8K rows", "@mixture", "@gsm8k-16"),
+    "qwen3.5": _train("Qwen3.5, GSM8K rows", "@qwen3.5", "@gsm8k-24"),
+    "gemma4": _train("Gemma 4 with shared keys, GSM8K rows", "@gemma4", "@gsm8k-24"),
     "encoder": Case("MiniLM, every weight, Banking77", "train", _CLASSIFY, "`Trainer`"),
     "bfloat16": _train("Llama in bfloat16", "@llama", "@intents-4", dtype="bfloat16"),
     "float16": _train("Llama in float16", "@llama", "@intents-4", dtype="float16"),

@@ -4,6 +4,7 @@ import pytest
 import stock
 import tiny
 import torch
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from snugtune.families import recurrent
 from snugtune.model.blueprint import Blueprint
@@ -94,8 +95,6 @@ def test_a_recurrent_module_that_is_not_known_takes_the_plain_path(tiny_model, m
 
 
 def test_the_check_at_load_keeps_clear_of_a_library_that_takes_only_a_cards_tensors(tiny_model, monkeypatch):
-    from transformers.models.qwen3_5 import modeling_qwen3_5
-
     def library(*_, **__):
         raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
 

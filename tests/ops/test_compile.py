@@ -165,7 +165,9 @@ def test_the_kernels_of_qwen_3_5_and_gemma_4_compile_well(architecture):
     qwen = "qwen3.5-9b layer_types=[linear_attention,full_attention]"
     cases = [f"{qwen} tune=full only=delta,convolution,heads"]
     if architecture == "sm_90":
-        cases.append("gemma4-e4b num_hidden_layers=1 num_kv_shared_layers=0 layer_types=[full_attention] only=attention")
+        cases.append(
+            "gemma4-e4b num_hidden_layers=1 num_kv_shared_layers=0 layer_types=[full_attention] only=attention"
+        )
     binaries = compiled(BENCHMARKS / "kernel_report.py", "--json", architecture, *cases)
     assert not [(found, binary) for binary in binaries if (found := faults(binary, abilities))]
     offers = candidates(abilities, torch.float16)

@@ -60,10 +60,11 @@ KERNELS = {
     "flash_varlen": (["row_attention"], 4),
     "cudnn_attention": (["even_attention", "decode_attention"], 4),
 }
+HYBRID = ("heads.", "convolution.", "delta.")  # A Llama launches none of these.
 WRONG = (0, -1, 1.1, "last tile", "compile")
 FAULTS = (*WRONG, "crash")
 EVEN = [{"input_ids": list(range(5, 261)) * 2}] * 2
-# Between them, these jobs launch every kernel.
+# Between them, these jobs launch every other kernel.
 JOBS = {
     "fp8": {"quantize": "fp8"},
     "nf4": {"quantize": "nf4", "lora_dropout": 0.1},
@@ -91,7 +92,13 @@ def test_the_list_has_every_kernel():
     assert {case.operation for case in cases()} == set(OPERATIONS)
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+def sampled(kernel):
+    """The delta rule's kernels are slow to simulate, so one stands for them all."""
+    slow = kernel.startswith("delta.") and kernel != "delta.backward_states"
+    return pytest.param(kernel, marks=[pytest.mark.exhaustive] * slow)
+
+
+@pytest.mark.parametrize("kernel", [sampled(kernel) for kernel in KERNELS])
 def test_each_fault_in_each_kernel_is_caught(kernel):
     operations, written = KERNELS[kernel]
     for operation in operations:
@@ -143,17 +150,7 @@ def assert_survives(job, plants, healthy, model, out, monkeypatch):
                 "quantize.dequantize_4bit": "last tile",
                 "lora.lora_down": "crash",
                 "norms.norm_backward": 0,
-                "heads.forward": (["per_head"], 1),
-    "heads.backward": (["per_head"], 2),
-    "convolution.forward": (["convolution"], 1),
-    "convolution.backward": (["convolution"], 1),
-    "delta.prepare": (["delta_rule"], 3),
-    "delta.forward": (["delta_rule"], 2),
-    "delta.backward_states": (["delta_rule"], 2),
-    "delta.backward_pairs": (["delta_rule"], 3),
-    "delta.backward_queries": (["delta_rule"], 2),
-    "delta.backward_keys": (["delta_rule"], 3),
-    "flash_varlen": -1,
+                "flash_varlen": -1,
             },
         ),
         ("full", {"adamw.adamw": "crash", "attention.backward_keys": "last tile", "cudnn_attention": 1.1}),
@@ -167,11 +164,24 @@ def test_a_run_gives_up_just_the_broken_operations(job, plants, healthy, tiny_mo
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", [name for name in KERNELS if not name.startswith(HYBRID)])
 def test_a_run_survives_each_fault_in_each_kernel(kernel, fault, healthy, tiny_model, tmp_path, monkeypatch):
     needs = {"fp8": ("scaled_mm", "quantize.t", "quantize.m", "gates."), "full": ("adamw", "cudnn")}
     job = next((job for job, prefixes in needs.items() if kernel.startswith(prefixes)), "nf4")
     assert_survives(job, {kernel: fault}, healthy, tiny_model(**cards.SMALL), tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    "kernel", ["delta.backward_keys", pytest.param("convolution.forward", marks=pytest.mark.exhaustive)]
+)
+def test_a_hybrids_run_gives_up_just_the_broken_operation(kernel, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    model = tiny_model("qwen3_5_text", num_hidden_layers=1, layer_types=None)
+    expected = cards.train("sft", model, tmp_path / "plain", dtype="float16", plain=True)
+    with simcard.planted(kernel, -1):
+        run = cards.train("sft", model, tmp_path / "run", dtype="float16")
+    assert cards.given_up(run) == set(KERNELS[kernel][0]) and "per_head" in run.summary["kernels"]
+    assert cards.losses(run) == pytest.approx(cards.losses(expected), rel=5e-3)
 
 
 @pytest.mark.parametrize("scale", [0, -1, 1.1, 2])

@@ -61,7 +61,11 @@ _JOBS: tuple[tuple[str, dict[str, Any]], ...] = (
     ("gemma2", {"task": "dpo", "tune": "full", "optimizer": "adamw_8bit"}),
     ("qwen3_5_text", {}),
 )
-_DELTA: dict[str, Any] = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+_DELTA: dict[str, Any] = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+}
 
 
 @dataclass(frozen=True)

@@ -100,10 +100,20 @@ def keep_to_torch(model: nn.Module) -> None:
     """Have a stock model that runs on the CPU use transformers' reference functions.
 
     transformers 5.17 sends any tensor to flash-linear-attention or causal-conv1d once those are installed, and they
-    take only a card's. Each module gets a copy of its forward that sees the functions without that switch.
+    take only a card's. Without them it warns of a slowness that a run does not have. So each module gets a copy of its
+    forward, which sees copies of its file's functions without that switch.
     """
     for module in filter(mixer_of, model.modules()):
         forward = inspect.unwrap(type(module).forward)
-        seen = forward.__globals__.items()
-        names = {name: inspect.unwrap(value) if inspect.isfunction(value) else value for name, value in seen}
-        module.forward = MethodType(FunctionType(forward.__code__, names, None, forward.__defaults__), module)
+        names = dict(forward.__globals__)
+        for name, value in forward.__globals__.items():
+            if inspect.isfunction(value) and (bare := inspect.unwrap(value)).__globals__ is forward.__globals__:
+                names[name] = _seeing(bare, names)
+        module.forward = MethodType(_seeing(forward, names), module)
+
+
+def _seeing(function: Any, names: dict[str, Any]) -> FunctionType:
+    """A copy of `function` with `names` as its globals."""
+    copy = FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

@@ -29,7 +29,7 @@ from snugtune.spec.abilities import CPU, Abilities
 from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Kernels
 
 MOST_GATE_RANK = 32  # Past this, the gate's kernels would run out of registers.
-MOST_JOINED, JOINED_BLOCK = 3, 1024  # The adapters' kernels take this many modules, and elements in a program.
+MOST_JOINED, JOINED_BLOCK = 4, 1024  # The adapters' kernels take this many modules, and elements in a program.
 NORM_ROWS = 8  # This many rows share one partial sum of a trained norm's gradient.
 PROGRAMS = 1024  # This many programs keep any card busy.
 Method = TypeVar("Method", bound=Callable[..., Any])

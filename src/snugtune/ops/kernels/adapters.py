@@ -1,6 +1,6 @@
 """Joining the adapters of a fused linear, and sharing their gradients out again, each in one launch.
 
-A fused linear has up to three modules. Each has `outputs` rows of the joined `b` and RANK rows of the joined `a`.
+A fused linear has up to four modules. Each has `outputs` rows of the joined `b` and RANK rows of the joined `a`.
 """
 
 import triton
@@ -25,8 +25,8 @@ def _join_one(
 @triton.jit
 def join(
     a: Pointer, b: Pointer, a0: Pointer, b0: Pointer, outputs0: Number, a1: Pointer, b1: Pointer, outputs1: Number,
-    a2: Pointer, b2: Pointer, outputs2: Number, inputs: Number, scale: Number,
-    RANK: tl.constexpr, RANKS: tl.constexpr, BLOCK: tl.constexpr,
+    a2: Pointer, b2: Pointer, outputs2: Number, a3: Pointer, b3: Pointer, outputs3: Number, inputs: Number,
+    scale: Number, RANK: tl.constexpr, RANKS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Stack the A's, times `scale`, in `a`, (RANKS, inputs). Lay the B's on the diagonal of `b`, (outputs, RANKS)."""
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -35,6 +35,8 @@ def join(
         _join_one(a1, b1, a, b + outputs0 * RANKS, at, inputs, outputs1, scale, 1, RANK, RANKS)
     if a2 is not None:
         _join_one(a2, b2, a, b + (outputs0 + outputs1) * RANKS, at, inputs, outputs2, scale, 2, RANK, RANKS)
+    if a3 is not None:
+        _join_one(a3, b3, a, b + (outputs0 + outputs1 + outputs2) * RANKS, at, inputs, outputs3, scale, 3, RANK, RANKS)
 
 
 @triton.jit
@@ -51,8 +53,8 @@ def _add(
 @triton.jit
 def add_grads(
     d_a: Pointer, d_b: Pointer, a0: Pointer, b0: Pointer, outputs0: Number, a1: Pointer, b1: Pointer, outputs1: Number,
-    a2: Pointer, b2: Pointer, outputs2: Number, inputs: Number, scale: Number, a_by_rank: Number, a_by_input: Number,
-    b_by_output: Number, b_by_rank: Number,
+    a2: Pointer, b2: Pointer, outputs2: Number, a3: Pointer, b3: Pointer, outputs3: Number, inputs: Number,
+    scale: Number, a_by_rank: Number, a_by_input: Number, b_by_output: Number, b_by_rank: Number,
     RANK: tl.constexpr, A_STEP: tl.constexpr, B_STEP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Add each module's part of `d_a` and `d_b` to its float32 sums, (RANK, inputs) and (outputs, RANK).
@@ -70,3 +72,7 @@ def add_grads(
         d_a, d_b = d_a + A_STEP * a_by_rank, d_b + outputs1 * b_by_output + B_STEP * b_by_rank
         _add(a2, d_a, at, RANK, inputs, a_by_rank, a_by_input, scale)
         _add(b2, d_b, at, outputs2, RANK, b_by_output, b_by_rank, 1.0)
+    if a3 is not None:
+        d_a, d_b = d_a + A_STEP * a_by_rank, d_b + outputs2 * b_by_output + B_STEP * b_by_rank
+        _add(a3, d_a, at, RANK, inputs, a_by_rank, a_by_input, scale)
+        _add(b3, d_b, at, outputs3, RANK, b_by_output, b_by_rank, 1.0)

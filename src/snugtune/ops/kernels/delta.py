@@ -214,8 +214,8 @@ def backward_pairs(
 ) -> None:  # fmt: skip
     """Write the gradients that stay within a chunk. dv goes to its place in `d_qkv`.
 
-    `d_pairs`, (tokens, HEADS, 2, CHUNK), gets those of the raw q @ k.T and k @ k.T. The first two of `shares`, (3, tokens,
-    HEADS), get those of beta and G, without their terms from the state.
+    `d_pairs`, (tokens, HEADS, 2, CHUNK), gets those of the raw q @ k.T and k @ k.T. The first two of `shares`,
+    (3, tokens, HEADS), get those of beta and G, without their terms from the state.
     """
     KEYS: tl.constexpr = HEADS // GROUP * K
     WIDTH: tl.constexpr = 2 * KEYS + HEADS * V

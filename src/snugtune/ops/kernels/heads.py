@@ -20,7 +20,7 @@ def _turning(
     cos: Pointer, sin: Pointer, tokens: Block, places: Block, inside: Block, TURNED: tl.constexpr
 ) -> tuple[Block, Block, Block, Block]:  # fmt: skip
     """RoPE is x * cos + x[partners] * sin. Returns that cos and sin, the partners, and which elements have one."""
-    turned, at = inside & (places < TURNED), tokens * TURNED + places
+    turned, at = inside & (places < TURNED), tokens * TURNED + places % (TURNED // 2)
     sine = tl.load(sin + at, turned, 0).to(tl.float32) * tl.where(places < TURNED // 2, -1.0, 1.0)
     return tl.load(cos + at, turned, 1).to(tl.float32), sine, (places + TURNED // 2) % TURNED, turned
 
