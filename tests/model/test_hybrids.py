@@ -44,7 +44,7 @@ def test_branches_behind_a_shared_trunk_equal_the_stock_model_row_by_row(
 ):
     if not fused:
         monkeypatch.setattr("snugtune.model.check.can_fuse", lambda config: False)
-    learner = tiny.learner(tiny_model(family, **changes), plan=plan, tune=tune)
+    learner = tiny.learner(tiny_model(family, **changes), plan=plan, tune=tune, router_aux_loss_coef=0)
     network, examples = learner.network, tiny.rows("dpo", (2, 70, 9))
     assert network.shares_prompts and all(bool(layer.fused) == fused for layer in network.layers)
     metrics, gradients = tiny.gradient(learner, examples)

@@ -9,7 +9,7 @@ from snugtune.families.modules import has_experts
 from snugtune.families.recurrent import DeltaNet, mixer_of
 from snugtune.ops.plain import Activation
 
-_ACTIVATIONS: dict[str, Activation] = {
+ACTIVATIONS: dict[str, Activation] = {
     "SiLU": "silu",
     "SiLUActivation": "silu",
     "GELUActivation": "gelu",
@@ -62,7 +62,7 @@ def _around(layer: Any, attention: Any, inputs: list[nn.Module], output: nn.Modu
     qk_norms, linears = _children(attention, "q_norm", "k_norm"), [inputs, [output]]
     if has_experts(mlp):
         return LlamaParts(attention, linears, norms, qk_norms, "silu", mlp, layer=layer)
-    activation = _ACTIVATIONS.get(type(getattr(mlp, "act_fn", None) or mlp.activation_fn).__name__)
+    activation = ACTIVATIONS.get(type(getattr(mlp, "act_fn", None) or mlp.activation_fn).__name__)
     linears += [_children(mlp, "gate_up_proj", "gate_proj", "up_proj"), [mlp.down_proj]]
     return LlamaParts(attention, linears, norms, qk_norms, activation, layer=layer) if activation else None
 
