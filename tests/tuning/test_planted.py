@@ -180,9 +180,8 @@ def test_a_run_survives_each_fault_in_each_kernel(kernel, fault, healthy, tiny_m
     assert_survives(job, {kernel: fault}, healthy, tiny_model(**cards.SMALL), tmp_path, monkeypatch)
 
 
-@pytest.mark.parametrize(
-    "kernel", ["delta.backward_keys", pytest.param("convolution.forward", marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kernel", ["delta.backward_keys", "convolution.forward"])
 def test_a_hybrids_run_gives_up_just_the_broken_operation(kernel, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     model = tiny_model("qwen3_5_text", num_hidden_layers=1, layer_types=None)

@@ -97,7 +97,7 @@ def packed_forward(module: Any, hidden_states: Tensor, *others: Any, **options: 
 
 
 def keep_to_torch(model: nn.Module) -> None:
-    """Have a stock model that runs on the CPU use transformers' reference functions.
+    """Have a model's own recurrent modules use transformers' reference functions.
 
     transformers 5.17 sends any tensor to flash-linear-attention or causal-conv1d once those are installed, and they
     take only a card's. Without them it warns of a slowness that a run does not have. So each module gets a copy of its

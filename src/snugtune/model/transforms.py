@@ -7,7 +7,7 @@ from snugtune.adapters.projection import Projection
 from snugtune.families.attention import use_packed_attention
 from snugtune.families.experts import active_experts, follows_interface, routers
 from snugtune.families.modules import expert_stacks, is_projection, pin_defaults
-from snugtune.families.recurrent import packed_forward
+from snugtune.families.recurrent import keep_to_torch, packed_forward
 from snugtune.fused.variants import fused_layer
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.forwards import dequantize_for_each_call, hold_quantized, replace_forward, run_grouped
@@ -106,6 +106,8 @@ def pack_attention(skeleton: Skeleton) -> None:
                 replace_forward(module, forward)
         for mixer in (mixer for layer in skeleton.layers for mixer in layer.mixers):
             replace_forward(mixer.module, packed_forward, mixer=mixer)
+    else:
+        keep_to_torch(skeleton.model)
 
 
 def fuse(skeleton: Skeleton) -> None:
