@@ -27,6 +27,7 @@ class Family:
     # Given a module that ignores transformers' attention interface, a forward that uses it; for any other, None.
     attention_forward: Callable[[nn.Module], Callable[..., Any] | None] = lambda module: None
     positions_follow_padding: bool = False  # Its first position is the one after the padding token's id.
+    unadapted: tuple[str, ...] = ()  # PEFT refuses an adapter on the projections of these names.
     overflows_float16: bool = False  # It is known to. Any other model that does is found out when it runs.
 
 
@@ -34,6 +35,7 @@ _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "phi3", "gemma", "gemma2")
 _NEWER_LLAMA_LIKE = ("ministral3", "qwen3_vl_text", "qwen3_moe", "qwen3_vl_moe_text", "gpt_oss")
 _QWEN3_5_LIKE = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 _ROBERTA_LIKE = ("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet")
+_MAMBA_LIKE = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 # The keys are the `model_type` of the text config.
 FAMILIES: dict[str, Family] = {
     **dict.fromkeys(_LLAMA_LIKE + _NEWER_LLAMA_LIKE, Family(llama_parts=llama.parts_of)),
@@ -42,6 +44,7 @@ FAMILIES: dict[str, Family] = {
     "gemma4_text": Family(llama_parts=llama.gemma4_parts),
     "falcon": Family(drops_keywords=True, attention_forward=attention.falcon_forward),
     **dict.fromkeys(("nemotron", "stablelm"), Family(drops_keywords=True)),
+    **dict.fromkeys(_MAMBA_LIKE, Family(unadapted=("out_proj",))),
     **dict.fromkeys(_ROBERTA_LIKE, Family(positions_follow_padding=True)),
 }
 
