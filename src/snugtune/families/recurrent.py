@@ -14,6 +14,7 @@ from torch.nn.functional import softplus
 
 from snugtune.families.attention import recurrence_in
 from snugtune.ops.recurrence import DeltaHeads, Recurrence
+from snugtune.private.transformers import reference_function
 
 _DELTA_INPUTS = (("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"), ("in_proj_qkvz", "in_proj_ba"))
 
@@ -107,7 +108,7 @@ def keep_to_torch(model: nn.Module) -> None:
         forward = inspect.unwrap(type(module).forward)
         names = dict(forward.__globals__)
         for name, value in forward.__globals__.items():
-            if inspect.isfunction(value) and (bare := inspect.unwrap(value)).__globals__ is forward.__globals__:
+            if (bare := reference_function(value)) and bare.__globals__ is forward.__globals__:
                 names[name] = _seeing(bare, names)
         module.forward = MethodType(_seeing(forward, names), module)
 

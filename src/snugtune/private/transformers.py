@@ -1,5 +1,6 @@
 """Private attributes of transformers' models and configs. It imports nothing, so that light commands stay light."""
 
+import inspect
 from typing import Any
 
 
@@ -27,6 +28,17 @@ def init_weights(model: Any, *modules: Any) -> None:
     owners = {part: each for each in models for part in each.modules()}
     for module in modules:
         owners[module]._init_weights(module)
+
+
+def reference_function(value: Any) -> Any:
+    """The function behind the decorators that may swap it for a kernel, or None if `value` is no function.
+
+    With the `kernels` library installed, one of those decorators hides it in the closure of a module's forward.
+    """
+    while type(value).__name__ == "Func" or (inspect.isfunction(value) and hasattr(value, "__wrapped__")):
+        hidden = not inspect.isfunction(value)
+        value = inspect.getclosurevars(type(value).forward).nonlocals.get("func") if hidden else value.__wrapped__
+    return value if inspect.isfunction(value) else None
 
 
 def falcon_head_splitter(attention: Any) -> Any:
