@@ -193,6 +193,14 @@ def test_falcon_either_splits_its_own_heads_or_takes_another_attention():
         assert queries_seen(model) == [(1, 2, 3, 4)]
 
 
+def test_the_reference_function_is_found_behind_its_decorators():
+    from transformers.models.qwen3_5 import modeling_qwen3_5
+
+    found = private_transformers.reference_function(modeling_qwen3_5.torch_chunk_gated_delta_rule)
+    assert found.__globals__ is vars(modeling_qwen3_5) and "chunk_size" in signature(found).parameters
+    assert private_transformers.reference_function(nn.Linear) is None
+
+
 def test_a_model_initializes_a_new_head():
     model, head = transformers.Qwen3MoeModel(transformers.Qwen3MoeConfig(**TINY_MOE)), nn.Linear(8, 8)
     nn.init.ones_(head.weight)

@@ -1,16 +1,20 @@
 """Recurrent and convolution layers, attention sinks, unequal heads, and the fused layers of the families with them."""
 
+import numpy as np
 import pytest
 import stock
 import tiny
 import torch
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
+from snugtune.data.example import Example, Span
+from snugtune.engine.runner import Runner
 from snugtune.families import recurrent
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.check import checked
 from snugtune.ops import attention
 from snugtune.ops.recurrence import Chunked
+from snugtune.rollout.sampler import Sampling, sample
 from snugtune.spec.job import Job
 from snugtune.spec.plan import Plan
 from snugtune.storage.source import open_source
@@ -126,3 +130,19 @@ def test_a_cards_kernels_give_the_cpus_gradients(family, captured, tune, tiny_mo
         (found, gradients), (wanted, expected) = (tiny.gradient(each, examples) for each in (learner, exact))
         assert found["loss"] == pytest.approx(wanted["loss"], rel=2e-3)
         tiny.assert_same(gradients, expected, 0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gpt_oss"])
+def test_a_card_samples_with_the_logprobs_of_the_cpus_whole_pass(family, tiny_model):
+    """Steps are replayed as CUDA graphs, whose trial repeats a step, and copies of a prompt share its state."""
+    plan, model = Plan(kernels=True, sequences=3), tiny_model(family)
+    network = tiny.learner(model, plan=plan, device=tiny.card(), dtype="float16").network
+    prompts = [tiny.span(np.random.default_rng(length), length, False) for length in (1, 9)]
+    answers = sample(network, [prompt.tokens for prompt in prompts], Sampling(6, (), 1.0), Runner(network), copies=2)
+    assert not network.device.fallbacks
+    spans = [Span(answer.tokens, np.ones(len(answer.tokens), bool)) for answer in answers]
+    exact = tiny.learner(model).network
+    with torch.no_grad():
+        expected, _ = exact.logprobs(exact.pack([Example(prompts[n // 2], (span,)) for n, span in enumerate(spans)]))
+    np.testing.assert_allclose(np.concatenate([answer.logprobs for answer in answers]), expected, atol=0.03)
