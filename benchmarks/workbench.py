@@ -30,6 +30,11 @@ SHAPES = {
     "smollm2-135m": _decoder("llama", 30, 576, 1536, 9, 3, 49152, 8192, tie_word_embeddings=True),
     "falcon-7b": {"model_type": "falcon", "vocab_size": 65024},
     "qwen3-moe": _decoder("qwen3_moe", 8, 2048, 6144, 32, 4, 151936, 40960, head_dim=128),
+    "qwen3.5-9b": _decoder("qwen3_5_text", 32, 4096, 12288, 16, 4, 248320, 262144, head_dim=256)
+    | {"linear_num_key_heads": 16, "linear_num_value_heads": 32},
+    "gemma4-e4b": _decoder("gemma4_text", 42, 2560, 10240, 8, 2, 262144, 131072, head_dim=256, global_head_dim=512)
+    | {"sliding_window": 512, "num_kv_shared_layers": 18, "final_logit_softcapping": 30.0},
+    "gpt-oss-20b": _decoder("gpt_oss", 24, 2880, 2880, 64, 8, 201088, 131072, head_dim=64, num_local_experts=32),
     "gpt2": {"model_type": "gpt2"},
     "distilbert": {"model_type": "distilbert"},
 }
@@ -41,6 +46,12 @@ _TINY_FAMILIES = {
     "gpt2": {},
     "distilbert": {"hidden_dim": 128},
     "qwen3_moe": _TINY_DECODER | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "qwen3_5_text": _TINY_DECODER
+    | {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1, "linear_num_value_heads": 2},
+    "gemma4_text": _TINY_DECODER
+    | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+    | {"global_head_dim": 64, "hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 259},
+    "gpt_oss": _TINY_DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2},
 }
 SHAPES |= {
     f"tiny-{name}": fields | _TINY | _TINY_FAMILIES.get(fields["model_type"], _TINY_DECODER)
@@ -79,7 +90,8 @@ def checkpoint(shape, folder, layers=None):
 
     def values(name):
         tensor = torch.empty_like(like[name], device=device)
-        norm = name.endswith("weight") and "gemma" not in shape  # Gemma's norms store their distance from 1
+        centred = config.model_type in ("gemma2", "qwen3_5_text") and not name.endswith("linear_attn.norm.weight")
+        norm = name.endswith(("weight", "layer_scalar")) and not centred  # those store their distance from 1
         return [tensor.normal_(std=0.02, generator=generator) if tensor.ndim > 1 else tensor.fill_(norm)]
 
     write_model(model, values, path)

@@ -53,16 +53,27 @@ KERNELS = {
     "attention.backward_queries": (["attention"], 2),
     "attention.backward_keys": (["attention"], 2),
     "attention.add_spares": (["attention"], 1),
+    "heads.forward": (["per_head"], 1),
+    "heads.backward": (["per_head"], 2),
+    "convolution.forward": (["convolution"], 1),
+    "convolution.backward": (["convolution"], 1),
+    "delta.prepare": (["delta_rule"], 3),
+    "delta.forward": (["delta_rule"], 2),
+    "delta.backward_states": (["delta_rule"], 2),
+    "delta.backward_pairs": (["delta_rule"], 3),
+    "delta.backward_queries": (["delta_rule"], 2),
+    "delta.backward_keys": (["delta_rule"], 3),
     "flash_varlen": (["row_attention"], 4),
     "cudnn_attention": (["even_attention", "decode_attention"], 4),
 }
 OF_MIXTURES = [
     name for name in KERNELS if name.startswith(("experts.", "quantize.dequantize_m", "quantize.dequantize_f"))
 ]
+OF_HYBRIDS = [name for name in KERNELS if name.startswith(("heads.", "convolution.", "delta."))]
 WRONG = (0, -1, 1.1, "last tile", "compile")
 FAULTS = (*WRONG, "crash")
 EVEN = [{"input_ids": list(range(5, 261)) * 2}] * 2
-# Between them, these jobs launch every kernel but those `OF_MIXTURES`.
+# Between them, these jobs launch every kernel but those `OF_MIXTURES` and `OF_HYBRIDS`.
 JOBS = {
     "fp8": {"quantize": "fp8"},
     "nf4": {"quantize": "nf4", "lora_dropout": 0.1},
@@ -90,7 +101,13 @@ def test_the_list_has_every_kernel():
     assert {case.operation for case in cases()} == set(OPERATIONS)
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+def sampled(kernel):
+    """The delta rule's kernels are slow to simulate, so one stands for them all."""
+    slow = kernel.startswith("delta.") and kernel != "delta.backward_states"
+    return pytest.param(kernel, marks=[pytest.mark.exhaustive] * slow)
+
+
+@pytest.mark.parametrize("kernel", [sampled(kernel) for kernel in KERNELS])
 def test_each_fault_in_each_kernel_is_caught(kernel):
     operations, written = KERNELS[kernel]
     for operation in operations:
@@ -164,11 +181,23 @@ def test_a_run_gives_up_just_the_broken_operations(job, plants, healthy, tiny_mo
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("kernel", [name for name in KERNELS if name not in OF_MIXTURES])
+@pytest.mark.parametrize("kernel", [name for name in KERNELS if name not in OF_MIXTURES + OF_HYBRIDS])
 def test_a_run_survives_each_fault_in_each_kernel(kernel, fault, healthy, tiny_model, tmp_path, monkeypatch):
     needs = {"fp8": ("scaled_mm", "quantize.t", "quantize.m", "gates."), "full": ("adamw", "cudnn")}
     job = next((job for job, prefixes in needs.items() if kernel.startswith(prefixes)), "nf4")
     assert_survives(job, {kernel: fault}, healthy, tiny_model(**cards.SMALL), tmp_path, monkeypatch)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kernel", ["delta.backward_keys", "convolution.forward"])
+def test_a_hybrids_run_gives_up_just_the_broken_operation(kernel, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    model = tiny_model("qwen3_5_text", num_hidden_layers=1, layer_types=None)
+    expected = cards.train("sft", model, tmp_path / "plain", dtype="float16", plain=True)
+    with simcard.planted(kernel, -1):
+        run = cards.train("sft", model, tmp_path / "run", dtype="float16")
+    assert cards.given_up(run) == set(KERNELS[kernel][0]) and "per_head" in run.summary["kernels"]
+    assert cards.losses(run) == pytest.approx(cards.losses(expected), rel=5e-3)
 
 
 @pytest.mark.parametrize("scale", [0, -1, 1.1, 2])

@@ -61,7 +61,13 @@ _JOBS: tuple[tuple[str, dict[str, Any]], ...] = (
     ("gemma2", {"task": "dpo", "tune": "full", "optimizer": "adamw_8bit"}),
     ("qwen3_moe", {"stored": {"quant_method": "mxfp4"}}),
     ("qwen3_moe", {"stored": {"quant_method": "fp8", "weight_block_size": [128, 128]}}),
+    ("qwen3_5_text", {}),
 )
+_DELTA: dict[str, Any] = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+}
 
 
 @dataclass(frozen=True)
@@ -159,7 +165,8 @@ def _planning(family: str, fields: dict[str, Any], card: Card) -> Planning:
     if stored := fields.pop("stored", None):
         experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": sizes["hidden_size"] // 2}
         sizes = sizes | experts | {"quantization_config": stored}
-    source = Source(family, transformers.AutoConfig.for_model(family, num_hidden_layers=2, **sizes))
+    layers = _DELTA if family == "qwen3_5_text" else {}
+    source = Source(family, transformers.AutoConfig.for_model(family, num_hidden_layers=2, **sizes, **layers))
     job = Job.read(model=family, max_length=length, batch_size=2, **fields).filled(fields.get("task", "sft"))
     blueprint = Blueprint(job, source, hardware.dtype_for(job, card, source), fused=True)
     return Planning(blueprint, Workload.stated(job), card, Budget(hardware.card_memory(card), hardware.host_memory()))

@@ -71,6 +71,11 @@ _WARPGROUPS: _Table = {
         ((64, 32, 4, 3), (64, 32, 4, 2), (32, 32, 8, 2)),
         ((128, 64, 8, 2), (128, 32, 8, 3), (64, 32, 8, 3)),
     ),
+    512: (
+        ((32, 64, 8, 2), (32, 64, 8, 2), (32, 64, 8, 2)),
+        ((32, 32, 8, 2), (32, 32, 8, 2), (16, 32, 8, 2)),
+        ((64, 16, 8, 3), (32, 32, 4, 2), (32, 32, 8, 3)),
+    ),
 }
 _WARPS: _Table = {
     64: (
@@ -106,13 +111,39 @@ _SMALL: _Table = {
 }
 
 
+def _attention_table(abilities: Abilities) -> _Table:
+    if abilities.shared_memory < 99 * KiB:
+        return _SMALL
+    return _WARPGROUPS if abilities.warpgroup_matmul and abilities.shared_memory >= 227 * KiB else _WARPS
+
+
+def head_sizes(abilities: Abilities) -> range:
+    """Return the values of head_dim that attention's kernels take. The largest need the most shared memory."""
+    return range(16, max(_attention_table(abilities)) + 1, 8)
+
+
 def attention(abilities: Abilities, head_size: int) -> dict[str, AttentionTiling]:
     """Return attention's tilings by candidate. Every head size has the same candidates."""
-    if abilities.shared_memory < 99 * KiB:
-        table = _SMALL
-    else:
-        table = _WARPGROUPS if abilities.warpgroup_matmul and abilities.shared_memory >= 227 * KiB else _WARPS
-    return _named(*(AttentionTiling(*(Tiling(*each) for each in three)) for three in table[padded(head_size, 64)]))
+    tilings = _attention_table(abilities)[padded(head_size, 64)]
+    return _named(*(AttentionTiling(*(Tiling(*each) for each in three)) for three in tilings))
+
+
+class DeltaTiling(NamedTuple):
+    """How the delta rule's kernels are launched."""
+
+    chunk: int  # tokens
+    carried: int  # columns of a state that one program carries from chunk to chunk
+    summed: int  # columns that a matmul over the values takes at a time
+    warps: int
+    stages: int
+
+
+def delta_rule(abilities: Abilities) -> dict[str, DeltaTiling]:
+    """Return its tilings by candidate. Chunks of 32 are too short for warpgroups, so they go through other code."""
+    long, short = DeltaTiling(64, 32, 64, 4, 2), DeltaTiling(32, 32, 32, 4, 2)
+    if abilities.warpgroup_matmul:
+        return _named(long._replace(carried=64), long, short)
+    return _named(long._replace(warps=8), short) if abilities.shared_memory >= 99 * KiB else _named(short)
 
 
 def experts(abilities: Abilities) -> dict[str, MatmulTiling]:
