@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
 from snugtune.private.transformers import set_experts_if_auto
@@ -59,6 +60,11 @@ def has_sinks(layer: nn.Module) -> bool:
     return any("sink" in name for name, _ in layer.named_parameters())
 
 
+def is_read_directly(name: str) -> bool:
+    """Whether the model multiplies by this linear layer's weight itself, which must then stay a plain tensor."""
+    return name.endswith(".dt_proj")  # Mamba's step sizes.
+
+
 def has_experts(model: nn.Module) -> bool:
     return any(path.endswith("experts") for path, _ in model.named_modules())
 
@@ -68,6 +74,8 @@ def pin_defaults(model: Any) -> None:
     # A pack has no padding, and looking for some would make the card wait.
     model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
     # Left to choose, it copies an expert for each token of a small or captured pass.
+    # A config may force or forbid tokens, which `generate` would do before the sampler sees the logits.
+    model.generation_config = GenerationConfig()
     set_experts_if_auto(model.config, "grouped_mm")
 
 

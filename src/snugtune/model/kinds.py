@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from snugtune.adapters.projection import Quantized
+from snugtune.families.modules import is_read_directly
 from snugtune.model.skeleton import Skeleton
 from snugtune.ops import fp8
 from snugtune.ops.quantized import FOUR_BIT, MXFP4
@@ -26,7 +27,7 @@ class Kinds:
 
     def of_linear(self, name: str, module: Any) -> str | None:
         weight, shape = f"{name}.weight", module.weight.shape
-        if weight in self._skeleton.inherited:
+        if weight in self._skeleton.inherited or is_read_directly(name):
             return None
         if not self._stored:
             return None if self._kind == "fp8" and any(side % fp8.MULTIPLE for side in shape) else self._kind

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from snugtune.families.config import is_encoder
 from snugtune.families.modules import expert_stacks, is_projection
@@ -76,6 +77,7 @@ class Streamed:
             Network.materialize(buffer, torch.zeros_like(buffer, device="cpu"))
         init_weights(model, *(module for module in names if list(module.buffers(recurse=False))))
         large = set()
+        self._unread: dict[Tensor, str] = {}
         for module, name in names.items():
             if getattr(module, "weight", None) is None:  # A tower's modules have none.
                 continue
@@ -87,6 +89,7 @@ class Streamed:
                 replace_forward(module, partial(self._look_up, name))
             elif is_projection(name, module):
                 large.add(module.weight)
+                self._unread[module.weight] = f"{name}.weight"
                 replace_forward(module, partial(self._matmul, name))
         for module, part in expert_stacks(model):
             large.add(module.get_parameter(part))
@@ -144,7 +147,24 @@ class Streamed:
             config.pad_token_id = next(token for token in range(len(used) + 1) if token not in used)
         tokens = nn.utils.rnn.pad_sequence(list(sequences), batch_first=True, padding_value=config.pad_token_id or 0)
         inputs = {"input_ids": tokens, "attention_mask": (torch.arange(tokens.shape[1]) < lengths[:, None]).long()}
-        if at is None:
-            return self.model(**inputs).logits
-        with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, hidden: hidden[0][at][None]):
-            return self.model(**inputs).logits[0]
+        with _Reading(self._read):
+            if at is None:
+                return self.model(**inputs).logits
+            with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, hidden: hidden[0][at][None]):
+                return self.model(**inputs).logits[0]
+
+    def _read(self, value: Any) -> Any:
+        unread = isinstance(value, nn.Parameter) and value in self._unread
+        return self._whole(self._unread[value], value) if unread else value
+
+
+class _Reading(TorchFunctionMode):
+    """Reads a linear layer's weight where the model computes with it directly, without calling the layer."""
+
+    def __init__(self, read: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self._read = read
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        needs_values = func.__name__ not in ("__get__", "__hash__", "empty_like")
+        return func(*(map(self._read, args) if needs_values else args), **kwargs or {})

@@ -15,6 +15,7 @@ from snugtune.model.forwards import dequantize_for_each_call, hold_quantized, re
 from snugtune.model.kinds import Kinds
 from snugtune.model.sharding import Sharding
 from snugtune.model.skeleton import Skeleton
+from snugtune.model.unloadable import unloadable
 from snugtune.ops.device import Device
 from snugtune.ops.joined import joined, lay
 from snugtune.spec.errors import InputError, nearest
@@ -75,11 +76,11 @@ def _targeted(skeleton: Skeleton) -> list[str]:
     job = skeleton.blueprint.job
     adapts_experts = job.run_format >= MIXTURES_FORMAT
     names = list(skeleton.adaptable() if adapts_experts else skeleton.projections)
-    refused = skeleton.family.unadapted if adapts_experts else ()  # Older runs have adapters on these.
-    names = [name for name in names if name.rpartition(".")[2] not in refused]
+    refused = unloadable(skeleton) if adapts_experts else set()  # Older runs have adapters on these.
+    names = [name for name in names if name not in refused]
     targets = [target for target in job.lora_targets if target != "all-linear"]
     for target in targets:
-        if target.rpartition(".")[2] in refused:
+        if {name in refused for name in skeleton.projections if name.endswith(f".{target}")} == {True}:
             raise InputError(f'lora_targets: PEFT could not load an adapter on this model\'s "{target}". Leave it out.')
     if not targets:
         frozen = routers(skeleton.layer_modules()) if adapts_experts else set()

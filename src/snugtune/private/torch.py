@@ -14,6 +14,7 @@ COMPILER_MODULES = ("torch._dynamo", "torch._inductor")
 
 # Traces on `meta` call these operators by name, or watch for them.
 cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention
+copy_to = torch.ops.aten._to_copy.default  # `Tensor.to` and `Tensor.cpu` dispatch to this.
 cpu_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 grouped_mm = torch.ops.aten._grouped_mm.default
 read_scalar = torch.ops.aten._local_scalar_dense.default  # `Tensor.item` dispatches to this.
