@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from snugtune.doctor import diagnose
     from snugtune.objectives.objective import Objective, Term
     from snugtune.report.check import CheckReport
+    from snugtune.report.compared import Compared
     from snugtune.report.plan import PlanReport
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "Term",
     "TrainingStopped",
     "check",
+    "compare",
     "diagnose",
     "plan",
     "train",
@@ -57,6 +59,13 @@ def plan(job: Job | str | PathLike[str] | None = None, /, **fields: Any) -> "Pla
 def check() -> "CheckReport":
     """Measure this machine's card, try all its fast paths afresh, and train a tiny model on each rung."""
     return imported("snugtune.api.checking").check()
+
+
+def compare(*runs: "str | PathLike[str] | Run", page: str | PathLike[str] | None = None) -> "Compared":
+    """What differs between runs, and their scores. With `page`, their curves are written to that HTML file."""
+    from snugtune.api import comparing
+
+    return comparing.compare([getattr(run, "path", run) for run in runs], page)
 
 
 def _job(job: Job | str | PathLike[str] | None, fields: dict[str, Any]) -> Job:

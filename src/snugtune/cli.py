@@ -21,11 +21,12 @@ from snugtune.engine.streams import lasting_stderr, open_standard_streams
 from snugtune.flags import Parser, Several, Switch, take_back
 from snugtune.private.argparse import flags_of
 from snugtune.report import results
+from snugtune.report.talking import talk
 from snugtune.report.text import plain
 from snugtune.spec.entries import Entry
 from snugtune.spec.errors import InputError, SnugtuneError, nearest
 from snugtune.spec.job import Job, unknown_option
-from snugtune.spec.using import EVALUATING, PREDICTING
+from snugtune.spec.using import CHATTING, EVALUATING, PREDICTING
 
 _SOURCES = ("data", "eval_data", "reward")
 
@@ -86,14 +87,31 @@ def _data(arguments: argparse.Namespace) -> Outcome:
 
 def _eval(arguments: argparse.Namespace) -> Outcome:
     rows = _value("data", arguments.data)
-    metrics = snugtune.Run(arguments.folder).evaluate(rows, **_fields(arguments, EVALUATING))
+    metrics = snugtune.Run(arguments.folder).evaluate(rows, base=arguments.base, **_fields(arguments, EVALUATING))
     return Outcome(lambda: metrics, partial(results.show_evaluation, metrics))
 
 
 def _predict(arguments: argparse.Namespace) -> Outcome:
     rows = arguments.text or _value("data", arguments.data)
-    predictions = partial(snugtune.Run(arguments.folder).predictions, rows, **_fields(arguments, PREDICTING))
+    run, options = snugtune.Run(arguments.folder), _fields(arguments, PREDICTING)
+    if arguments.file:
+        count = run.write_predictions(rows, arguments.file, overwrite=arguments.overwrite, **options)
+        said = plain(f"Wrote {count:,} row{'s' * (count != 1)} to {arguments.file}.")
+        return Outcome(
+            lambda: {"out": arguments.file, "rows": count}, lambda console: console.print(said, soft_wrap=True)
+        )
+    predictions = partial(run.predictions, rows, **options)
     return Outcome(predictions, partial(results.show_predictions, predictions, single=len(arguments.text or ()) == 1))
+
+
+def _chat(arguments: argparse.Namespace) -> Outcome:
+    chat = snugtune.Run(arguments.folder).chat(arguments.system, arguments.tools, **_fields(arguments, CHATTING))
+    return Outcome(lambda: talk(chat, None), lambda console: list(talk(chat, console.file)))
+
+
+def _compare(arguments: argparse.Namespace) -> Outcome:
+    compared = snugtune.compare(*arguments.runs, page=arguments.out or (None if arguments.json else "compare.html"))
+    return Outcome(compared.to_json, lambda console: console.print(compared))
 
 
 def _export(arguments: argparse.Namespace) -> Outcome:
@@ -134,7 +152,7 @@ def _add_job_flags(parser: argparse.ArgumentParser, names: Sequence[str] = tuple
         choices = [str(choice) for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
         shown = field.default not in (None, (), {}, False) and not field.is_required()
         options: dict[str, Any] = {"metavar": "|".join(choices) if len(choices) > 1 else "VALUE"}
-        if field.annotation is bool:
+        if bool in kinds:
             options = {"action": Switch}
         elif get_origin(field.annotation) is tuple:
             options = {"metavar": "A,B", "nargs": "+", "action": Several}
@@ -169,22 +187,40 @@ def _parser() -> tuple[Parser, dict[str, Parser]]:
 
     evaluate = command("eval", _eval, "a run's loss, and its task's other metrics, on any rows")
     predict = command("predict", _predict, "generate, classify or score, as the run's task says")
+    chat = command("chat", _chat, "talk to a run, an export or a base model; each line of input is a turn")
     export = command("export", _export, "write one merged model that plain transformers loads")
-    for added in (evaluate, predict, export):
+    for added in (evaluate, predict, chat, export):
         added.usage = f"{added.prog} RUN [options]"
-        added.add_argument("folder", nargs="?", metavar="RUN", help="a run's folder, a checkpoint of it, or an export")
+        others = "or an export" if added is export else "an export, or any model's folder or hub id"
+        added.add_argument("folder", nargs="?", metavar="RUN", help=f"a run's folder, a checkpoint of it, {others}")
     files: dict[str, Any] = {"metavar": "FILE", "nargs": "+", "action": Several}
     evaluate.add_argument("--data", help="files, folders or hub data sets (default: the held-out rows)", **files)
+    evaluate.add_argument(
+        "--no-base", dest="base", action="store_false", help="leave out the model that it started from"
+    )
     _add_job_flags(evaluate, EVALUATING)
     given = predict.add_mutually_exclusive_group(required=True)
     given.add_argument("--text", action="append", help="a prompt, or a text to classify or score; may be repeated")
     given.add_argument("--data", help="files, folders or hub data sets of them", **files)
-    predict.add_argument("--temperature", type=float, help="sample at this temperature (default: the likeliest tokens)")
-    _add_job_flags(predict, [name for name in PREDICTING if name != "temperature"])
+    predict.add_argument(
+        "--out", dest="file", metavar="FILE", help="write the rows with their results: csv, tsv, xlsx or jsonl"
+    )
+    predict.add_argument("--overwrite", action="store_true", help="replace the file that is at --out")
+    chat.add_argument("--system", metavar="TEXT", help="a system prompt")
+    chat.add_argument("--tools", metavar="FILE", help="a JSON list of tools; you type the result of each call")
+    for added, names in ((predict, PREDICTING), (chat, CHATTING)):
+        added.add_argument(
+            "--temperature", type=float, help="sample at this temperature (default: the likeliest tokens)"
+        )
+        _add_job_flags(added, [name for name in names if name != "temperature"])
     export.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
     export.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="(default: that of training)")
     export.add_argument("--overwrite", action="store_true", help="replace the model that is in --out")
     export.add_argument("--no-check", dest="check", action="store_false", help="do not compare its loss with the run's")
+
+    compare = command("compare", _compare, "what differs between runs, their scores, and one page of their curves")
+    compare.add_argument("runs", nargs="+", metavar="RUN", help="the runs' folders")
+    compare.add_argument("--out", metavar="FILE", help="the page (default: compare.html; with --json, none)")
 
     command("check", _check, "test and time this machine's fast paths, and print a report for a bug report")
 

@@ -1,6 +1,6 @@
 """What a loaded model says to examples: text, a label or a score."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,14 @@ def scores(runner: Runner, examples: Sequence[Example]) -> list[Tensor]:
     return runner.map(examples, each)
 
 
+def text_of(
+    tokenizer: Any, format: PromptFormat, tokens: Sequence[int], end_tokens: Collection[int], prompt: NDArray[np.int32]
+) -> str:
+    """An answer as people read it."""
+    whole = answer_text(tokenizer, tokens, end_tokens, after=prompt)
+    return whole if format.kind == "text" else whole.removeprefix(" ")  # The form owns the space in "Assistant: ".
+
+
 def generate(
     runner: Runner,
     format: PromptFormat,
@@ -41,8 +49,7 @@ def generate(
     shown = 0
 
     def text(index: int, tokens: Sequence[int]) -> str:
-        whole = answer_text(runner.network.tokenizer, tokens, sampling.end_tokens, after=prompts[index])
-        return whole if format.kind == "text" else whole.removeprefix(" ")  # The form owns the space in "Assistant: ".
+        return text_of(runner.network.tokenizer, format, tokens, sampling.end_tokens, prompts[index])
 
     def show(so_far: str) -> None:
         nonlocal shown

@@ -5,9 +5,12 @@ from dataclasses import replace
 from itertools import islice
 
 from snugtune.api import answers
+from snugtune.api.judging import aside, question_of
 from snugtune.data import cuts
 from snugtune.data.dataset import Data
+from snugtune.data.encode import flat, whole_chats
 from snugtune.data.example import Example, Span
+from snugtune.data.rows import Row
 from snugtune.engine.runner import Runner
 from snugtune.families.records import context_of
 from snugtune.model.network import Network
@@ -16,7 +19,6 @@ from snugtune.planner.workload import Workload
 from snugtune.report.plan import PlanReport
 from snugtune.rollout.sampler import Sampling
 from snugtune.spec.errors import first_line
-from snugtune.spec.kernels import in_words
 from snugtune.spec.sizes import MiB
 
 ROWS, AMONG = 4, 16  # the shortest of the first rows
@@ -30,8 +32,10 @@ class Comparison:
 
     def __init__(self, data: Data, network: Network, report: PlanReport) -> None:
         self.data, self.network, self.report = data, network, report
-        rows = [] if data.job.eval_fraction == 0 else islice(data.held_out or data.whole, AMONG)
-        self.examples = sorted(sorted(rows, key=len)[:ROWS], key=lambda example: example.row)
+        split = data.held_out or data.whole
+        rows = [] if data.job.eval_fraction == 0 else islice(zip(split, split.each_row(), strict=True), AMONG)
+        chosen = sorted(sorted(rows, key=lambda pair: len(pair[0]))[:ROWS], key=lambda pair: pair[0].row)
+        self.examples = [replace(example, query=_conversation(row) or example.query) for example, row in chosen]
 
     def rows(self) -> list[dict[str, str]]:
         """Each row's `prompt`, and what is `expected` of it where the data says."""
@@ -41,20 +45,12 @@ class Comparison:
         """Of the weights as they stand. There are fewer than rows where memory is short."""
         if not self.examples:
             return []
-        # It has no smaller Plan: the run's must stay as it is.
-        runner, plan, fallbacks = Runner(self.network), self.network.plan, self.network.device.fallbacks
-        known = len(fallbacks)
-        runner.follow(replace(plan, compiled=False, captured=False))  # so little work would not repay either
-        try:
-            return self._scored(runner) if self.network.blueprint.classifier else self._generated(runner)
-        except Exception as error:  # a model may train well and yet not generate, and a run is worth more than this
-            say(f"There are no answers to compare before and after: {first_line(error)}")
-            return []
-        finally:
-            if fallbacks[known:]:
-                say(in_words(fallbacks[known:]))
-            runner.follow(replace(plan, captured=plan.captured and self.network.can_capture()))
-            self.network.device.release()
+        with aside(self.network, say) as runner:
+            try:
+                return self._scored(runner) if self.network.blueprint.classifier else self._generated(runner)
+            except Exception as error:  # a model may train well and yet not generate, and a run is worth more than this
+                say(f"There are no answers to compare before and after: {first_line(error)}")
+                return []
 
     def _scored(self, runner: Runner) -> list[str]:
         logits = answers.scores(runner, self.examples)
@@ -83,9 +79,8 @@ class Comparison:
         """A prompt, and the answer that the data has for it."""
         if not example.trained_tokens:
             return example.trunk, None
-        branches = example.branches[:1] if self.data.job.task_spec.rows == "pairs" else example.branches[-1:]
-        whole = cuts.joined(example.trunk, *branches)
-        prompt, answer = cuts.last_answer(whole)
+        prompt, answer, _ = question_of(example, self.data.job)
+        whole = cuts.joined(prompt, answer)
         start = max(1, min(OPENING, len(whole) // 2))
         return (prompt, answer) if len(prompt) > 1 else (cuts.part(whole, 0, start), cuts.part(whole, start))
 
@@ -102,3 +97,12 @@ class Comparison:
             }
         prompt, answer = self._parts(example)
         return {"prompt": example.query or text([prompt]), "expected": text([answer]) if answer else ""}
+
+
+def _conversation(row: Row) -> str:
+    """The turns before a chat's last answer, where there is more to them than one question."""
+    chat = whole_chats(row)[0] if row.chats() else []
+    while chat and chat[-1]["role"] == "assistant":
+        chat = chat[:-1]
+    turns = [message for message in chat if message["role"] != "system"]
+    return flat(turns) if len(turns) > 1 else ""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from snugtune.api.judging import Judge
 from snugtune.api.lineage import check_reward, started_from
 from snugtune.api.loading import Ladder, device_for, goes_on_in_float32, loaded, rehearse_for_use, within_budget
 from snugtune.api.trained import Trained
@@ -14,6 +15,7 @@ from snugtune.data.dataset import Data
 from snugtune.data.example import Example
 from snugtune.data.split import Split
 from snugtune.engine.loop import in_batches
+from snugtune.engine.runner import Runner
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.loading import restore
 from snugtune.objectives import check_job, objective_class, objective_for, with_objective
@@ -23,7 +25,7 @@ from snugtune.report.plan import PlanReport
 from snugtune.report.progress import Display
 from snugtune.rollout.rewards import rewards_of
 from snugtune.spec.entries import code_name, entries, entries_of, is_unsaved
-from snugtune.spec.errors import InputError, Overflowed
+from snugtune.spec.errors import InputError, Overflowed, first_line
 from snugtune.spec.job import Job
 from snugtune.spec.run_files import HELD_OUT, STATE, SUMMARY
 from snugtune.spec.schedule import Position, Schedule
@@ -36,10 +38,10 @@ from snugtune.storage.source import Source
 _ENDLESS = 10**9  # updates: a stream must state a number, and no row is to be left out of the plan
 
 
-def evaluate(trained: Trained, rows: Any, job: Job) -> dict[str, Any]:
-    """With no `rows`, on those that the run held out."""
+def evaluate(trained: Trained, rows: Any, job: Job, with_base: bool) -> dict[str, Any]:
+    """With no `rows`, on those that the run held out. `with_base` adds the figures of its starting model."""
     # Sampled answers are judged by their reward, whatever objective learned from it.
-    own = trained.source.record["job"].get("objective")
+    own = trained.record["job"].get("objective")
     if own and not job.objective and not job.task_spec.samples:
         raise InputError(
             f"This run's metrics come from its objective {code_name(own)}, which is run only when you give it.\n"
@@ -49,15 +51,43 @@ def evaluate(trained: Trained, rows: Any, job: Job) -> dict[str, Any]:
     start = _start_of(trained, job) if objective_class(job).task.reference else None
     for reward in rewards_of(job):
         _needs(reward, "reward function", "--reward file.py:function, or reward=")
+    if trained.record["job"].get("metric") and job.metric is None:
+        name = code_name(trained.record["job"]["metric"])
+        Display().say(f"The run's metric {name} is run only when you give it, as --metric file.py:{name}.")
     check_job(job)
-    check_reward(job, trained.source.record)
+    check_reward(job, trained.record)
     data, split = _open(trained, rows, job)
     rows_in_all = split.rows or 1
     updates = ceil(rows_in_all / (job.batch_size or 1) / 3)  # with no backward pass, three batches are an update's work
     workload = replace(Workload.of(data), batches=(), updates=updates, copies=1, held_out=rows_in_all)
     display = Display()
+    judge = None if job.metric is None else Judge(job, split, trained.tokenizer, data.format, trained.end_tokens)
     for note in data.notes if rows is not None else ():
         display.say(note)
+    base = _base_of(trained, job, display) if with_base else None
+    metrics = _evaluated(trained, job, start, split, workload, judge, display) | {"rows": split.rows}
+    if base and start:  # Such a loss is measured against the base itself, so only generated answers tell the two apart.
+        return metrics | {"base": _evaluated(base, job, None, None, workload, judge, Display(quiet=True))}
+    return metrics | ({"base": _evaluated(base, job, None, split, workload, judge, display)} if base else {})
+
+
+def _base_of(trained: Trained, job: Job, display: Display) -> Trained | None:
+    """None where its figures would mean nothing, as those of a head that has not been trained."""
+    task = objective_class(job).task
+    if not trained.source.record or not task.generates or (task.reference and job.metric is None):
+        return None
+    try:
+        return replace(trained, weights=started_from(trained.folder, trained.record))
+    except InputError as error:
+        display.say(f"The base model is not shown. {first_line(error)}")
+        return None
+
+
+def _evaluated(
+    trained: Trained, job: Job, start: Source | None, split: Split | None, workload: Workload, judge: Judge | None,
+    display: Display,
+) -> dict[str, Any]:  # fmt: skip
+    """The objective's metrics on `split`, and the judge's."""
     # PPO is evaluated as GRPO is, by the reward of one answer a prompt, and so needs no value head.
     task = GRPO.name if job.task_spec.value_head else job.task
     while True:
@@ -67,10 +97,10 @@ def evaluate(trained: Trained, rows: Any, job: Job) -> dict[str, Any]:
         device = device_for(report.planning)
         try:
             with within_budget(report, device):
-                metrics = _measure(trained, job, start, split, report, device, display)
+                metrics = _measure(trained, job, start, split, report, device, display, judge)
             if not metrics:
                 raise InputError("Every reward returned None for every answer. Give rows that a reward applies to.")
-            return {"loss": metrics["loss"]} | metrics | {"rows": split.rows}
+            return {name: metrics[name] for name in ("loss", *metrics) if name in metrics}
         except Overflowed:
             if not goes_on_in_float32(job, display.say):
                 raise
@@ -78,16 +108,25 @@ def evaluate(trained: Trained, rows: Any, job: Job) -> dict[str, Any]:
 
 
 def _measure(
-    trained: Trained, job: Job, start: Source | None, split: Split, report: PlanReport, device: Device, display: Display
-) -> dict[str, Any]:
+    trained: Trained, job: Job, start: Source | None, split: Split | None, report: PlanReport, device: Device,
+    display: Display, judge: Judge | None,
+) -> dict[str, Any]:  # fmt: skip
     # DPO's loss has a reference, so it retraces the run: the starting weights first, then the trained ones over them.
     retraced = replace(report.planning.blueprint, job=job, source=start, trainable=True) if start else None
     if retraced:
-        retraced = replace(retraced, fresh_rows=tuple(trained.source.record.get("fresh_rows", ())))
+        retraced = replace(retraced, fresh_rows=tuple(trained.record.get("fresh_rows", ())))
     runner = loaded(Ladder(report.planning, device), report.estimate.plan, display.say, retraced)
     rehearse_for_use(runner, report.planning.workload)
     network = runner.network
     network.use_tokenizer(trained.tokenizer, trained.end_tokens)
+    metrics = {} if split is None else _objectives_metrics(trained, runner, split, bool(retraced), display)
+    return metrics | (judge.scores(network, report, display.say) if judge else {})
+
+
+def _objectives_metrics(
+    trained: Trained, runner: Runner, split: Split, retraced: bool, display: Display
+) -> dict[str, Any]:
+    network = runner.network
     objective = objective_for(network)
     runner.also_move(objective.place)
     objective.position = _position(trained)
@@ -144,7 +183,7 @@ def _held_out(trained: Trained, job: Job) -> Data:
         raise InputError(f"{trained.folder} has no held-out rows. {advice}")
     run = runs.run_of(trained.folder)
     states = (read_object(path / STATE) for path in (runs.checkpoints(run) if run else ()))
-    recorded = [trained.source.record.get("data_fingerprint"), *(state.get("fingerprint") for state in states)]
+    recorded = [trained.record.get("data_fingerprint"), *(state.get("fingerprint") for state in states)]
     fingerprint = next(filter(None, recorded), "")
     if run and (kept := trained.held_out(run / HELD_OUT, job, fingerprint)):
         return kept
@@ -167,15 +206,15 @@ def _needs(recorded: Any, what: str, how: str) -> None:
 
 def _start_of(trained: Trained, job: Job) -> Source:
     why = "DPO's loss is measured against the model that the run started from"
-    if trained.source.record.get("exported"):
+    if trained.record.get("exported"):
         raise InputError(f"{why}, which an export does not keep. Evaluate the run itself.")
     if job.tune != trained.job.tune:
         raise InputError(f"{why}, whose weights cannot be retraced once quantised. Leave out --quantize.")
     try:
-        start = started_from(trained.folder, trained.source.record)
+        start = started_from(trained.folder, trained.record)
     except InputError as error:
         raise InputError(f"{why}. {error}") from None
-    if start.adapter and trained.source.adapter and "models" not in trained.source.record:
+    if start.adapter and trained.source.adapter and "models" not in trained.record:
         # The saved adapter ends with a copy of the one that the run started from.
         names = Blueprint(job, start, torch.float32).text_names
         earlier, saved = Adapter(start.adapter, names), Adapter(trained.source.adapter, names)

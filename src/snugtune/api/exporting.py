@@ -13,7 +13,8 @@ from snugtune.data.format import end_tokens, standalone, template_of
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.export import Merged
 from snugtune.model.saving import write_json
-from snugtune.report.card import model_card, public_name
+from snugtune.report.card import model_card
+from snugtune.report.text import public_name
 from snugtune.spec.entries import PYTHON_OBJECT, code_name
 from snugtune.spec.errors import InputError
 from snugtune.spec.run_files import RECORD

@@ -2,10 +2,13 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from glob import iglob
 from itertools import count, islice
+from pathlib import Path
 from typing import Any
 
 from snugtune.api import answers
@@ -44,6 +47,15 @@ def _are_files(rows: Any) -> bool:
     return all(isinstance(name, str) and (os.path.lexists(name) or is_glob(name)) for name in names)
 
 
+def is_among(path: Path, rows: Any) -> bool:
+    """Whether `rows` names this file, a folder that has it, or a pattern that matches it."""
+    names = [entry.source for entry in query_entries(rows) if isinstance(entry.source, str)]
+    found = (each for name in names for each in (iglob(name, recursive=True) if is_glob(name) else [name]))  # noqa: PTH207
+    return any(
+        path.resolve().is_relative_to(Path(re.sub(r"(?i)(\.xls[xm]):.*", r"\1", each)).resolve()) for each in found
+    )
+
+
 class Predictor:
     """`job` says how the model is held: its budgets, dtype and quantisation."""
 
@@ -57,8 +69,8 @@ class Predictor:
 
     def predict(
         self, rows: Any, job: Job, temperature: float, on_text: Callable[[str], None] | None = None
-    ) -> Iterator[dict[str, Any]]:
-        """`job` says how rows are read and sampled."""
+    ) -> Iterator[tuple[Mapping[str, Any], dict[str, Any]]]:
+        """Each row's cells, and its result. `job` says how rows are read and sampled."""
         most = job.max_new_tokens or NEW_TOKENS
         need, cut = _Need(), 0
         if _are_files(rows):  # a bad row, or one too long to fit, is found before the first answer
@@ -78,7 +90,7 @@ class Predictor:
             cut += sum(example.cut for example in examples)
             for query in batch:
                 place = ({"file": query.file} if query.file else {}) | {"row": query.row}
-                yield place | (next(results) if isinstance(query, Example) else self._no_answer(query))
+                yield query.columns, place | (next(results) if isinstance(query, Example) else self._no_answer(query))
         if cut:
             self.display.say(f"Cut {counted(cut, 'row')} to the length that this model takes.")
 
@@ -93,7 +105,7 @@ class Predictor:
         return answer()
 
     def _no_answer(self, query: Unanswerable) -> dict[str, Any]:
-        scores = ["label", "value", "probability"] if self.trained.labels else ["score"]
+        scores = ["label", "value", "probability", "probabilities"] if self.trained.labels else ["score"]
         return dict.fromkeys(["text", "ended"] if self.generates else scores) | {"error": query.cause}
 
     def _answered(
@@ -110,14 +122,15 @@ class Predictor:
             return answers.generate(runner, self.trained.format, prompts, sampling, (number,), on_text)
 
     def _scored(self, runner: Runner, batch: Sequence[Example]) -> list[dict[str, Any]]:
-        logits, trained = [each[0] for each in answers.scores(runner, batch)], self.trained
-        if not trained.labels:
+        logits = [each[0] for each in answers.scores(runner, batch)]
+        if not self.trained.labels:
             return [{"score": each.item()} for each in logits]
-        best = [each.softmax(0).max(0) for each in logits]
-        return [
-            {"label": trained.labels[index], "value": trained.label_values[index], "probability": chance.item()}
-            for chance, index in best
-        ]
+        return [self._classified(each.softmax(0).tolist()) for each in logits]
+
+    def _classified(self, chances: list[float]) -> dict[str, Any]:
+        labels, best = self.trained.labels, chances.index(max(chances))
+        result = {"label": labels[best], "value": self.trained.label_values[best], "probability": chances[best]}
+        return result | {"probabilities": dict(zip(labels, chances, strict=True))}
 
     def _needed(self, examples: Iterable[Example], new_tokens: int) -> _Need:
         longest = rows = 0

@@ -73,6 +73,12 @@ class Reporter:
         if loop.job.keep_best and progress.best_step not in (None, progress.step):
             evaluations = (line for line in self.folder.lines() if "eval_loss" in line)
             self.page.kept = next((line for line in evaluations if line["step"] == progress.best_step), None)
+        if loop.job.keep_best and loop.data.held_out:
+            name = loop.job.metric_name if loop.job.metric else loop.objective.task.best_metric
+            which = "the last" if self.page.kept is None else f"not those of the last, {progress.step:,}"
+            self.say(f"Kept the weights of update {loop.final_step:,}, {which}. They had the best held-out {name}.")
+        for caution in self.page.cautions():
+            self.say(caution)
         if not rows:
             return
         if self.page.kept is not None:
@@ -82,7 +88,7 @@ class Reporter:
         self._store()
         if rows[0]["after"] is not None:
             for name in ("prompt", "before", "after"):
-                self.say(f"{name.capitalize() + ':':8}{_line(rows[0][name])}")
+                self.say(f"{name.capitalize() + ':':8}{_line(rows[0][name], end=name == 'prompt')}")
 
     def _store(self) -> None:
         if self.page.comparison:
@@ -97,6 +103,7 @@ class Reporter:
         self._due = time.monotonic() + max(REFRESH_SECONDS, 100 * (time.monotonic() - started))
 
 
-def _line(text: str) -> str:
+def _line(text: str, end: bool) -> str:
+    """With `end`, a long text keeps its end, where a chat has its question."""
     words = " ".join(text.split())
-    return words if len(words) <= SHOWN else words[:SHOWN] + " ..."
+    return words if len(words) <= SHOWN else f"... {words[-SHOWN:]}" if end else f"{words[:SHOWN]} ..."

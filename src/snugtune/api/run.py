@@ -1,20 +1,27 @@
-"""A run's folder, one of its checkpoints or an export, opened from Python."""
+"""A run's folder, one of its checkpoints, an export or any other model, opened from Python."""
 
 import os
-from collections.abc import Callable, Iterator, Sized
+import re
+from collections.abc import Callable, Iterator, Mapping, Sized
+from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any, overload
 
 from snugtune.api import evaluation, exporting
-from snugtune.api.predicting import Predictor
+from snugtune.api.chatting import Chat
+from snugtune.api.predicting import Predictor, is_among
 from snugtune.api.trained import Trained
+from snugtune.data.reading.messages import is_message, role_of
 from snugtune.engine.folder import RunFolder
+from snugtune.report import tables
 from snugtune.rollout.rewards import rewards_of
+from snugtune.spec.entries import is_source
 from snugtune.spec.errors import InputError, nearest
 from snugtune.spec.job import Job
 from snugtune.spec.run_files import EVERY_CHECKPOINT, MODEL, RECORD
 from snugtune.spec.using import EVALUATING, HOLDING, OF_THE_FILES, PREDICTING
-from snugtune.storage.source import read_json
+from snugtune.storage.source import ADAPTER_CONFIG, CONFIG, read_json
 
 Result = dict[str, Any]
 
@@ -24,7 +31,8 @@ class Run:
 
     def __init__(self, path: str | os.PathLike[str], **options: Any) -> None:
         self.path, self._options = Path(path).expanduser(), _known(options, HOLDING, "Run")
-        if not self.path.is_dir():
+        self._name = str(self.path.absolute()) if self.path.is_dir() else str(path)
+        if not self.path.is_dir() and not (isinstance(path, str) and _is_hub_id(path)):
             raise InputError(f"There is no run at {self.path}. Give the folder that was `train`'s --out.")
         self._folder = RunFolder(self.path.absolute())
         self._held: tuple[list[Any], Predictor] | None = None
@@ -46,8 +54,19 @@ class Run:
         stamp: list[Any] = [(mark, mark.stat().st_ctime_ns) for mark in sorted(marks) if mark.exists()]
         if self._opened is None or self._opened[0] != stamp:
             self.close()
-            self._opened = stamp, Trained.at(path)
+            is_other = not stamp and (
+                not path.is_dir() or any((path / name).is_file() for name in (CONFIG, ADAPTER_CONFIG))
+            )
+            self._opened = stamp, self._other_model() if is_other else Trained.at(path)
         return self._opened[1]
+
+    def _other_model(self) -> Trained:
+        try:
+            return Trained.untrained(self._name)
+        except InputError as error:
+            if self.path.is_dir():
+                raise
+            raise InputError(f"There is no run at {self.path}, and no such model could be opened.\n{error}") from None
 
     def _job(self, options: dict[str, Any], own_data: bool = False) -> Job:
         options = {name: value for name, value in (self._options | options).items() if value is not None}
@@ -56,28 +75,55 @@ class Run:
             **({"tune": "lora"} if options.get("quantize") in ("nf4", "fp8") else {}) | options
         )
 
-    def evaluate(self, data: Any = None, **options: Any) -> Result:
-        """`loss` and the task's other metrics, on `data` or else on the rows that the run held out."""
+    def evaluate(self, data: Any = None, *, base: bool = True, **options: Any) -> Result:
+        """`loss` and the task's other metrics, on `data` or else on the rows that the run held out.
+
+        Under `base` are the same figures for the model that the run started from, where they mean something.
+        """
         job = self._job(_known(options, EVALUATING, "evaluate"), own_data=data is None)
         if options.get("reward_weights") is None and len(rewards_of(job)) != len(job.reward_weights):
             job = job.but(reward_weights=())  # The run's own weights belong to its own rewards.
         self.close()
-        return evaluation.evaluate(self._trained, data, job)
+        return evaluation.evaluate(self._trained, data, job, base)
 
     @overload
-    def predict(self, inputs: str, **options: Any) -> Result: ...
+    def predict(self, inputs: str | dict[str, Any], **options: Any) -> Result: ...
     @overload
     def predict(self, inputs: Any, **options: Any) -> list[Result]: ...
     def predict(self, inputs: Any, **options: Any) -> Result | list[Result]:
-        """For a text, its `text`, `label` or `score`; for a list, a frame or a file's Path, a list of those."""
-        results = list(self.predictions([inputs] if isinstance(inputs, str) else inputs, **options))
-        return results[0] if isinstance(inputs, str) else results
+        """For a text, a row or a chat's messages, its result; for a list, a frame or a file's Path, a list of them."""
+        inputs = {"messages": list(inputs)} if _is_chat(inputs) else inputs
+        results = list(self.predictions([inputs] if _is_one(inputs) else inputs, **options))
+        return results[0] if _is_one(inputs) else results
 
     def predictions(
         self, rows: Any, *, on_text: Callable[[str], None] | None = None, **options: Any
     ) -> Iterator[Result]:
         """The same, as they come, for more rows than memory holds. A string here names a file or a hub data set."""
+        return (result for _, result in self._answered(rows, on_text, options))
+
+    def write_predictions(
+        self, rows: Any, out: str | os.PathLike[str], *, overwrite: bool = False, **options: Any
+    ) -> int:
+        """Write each row's cells and its result to a .csv, .tsv, .xlsx or .jsonl file. Returns the count of rows."""
+        path = Path(out).expanduser()
+        tables.check_place(path, overwrite)
+        if path.exists() and is_among(path, rows):
+            raise InputError(f"{path} is among the files to predict on. Give another --out.")
+        return tables.write_table(path, starmap(tables.with_result, self._answered(rows, None, options)))
+
+    def chat(self, system: str | None = None, tools: Any = None, **options: Any) -> Chat:
+        """A conversation. `tools` is a list or a JSON file of them, and `options` are those of `predict`."""
+        if not self._job(_known(options, PREDICTING, "chat") | {"temperature": None}).task_spec.generates:
+            raise InputError(f"{self.path} gives scores and writes no text, so it cannot chat. Use `snugtune predict`.")
+        return Chat(partial(self.predict, **options), system, tools)
+
+    def _answered(
+        self, rows: Any, on_text: Callable[[str], None] | None, options: dict[str, Any]
+    ) -> Iterator[tuple[Mapping[str, Any], Result]]:
         options = _known(options, PREDICTING, "predict")
+        if isinstance(rows, list | tuple):
+            rows = [{"messages": list(row)} if _is_chat(row) else row for row in rows]
         narrowed = any(options.get(name) is not None for name in ("top_p", "top_k"))
         greedy = options.get("temperature") == 0 or (options.get("temperature") is None and not narrowed)
         asked = {name: value for name, value in options.items() if value is not None}
@@ -96,6 +142,8 @@ class Run:
         self, out: str | os.PathLike[str], *, dtype: str | None = None, overwrite: bool = False, check: bool = True
     ) -> Result:
         """Write one merged model that plain transformers loads. `dtype` is by default the one it was trained in."""
+        if not self._trained.source.record:
+            raise InputError(f"{self.path} holds no model that snugtune trained, so there is nothing to export.")
         finished = self._trained.folder == self._folder.model and self._folder.summary.is_file()
         return exporting.export(self._trained, Path(out), dtype, overwrite, check, self.summary if finished else {})
 
@@ -107,6 +155,25 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
+
+
+def _is_hub_id(name: str) -> bool:
+    """A name under a folder that is there is a slip, such as runs/tpyo, and is not sent to the hub."""
+    owner, slash, _ = name.partition("/")
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not (slash and Path(owner).exists())
+
+
+def _is_chat(given: Any) -> bool:
+    """Whether it is a list of messages. Rows with a column named "role" have other speakers than these."""
+    are_dicts = isinstance(given, list | tuple) and bool(given) and all(isinstance(each, dict) for each in given)
+    return are_dicts and all(map(is_message, given)) and "user" in map(role_of, given)
+
+
+def _is_one(given: Any) -> bool:
+    """A dict of lists is a table, unless a list is the messages of one chat."""
+    if not isinstance(given, dict) or is_source(given):
+        return isinstance(given, str)
+    return any(isinstance(cell, str) or _is_chat(cell) for cell in given.values())
 
 
 def _known(options: dict[str, Any], names: tuple[str, ...], taker: str) -> dict[str, Any]:

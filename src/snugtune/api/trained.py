@@ -1,7 +1,7 @@
 """A saved model with the job that made it: what `eval`, `predict` and `export` start from."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from snugtune.api.planning import plan_workload
 from snugtune.data.dataset import Data, open_data
 from snugtune.data.example import Example
-from snugtune.data.format import PromptFormat
+from snugtune.data.format import PromptFormat, dialogue_format, end_tokens
 from snugtune.data.held_out import open_saved_rows
 from snugtune.data.labels import Classes
 from snugtune.data.queries import Unanswerable, open_queries
@@ -20,8 +20,9 @@ from snugtune.report.plan import PlanReport
 from snugtune.spec.errors import DoesNotFit, InputError
 from snugtune.spec.job import Job
 from snugtune.spec.run_files import RECORD
+from snugtune.spec.tasks import CLASSIFY, REWARD, SFT
 from snugtune.storage.runs import record_as_moved, saved_model
-from snugtune.storage.source import Source, open_folder
+from snugtune.storage.source import Source, open_folder, open_source
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Trained:
 
     folder: Path
     source: Source
+    record: dict[str, Any]
+    weights: Source | None = None  # It is another model, to be asked in this one's way.
 
     @classmethod
     def at(cls, path: Path) -> "Trained":
@@ -40,12 +43,31 @@ class Trained:
                 "its checkpoints."
             )
         source = open_folder(folder)
-        return cls(folder, replace(source, record=record_as_moved(source.record, folder)))
+        record = record_as_moved(source.record, folder)
+        return cls(folder, replace(source, record=record), record)
+
+    @classmethod
+    def untrained(cls, name: str) -> "Trained":
+        """Any other model, with the record that a run of no updates would have."""
+        source = open_source(name)
+        if source.record:  # It is an export or an adapter on the hub.
+            return cls(source.adapter or source.files.on_disk(), source, source.record)
+        config, tokenizer = source.config, source.tokenizer()
+        classifies = any(each.endswith("ForSequenceClassification") for each in config.architectures or ())
+        if is_encoder(config) and not classifies:
+            raise InputError(f"{name} is an encoder with no classes yet, so it has nothing to say. Train it first.")
+        labels = [config.id2label[index] for index in range(config.num_labels)] if classifies else []
+        task = SFT if not classifies else CLASSIFY if len(labels) > 1 else REWARD
+        chats = tokenizer.chat_template and task.head != "classes"
+        format, labels = dialogue_format(tokenizer) if chats else PromptFormat(), labels * (len(labels) > 1)
+        job = Job.read(model=name, eval_fraction=0).filled(task).record()
+        facts = {"task": task.name, "job": job, "format": asdict(format), "end_tokens": end_tokens(tokenizer, format)}
+        return cls(Path(name), source, facts | {"labels": labels, "label_values": list(range(len(labels)))})
 
     @cached_property
     def job(self) -> Job:
         """As it was trained, less its code and what was only true of that machine."""
-        return Job.of_record(self.source.record, **dict.fromkeys(("memory", "host_memory", "plain", "gpu", "gpus")))
+        return Job.of_record(self.record, **dict.fromkeys(("memory", "host_memory", "plain", "gpu", "gpus")))
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -53,19 +75,19 @@ class Trained:
 
     @property
     def labels(self) -> tuple[str, ...]:
-        return tuple(self.source.record["labels"])
+        return tuple(self.record["labels"])
 
     @property
     def label_values(self) -> tuple[Any, ...]:
-        return tuple(self.source.record["label_values"])
+        return tuple(self.record["label_values"])
 
     @property
     def end_tokens(self) -> tuple[int, ...]:
-        return tuple(self.source.record["end_tokens"])
+        return tuple(self.record["end_tokens"])
 
     @property
     def format(self) -> PromptFormat:
-        return PromptFormat.recorded(self.source.record)
+        return PromptFormat.recorded(self.record)
 
     @property
     def context(self) -> int:
@@ -85,16 +107,17 @@ class Trained:
         return open_saved_rows(file, fingerprint, job, self.tokenizer, classes, **self._reading())
 
     def inputs(self, rows: Any, job: Job, notes: list[str] | None = None) -> Iterator[Example | Unanswerable]:
-        columns = self.source.record.get("columns", ())
+        columns = self.record.get("columns", ())
         return open_queries(rows, job, self.tokenizer, trained_on=columns, notes=notes, **self._reading())
 
     def plan(self, job: Job, workload: Workload, say: Callable[[str], None]) -> PlanReport:
         """For this machine, with nothing to train."""
         shape: dict[str, Any] = {"labels": self.labels, "vocabulary": len(self.tokenizer), "trainable": False}
-        return fitting(plan_workload(job, self.source, workload, None, notes=[], say=say, **shape))
+        return fitting(plan_workload(job, self.weights or self.source, workload, None, notes=[], say=say, **shape))
 
     def overflowed(self) -> "Trained":
-        return replace(self, source=replace(self.source, overflowed=True))
+        weights = self.weights and replace(self.weights, overflowed=True)
+        return replace(self, source=replace(self.source, overflowed=True), weights=weights)
 
 
 def fitting(report: PlanReport) -> PlanReport:

@@ -14,6 +14,7 @@ import torch
 
 from snugtune.api.card import card_record, identity_of
 from snugtune.api.chat_template import RECORDED_AS, check_same_template
+from snugtune.api.judging import Judge
 from snugtune.api.lineage import lineage
 from snugtune.api.loading import Ladder, device_for, goes_on_in_float32, loaded, within_budget
 from snugtune.api.planning import plan_inputs
@@ -71,9 +72,11 @@ def train_here(job: Job, group: Group, plan: Plan | None = None) -> Path:
     """This process's part of the run. Every process of `group` calls it, and gets the run's folder."""
     inputs, display = open_to_train(job), Display(quiet=not group.leads)
     job = inputs.data.job
+    display.metric = job.metric_name
     check_job(job)
     check_same_template(job, inputs.borrowed)
     _check_same_loss(job)
+    judge = _judge_for(inputs)
     for callback in filter(is_unsaved, job.callbacks):
         display.say(f"The callback {code_name(callback)} was a Python function, so the run goes on without it.")
     folder = (RunFolder if group.leads else FollowedFolder)(job.out or ".")
@@ -81,6 +84,7 @@ def train_here(job: Job, group: Group, plan: Plan | None = None) -> Path:
     with _disk_errors_told(job), ExitStack() as held:
         group.together(lambda: held.enter_context(folder.claimed()))
         while training := _prepared(job, inputs, folder, display, group, plan):
+            training.judge = judge
             try:
                 with within_budget(training.report, training.device):
                     training.run()
@@ -93,6 +97,18 @@ def train_here(job: Job, group: Group, plan: Plan | None = None) -> Path:
             inputs, plan = replace(inputs, source=replace(inputs.source, overflowed=True)), None
             job = job.but(overwrite=job.overwrite and not training.began)  # The old run is discarded only once.
     return folder.path
+
+
+def _judge_for(inputs: Inputs) -> Judge | None:
+    data, job = inputs.data, inputs.data.job
+    if data.held_out is None:
+        if asked := [name for name in ("metric", "early_stopping") if getattr(job, name) is not None]:
+            raise InputError(
+                f"{asked[0]} needs held-out rows, and there are none. Give --eval-fraction or --eval-data."
+            )
+        return None
+    ends = end_tokens(inputs.tokenizer, data.format)
+    return None if job.metric is None else Judge(job, data.held_out, inputs.tokenizer, data.format, ends)
 
 
 def _check_same_loss(job: Job) -> None:
@@ -184,6 +200,7 @@ class _Training:
     retries: int  # before the processes were started again
     settled: bool  # whether the Plan is an earlier one, which must be kept for the run to go on exactly
     track: Callable[[dict[str, Any]], None] = lambda line: None
+    judge: Judge | None = None
     reporter: Reporter = field(init=False)
     began: bool = False
 
@@ -198,6 +215,9 @@ class _Training:
         self.display.logged(line)
         self.track(line)
         self.reporter.logged(line)
+
+    def judged(self) -> dict[str, float]:
+        return self.judge.scores(self.reporter.network, self.report, self.say) if self.judge else {}
 
     def card_record(self) -> dict[str, Any] | None:
         return card_record(self.identity, self.ladder.planning, self.device)
@@ -217,7 +237,8 @@ class _Training:
 
     def _blueprint(self) -> Blueprint:
         """The planned model, with a fresh row for each token that ends a turn and that its base could never write."""
-        blueprint, data = self.ladder.planning.blueprint, self.inputs.data
+        data = self.inputs.data
+        blueprint = replace(self.ladder.planning.blueprint, label_rows=data.label_rows)
         if blueprint.classifier or data.format.kind != "chat" or data.format.run_format == 1 or not data.template:
             return blueprint
         added = self.inputs.tokenizer.get_added_vocab()

@@ -7,19 +7,21 @@ from math import ceil
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from snugtune.data.encode import RowEncoder
 from snugtune.data.example import Example, Sizes
 from snugtune.data.findings import SourceCount, findings, source_counts, source_notes
 from snugtune.data.format import PromptFormat, dialogue_format
-from snugtune.data.labels import Classes, LabelCensus, doubts
+from snugtune.data.holding_out import hold_out, hold_out_in_format_1
+from snugtune.data.labels import Classes, LabelCensus, doubts, with_class_defaults
 from snugtune.data.lengths import Lengths, Shape, largest
 from snugtune.data.limits import limits_of, stream_shape
 from snugtune.data.reading.columns import Layout
 from snugtune.data.records import Source
 from snugtune.data.rows import Row
 from snugtune.data.scan import Scan, merged, reading_for, sources_of
-from snugtune.data.split import Encode, Split, StoredSplit, StreamSplit, hold_out
+from snugtune.data.split import Encode, Split, StoredSplit, StreamSplit
 from snugtune.data.store import Checker, Store
 from snugtune.data.templates.template import Template
 from snugtune.data.windows import Windows
@@ -40,7 +42,7 @@ class Data:
     format: PromptFormat
     train: Split
     held_out: StoredSplit | None
-    whole: Split  # every row of job.data, held out or not; of a stream, its first rows
+    whole: StoredSplit  # every row of job.data, held out or not; of a stream, its first rows
     fingerprint: str
     columns: tuple[str, ...]  # of job.data, by their keys
     sources: tuple[SourceCount, ...]  # of job.data
@@ -49,6 +51,7 @@ class Data:
     _lengths: Lengths = field(repr=False)
     _dropped: int = field(repr=False)
     template: Template | None = field(default=None, repr=False)  # what its chats go through
+    label_rows: tuple[float, ...] = ()  # how many training rows of an epoch have each label
 
     @property
     def rows_cut(self) -> int:
@@ -83,7 +86,7 @@ def open_data(
     task, layout = scan.task, scan.layout
     if job.task is None and task.rows == "pairs" and task.generates:
         notes.append("The rows are pairs, so the task is dpo. For a reward model, pass --task reward.")
-    job = job.filled(task)
+    asked, job = job, job.filled(task)
     # The run records a pair's columns, so that other data is read as pairs too.
     if layout.second and not (job.pair_columns or job.prompt_template):
         job = job.but(pair_columns=(scan.columns[layout.body or ""], scan.columns[layout.second]))
@@ -110,9 +113,14 @@ def open_data(
         return lengths
 
     lengths = survey(store, checker)
-    held = hold_out(np.asarray(store.labels), 0 if job.eval_data is not None else job.eval_fraction, job.seed)
+    held = _held(store, job)
+    if job.eval_fraction and not held.any():
+        notes.append("No row is held out, since too few of them differ, and rows that are alike stay together.")
     train: Split = StoredSplit(store, np.flatnonzero(~held), encode, weighted=True)
     notes.extend(source_notes(store, train.rows))
+    label_rows = _label_rows(store, held, census, classes) if classes and census.seen else ()
+    if label_rows and job.run_format > 1 and not job.objective:
+        job = with_class_defaults(job, asked, label_rows, None if stream else train.rows, notes)
     # A row that an epoch sees twice may come twice in one batch.
     shapes = lengths.largest * min(ceil(max(source.weight for source in sources)), job.batch_size or 1)
     eval_store, eval_rows, eval_sources = store, np.flatnonzero(held), []
@@ -135,6 +143,7 @@ def open_data(
         task=task.name,
         labels=classes.names if classes else (),
         label_values=classes.values if classes else (),
+        label_rows=label_rows,
         format=coder.format,
         template=None if coder.format.kind == "text" else coder.template,
         train=train,
@@ -191,6 +200,19 @@ def reopened(
 class _AsRead:
     def read(self, number: int, record: dict[Any, Any]) -> Row:
         return record["row"]
+
+
+def _label_rows(store: Store, held: NDArray[np.bool_], census: LabelCensus, classes: Classes) -> tuple[float, ...]:
+    weights = np.concatenate([np.full(part.stop - part.start, part.source.weight) for part in store.parts])
+    counts = np.bincount(store.labels, weights * ~held)
+    return tuple(float(counts[census.seen[value]]) for value in classes.values)
+
+
+def _held(store: Store, job: Job) -> NDArray[np.bool_]:
+    labels, fraction = np.asarray(store.labels), 0 if job.eval_data is not None else job.eval_fraction
+    if job.run_format == 1:
+        return hold_out_in_format_1(labels, fraction, job.seed)
+    return hold_out(labels, np.frombuffer(store.digests, np.uint64), fraction, job.seed)
 
 
 def _sizes(store: Store, encode: Encode, shapes: tuple[Shape, ...]) -> Sizes:

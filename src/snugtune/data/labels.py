@@ -2,15 +2,21 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import ceil
 from typing import Any
 from unicodedata import normalize
 
 from snugtune.data.records import BadRow, listed, quoted
 from snugtune.data.rows import Row
 from snugtune.spec.errors import InputError, nearest
+from snugtune.spec.job import Job
+
+# docs/benchmarks.md has the experiment that chose these.
+UNEVEN = 3  # Classes are balanced where the commonest has over this many times the rows of the rarest.
+LEAST_UPDATES, MOST_EPOCHS = 80, 10
 
 
 @dataclass(frozen=True)
@@ -88,3 +94,18 @@ def doubts(classes: Classes, rows: dict[Any, int]) -> Iterator[str]:
         yield "The label -1 is a class of its own. If it marks rows that have no label, remove those rows."
     if lone := [label for label, count in rows.items() if count == 1]:
         yield f"These labels have only one row: {listed(lone)}."
+
+
+def with_class_defaults(job: Job, asked: Job, label_rows: Sequence[float], rows: int | None, notes: list[str]) -> Job:
+    """Fill in what `asked` left open and the rows decide. `rows` are those of an epoch, or None for a stream."""
+    most, least = max(label_rows), min(label_rows)
+    if asked.balance_classes is None:
+        job = job.but(balance_classes=most > UNEVEN * least)
+        if job.balance_classes:
+            notes.append(
+                f"The classes have from {least:,.0f} to {most:,.0f} rows to train on, so they are learned as if they "
+                "were equally common. To favour the common ones, as the data does, pass --no-balance-classes."
+            )
+    if rows and asked.epochs is None and asked.max_steps is None:
+        job = job.but(epochs=min(MOST_EPOCHS, ceil(LEAST_UPDATES / ceil(rows / (job.batch_size or 1)))))
+    return job

@@ -1,6 +1,6 @@
 """Rows to predict on. None is left out: one that has nothing to ask takes its place with the reason."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
@@ -26,6 +26,7 @@ class Unanswerable(NamedTuple):
     row: int
     cause: str
     file: str = ""
+    columns: Mapping[str, Any] = {}
 
 
 def query_entries(given: Any) -> list[Entry]:
@@ -38,7 +39,10 @@ def open_queries(
     given: Any, job: Job, tokenizer: Any, *, context: int, encoder: bool, format: PromptFormat,
     trained_on: Iterable[str] = (), notes: list[str] | None = None,
 ) -> Iterator[Example | Unanswerable]:  # fmt: skip
-    """Every row to predict on, in order and in the form that the run was trained in. `trained_on` names columns."""
+    """Every row to predict on, in order and in the form that the run was trained in. `trained_on` names columns.
+
+    Each has all of its row's cells as its `columns`.
+    """
     task = job.task_spec
     known = known_names(job) | set(filter(None, trained_on))
     reading = reading_for(job, known=known, notes=[] if notes is None else notes, every_row=True)
@@ -57,11 +61,12 @@ def open_queries(
     def query(source: Source, record: Record, checker: Checker | None) -> Example | Unanswerable:
         file = record[0] if len(sources) > 1 or source.found or record[0] != source.name else ""
         result = checker.checked(record) if checker and not _is_empty(record) else _fault_of(record)
+        cells = record[2] if isinstance(record[2], dict) else {}
         if isinstance(result, EmptyCell) and not alone:
-            return Unanswerable(record[1], result.cause, file)
+            return Unanswerable(record[1], result.cause, file, cells)
         if isinstance(result, BadRow):
             raise result.at(*record[:2])
-        return replace(coder.encode(result.row), file=file)
+        return replace(coder.encode(result.row), file=file, columns=cells)
 
     def queries(source: Source) -> Iterator[Example | Unanswerable]:
         records = source.read()

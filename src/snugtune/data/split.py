@@ -151,14 +151,3 @@ def _shuffled(rows: Iterator[Row], random: np.random.Generator) -> Iterator[Row]
         yield buffer[index]
         buffer[index] = row
     yield from (buffer[index] for index in random.permutation(len(buffer)))
-
-
-def hold_out(labels: NDArray[np.int32], fraction: float | None, seed: int) -> NDArray[np.bool_]:
-    """Which rows to evaluate on. Every class keeps a row to train on; rows without classes are all of class 0."""
-    rows = len(labels)
-    wanted = min(rows // 20, 200) if fraction is None else max(round(rows * fraction), fraction > 0)
-    order = np.random.default_rng([seed, 0, 1]).permutation(rows)[::-1]  # a key that no epoch's shuffle has
-    spare = np.delete(order, np.unique(labels[order], return_index=True)[1])
-    held = np.zeros(rows, bool)
-    held[spare[::-1][:wanted]] = True
-    return held

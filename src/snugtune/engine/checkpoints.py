@@ -33,6 +33,8 @@ class Progress:
     evaluated: int = -1  # the step of the latest evaluation
     best_step: int | None = None
     best_score: float | None = None
+    best_loss: float | None = None  # It decides between evaluations with the same score.
+    without_gain: int = 0  # evaluations since the best
     tokens: int = 0
     seconds: float = 0.0
     retries: int = 0

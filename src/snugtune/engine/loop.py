@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 from snugtune.data.dataset import Data
 from snugtune.data.example import Example
+from snugtune.data.records import counted
 from snugtune.engine.checkpoints import Checkpoints, Progress
 from snugtune.engine.interrupts import Interrupted, Interrupts
 from snugtune.engine.learner import Learner
@@ -32,6 +33,9 @@ class Listener(Protocol):
 
     def logged(self, line: dict[str, Any]) -> None:
         """A line of the metrics: an update's or an evaluation's."""
+
+    def judged(self) -> dict[str, float]:
+        """The job's metric, if it has one, on the weights as they stand."""
 
 
 class Loop:
@@ -67,6 +71,7 @@ class Loop:
             self.progress = self.runner.retrying(lambda: self.checkpoints.load(state))
             self.runner.count_retries(self.progress.retries)
             if self.progress.cut_short != self.schedule.updates:  # A job of another length takes the run further.
+                self.progress.without_gain *= not self.progress.cut_short
                 self.progress.cut_short = None
             if self.job.keep_best and not self.checkpoints.is_whole(self.progress.best_step or 0):
                 self.progress.best_step = self.progress.best_score = None  # It was not kept, so choose from here on.
@@ -150,11 +155,13 @@ class Loop:
             and progress.evaluated < step
             and (last or not step or self.schedule.due(job.eval_every, step))
         ):
-            metrics = self.runner.evaluate(self.objective, in_batches(self.data.held_out))
+            metrics = self.runner.evaluate(self.objective, in_batches(self.data.held_out)) | self.listener.judged()
             with self.interrupts.held():
                 progress.evaluated = step
                 line = self._evaluated(metrics)
             self._call_back(line)
+            if job.early_stopping and progress.without_gain >= job.early_stopping:
+                self.finish_early(f"The last {counted(progress.without_gain, 'evaluation')} brought no gain.")
         overdue = time.monotonic() - self._saved_at > SAVE_SECONDS
         signals, late, retries = zip(
             *self.group.gather((self.interrupts.pending or 0, overdue, self.runner.retries)), strict=True
@@ -172,9 +179,12 @@ class Loop:
         if not metrics:
             self.listener.say(f"Update {progress.step:,}, held out: every reward returned None for every answer.")
             return None
-        score = self.objective.task.score(metrics)
-        if progress.best_score is None or score > progress.best_score:
-            progress.best_step, progress.best_score = progress.step, score
+        score = metrics[self.job.metric_name] if self.job.metric else self.objective.task.score(metrics)
+        loss, progress.without_gain = metrics["loss"], progress.without_gain + 1
+        wins_a_tie = score == progress.best_score and progress.best_loss is not None and loss < progress.best_loss
+        if progress.best_score is None or score > progress.best_score or wins_a_tie:
+            progress.best_step, progress.best_score, progress.best_loss = progress.step, score, loss
+            progress.without_gain = 0
         line = {"step": progress.step} | {f"eval_{name}": value for name, value in metrics.items()}
         self._log(line)
         return line

@@ -115,10 +115,12 @@ class _LentRewards:
 
 
 class _LentCode:
-    """The job's `loss` and `callbacks`, which are lent, and its `objective`, which needs the model and so is sent."""
+    """The job's `loss`, `metric` and `callbacks`, which are lent, and its `objective`, which is sent to the model."""
 
     def __init__(self, job: Job) -> None:
-        from snugtune.objectives import user_code  # not at the top: a worker imports this module before torch
+        # These are not at the top, because a worker imports this module before torch.
+        from snugtune.objectives import user_code
+        from snugtune.objectives.metrics import Metric
 
         self._callbacks, self._call_back, self._lock = job.callbacks, user_code.call_back, threading.Lock()
         self._loss: Any = job.loss
@@ -127,12 +129,19 @@ class _LentCode:
         if callable(job.loss):
             user_code.loss_fingerprint(job.loss)  # which refuses a bad one
             self.fields["loss"] = _Loss(None, job.loss)
+        if callable(job.metric):
+            self._metric, self.fields["metric"] = Metric(job.metric), _Metric("metric", job.metric)
         if callable(job.objective):
             self.fields["objective"] = Sent(job.objective)
 
-    def answer(self, number: int | None, argument: Any) -> tuple[Any, Exception | None]:
-        """`number` is a callback's, or None for the loss."""
+    def answer(self, number: int | str | None, argument: Any) -> tuple[Any, Exception | None]:
+        """`number` is a callback's, "metric" for the metric, or None for the loss."""
         with self._lock:
+            if isinstance(number, str):
+                try:
+                    return self._metric(*argument), None
+                except InputError as error:
+                    return None, InputError(str(error))  # The class of its cause may exist only here.
             try:
                 if number is None:
                     return self._losses_and_grads(argument), None
@@ -177,11 +186,16 @@ class _Function(Borrower, Lent):
 
 
 class _Callback(Borrower):
-    def __init__(self, number: int | None, original: Any) -> None:
+    def __init__(self, number: int | str | None, original: Any) -> None:
         self.number, self.__name__ = number, code_name(original)
 
     def __call__(self, line: Any) -> Any:
         return self._borrow("code", self.number, line)
+
+
+class _Metric(_Callback):
+    def __call__(self, answer: str, expected: str, prompt: str) -> Any:  # type: ignore[override]
+        return super().__call__((answer, expected, prompt))
 
 
 class _Loss(_Callback):

@@ -26,6 +26,7 @@ class Blueprint:
     vocabulary: int = 0  # It is the tokenizer's size, which added tokens may take past the model's.
     trainable: bool = True  # A model that is only used gets no new adapter.
     fresh_rows: tuple[int, ...] = ()  # These tokens' rows of the output matrix start anew; see `end_rows`.
+    label_rows: tuple[float, ...] = ()  # how many training rows have each of the `labels`
     # The fast path, as far as the check at load allows it:
     packed: bool = True  # Otherwise rows go one at a time through the model's own attention.
     chunked: bool = True  # Otherwise the model makes its own logits.

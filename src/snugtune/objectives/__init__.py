@@ -32,6 +32,10 @@ def check_job(job: Job) -> None:
         raise InputError(f"A reward function serves ppo and grpo, but the task is {job.task}. Leave out --reward.")
     if not rewards and job.task_spec.samples:
         raise InputError(f"No reward was given. {KINDS}")
+    if job.metric is not None and (job.task_spec.samples or not job.task_spec.generates):
+        raise InputError(f"metric scores answers against those in the data, and {job.task} has none. Leave it out.")
+    if job.balance_classes and job.task_spec.head != "classes":
+        raise InputError(f"balance_classes is for classify, and the task is {job.task}. Leave it out.")
     weights_of(job)
     callbacks_of(job)
     for reward in rewards:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from snugtune.data.pack import Pack
+from snugtune.objectives.class_scores import class_scores
 from snugtune.objectives.objective import Objective, Term
 from snugtune.spec.tasks import CLASSIFY
 
@@ -18,17 +19,24 @@ def classify_loss(logits: Tensor, labels: Tensor, reduction: str = "none") -> Te
 
 
 class Classify(Objective):
-    """Learns each row's label. Held out, it also gives macro F1 and the confusion matrix."""
+    """Learns each row's label. Held out, it also gives each class's scores and the confusion matrix."""
 
     task = CLASSIFY
+    options = ("balance_classes",)
 
     def terms(self, pack: Pack) -> dict[str, Term]:
-        return self._terms(pack, self.network.scores(pack))
+        """To balance classes, each logit is raised by the log of its class's rows (Menon et al., 2021).
 
-    def _terms(self, pack: Pack, logits: Tensor) -> dict[str, Term]:
+        That accounts for how common a class is, so the model's own logits are left to tell what the text says.
+        """
+        logits, rows = self.network.scores(pack), self.network.blueprint.label_rows
+        balances = self.job.balance_classes and rows
+        return self._terms(pack, logits, self.network.device.put(np.log(rows, dtype=np.float32)) if balances else 0)
+
+    def _terms(self, pack: Pack, logits: Tensor, log_rows: Tensor | float = 0) -> dict[str, Term]:
         labels = self.network.device.put(np.array([example.label for example in pack.examples], dtype=np.int64))
         return {
-            "loss": Term(classify_loss(logits, labels, "sum"), "rows", 1.0),
+            "loss": Term(classify_loss(logits + log_rows, labels, "sum"), "rows", 1.0),
             "accuracy": Term((logits.argmax(-1) == labels).sum(), "rows"),
         }
 
@@ -44,15 +52,11 @@ class Classify(Objective):
         cells = {tuple(map(int, name.split(">"))): round(count) for name, count in means.items() if ">" in name}
         names = self.network.blueprint.labels
         confusion: dict[str, dict[str, int]] = {}
-        mentions: Counter[int] = Counter()
+        right, rows, said = ([0] * len(names) for _ in range(3))
         for (label, answer), count in sorted(cells.items()):
             confusion.setdefault(names[label], {})[names[answer]] = count
-            mentions[label] += count
-            mentions[answer] += count
-        f1 = [2 * cells.get((label, label), 0) / count for label, count in mentions.items()]
-        return {
-            "loss": means["loss"],
-            "accuracy": means["accuracy"],
-            "macro_f1": sum(f1) / len(f1),
-            "confusion": confusion,
-        }
+            rows[label] += count
+            said[answer] += count
+            right[label] += count * (label == answer)
+        overall = {"loss": means["loss"], "accuracy": means["accuracy"], "majority_accuracy": max(rows) / sum(rows)}
+        return overall | class_scores(names, right, rows, said) | {"confusion": confusion}

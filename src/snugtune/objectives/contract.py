@@ -17,7 +17,8 @@ from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 
 _LOOPS_OWN = ("step", "tokens", "seconds", "grad_norm", "learning_rate")  # names in a line of the metrics
-_LOSS_OPTIONS = ("beta", "dpo_loss", "sft_weight", "ppo_epochs", "group_size")  # only an objective reads these
+# Only an objective reads these.
+_LOSS_OPTIONS = ("beta", "dpo_loss", "sft_weight", "ppo_epochs", "group_size", "balance_classes")
 _ON_META = "\nThis was while planning, when tensors are on `meta`: they have shapes, but no values."
 
 

@@ -3,25 +3,18 @@
 import html
 import json
 import re
-from pathlib import PureWindowsPath
 from typing import Any
 
 import yaml
 
 from snugtune.families.config import is_encoder
-from snugtune.report.text import plain
+from snugtune.report.text import plain, public_name
 from snugtune.spec.entries import code_name
 from snugtune.spec.tasks import task_named
 from snugtune.storage.source import Source
 
 _SETTINGS = ("batch_size", "learning_rate", "schedule", "beta", "max_length", "seed")
 _CHAT = '[{"role": "user", "content": "..."}]'
-
-
-def public_name(name: str) -> str:
-    """A hub id as it is; of a folder, which a run records by its absolute path, only the last part."""
-    path = PureWindowsPath(name)  # it reads both kinds of separator
-    return path.name if path.anchor else name
 
 
 def model_card(source: Source, dtype: str, name: str, summary: dict[str, Any]) -> str:

@@ -57,7 +57,7 @@ def line_chart(updates: int, curves: dict[str, Curve]) -> dict[str, Any] | None:
         return " ".join(f"{x(point[0])},{y(point[which])}" for point in points)
 
     def line(kind: str, points: list[tuple[float, ...]]) -> dict[str, Any]:
-        dotted = len(points) == 1 or (kind == "held" and len(points) <= 40)
+        dotted = len(points) == 1 or (kind.endswith(("held", "dotted")) and len(points) <= 40)
         return {
             "kind": kind,
             "path": path(points, 1),

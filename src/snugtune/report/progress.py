@@ -21,6 +21,7 @@ class Display:
 
     def __init__(self, quiet: bool = False) -> None:
         self.console = Console(stderr=True, soft_wrap=True, quiet=quiet)
+        self.metric = ""  # It is the name of the job's own metric, which is shown too.
         self._on_update: Callable[[dict[str, Any]], None] = lambda line: None
 
     def say(self, message: str) -> None:
@@ -28,7 +29,7 @@ class Display:
 
     def logged(self, line: dict[str, Any]) -> None:
         if "eval_loss" in line:
-            self.say(f"Update {line['step']:,}, held out: {_figures(line, 'eval_')}{_rewards(line)}")
+            self.say(f"Update {line['step']:,}, held out: {_figures(line, 'eval_', self.metric)}{_rewards(line)}")
         else:
             self._on_update(line)
 
@@ -102,5 +103,6 @@ def _rewards(line: dict[str, Any]) -> str:
     return f" ({', '.join(own)})" if own else ""
 
 
-def _figures(line: dict[str, Any], prefix: str = "") -> str:
-    return ", ".join(f"{name.replace('_', ' ')} {line[prefix + name]:.4f}" for name in SHOWN if prefix + name in line)
+def _figures(line: dict[str, Any], prefix: str = "", metric: str = "") -> str:
+    names = [name for name in dict.fromkeys((*SHOWN, metric)) if prefix + name in line]
+    return ", ".join(f"{name.replace('_', ' ')} {line[prefix + name]:.4f}" for name in names)

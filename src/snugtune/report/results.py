@@ -4,15 +4,32 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from rich.console import Console
+from rich.table import Table
 
+from snugtune.data.records import counted
+from snugtune.report.scores import cautions
 from snugtune.report.text import plain
 from snugtune.spec.sizes import show_size
 
 
 def show_evaluation(metrics: dict[str, Any], console: Console) -> None:
-    shown = {name if "/" in name else name.replace("_", " "): value for name, value in metrics.items()}
-    figures = [f"{name} {value:.4f}" for name, value in shown.items() if isinstance(value, float)]
-    console.print(plain(f"{metrics['rows']:,} {'row' if metrics['rows'] == 1 else 'rows'}: {', '.join(figures)}"))
+    def figures(found: dict[str, Any]) -> str:
+        shown = {name: value for name, value in found.items() if isinstance(value, float)}
+        shown.pop("majority_accuracy", None)  # It has a sentence of its own.
+        return ", ".join(
+            f"{name if '/' in name else name.replace('_', ' ')} {value:.4f}" for name, value in shown.items()
+        )
+
+    console.print(plain(f"{counted(metrics['rows'], 'row')}: {figures(metrics)}"))
+    if "base" in metrics:
+        console.print(plain(f"Before training: {figures(metrics['base'])}"))
+    if "per_class" in metrics:
+        table = Table("Label", "Rows", "Precision", "Recall", "F1", box=None, pad_edge=False)
+        for label, each in metrics["per_class"].items():
+            table.add_row(plain(label), f"{each['rows']:,}", *(f"{each[n]:.2f}" for n in ("precision", "recall", "f1")))
+        console.print(table)
+    for caution in cautions(metrics, metrics["rows"]):
+        console.print(plain(caution), soft_wrap=True)
 
 
 def show_predictions(predictions: Callable[..., Iterable[dict[str, Any]]], console: Console, single: bool) -> None:

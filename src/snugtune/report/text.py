@@ -1,6 +1,7 @@
-"""Users' text on a terminal."""
+"""Users' text on a terminal or a page."""
 
 import re
+from pathlib import PureWindowsPath
 
 from rich.text import Text
 
@@ -11,3 +12,9 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 def plain(text: str) -> Text:
     """`text` as it reads: never markup, and with terminal escapes spelt out instead of obeyed."""
     return Text(_UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text))
+
+
+def public_name(name: str) -> str:
+    """A hub id as it is; of a folder, which a run records by its absolute path, only the last part."""
+    path = PureWindowsPath(name)  # it reads both kinds of separator
+    return path.name if path.anchor else name

@@ -21,7 +21,7 @@ from pydantic import (
     model_validator,
 )
 
-from snugtune.spec.entries import entries, found_beside, is_unsaved, moved_along, path_as_text, recorded
+from snugtune.spec.entries import code_name, entries, found_beside, is_unsaved, moved_along, path_as_text, recorded
 from snugtune.spec.errors import InputError, nearest
 from snugtune.spec.run_files import EVERY_CHECKPOINT, JOB, LISTING, MODEL, RECORD, STATE
 from snugtune.spec.sizes import MiB
@@ -30,7 +30,8 @@ from snugtune.spec.tasks import TASKS, Task, TaskName, task_named
 MAX_JOB_FILE = MiB
 FORMAT_VERSION = 2  # of run folders and checkpoints
 PLAIN_TEMPLATE = "plain"  # as chat_template, it never names a file
-CODE = ("loss", "objective", "callbacks")  # fields that hold the user's code, or name the file that does
+METRICS = ("exact", "contains", "json")  # As the metric, these never name a file.
+CODE = ("loss", "objective", "callbacks", "metric")  # fields that hold the user's code, or name the file that does
 _INPUTS = ("model", "data", "eval_data", "reward", *CODE)
 
 
@@ -97,6 +98,18 @@ def _code(value: Any) -> Any:
 def _objective(value: Any) -> Any:
     """A built-in task's name stands for its own objective."""
     return value if value is None or (isinstance(value, str) and value in TASKS) else _code(value)
+
+
+def _metric(value: Any) -> Any:
+    try:
+        return value if value is None or value in METRICS else _code(value)
+    except ValueError:
+        raise ValueError(f"give {', '.join(METRICS)} or file.py:function") from None
+
+
+def _inputs_among(fields: Mapping[str, Any]) -> list[str]:
+    """The names of the fields that may hold a path."""
+    return [name for name in _INPUTS if name in fields and not (name == "metric" and fields[name] in METRICS)]
 
 
 def _one_or_several(value: Any) -> Any:
@@ -167,7 +180,7 @@ class Job(BaseModel):
     batch_size: int | None = _field(
         None, "rows (pairs, prompts) per update (default: 8; 32 for classify)", ge=1, le=2**20
     )
-    epochs: float | None = _field(None, "passes over the data (default: 1, or as max_steps needs)", gt=0)
+    epochs: float | None = _field(None, "passes over the data (default: 1, but more to classify few rows)", gt=0)
     max_steps: int | None = _field(None, "number of updates; it overrides epochs", ge=1)
     learning_rate: float | None = _field(None, "peak rate (default: by task and tune)", ge=0)
     schedule: Literal["cosine", "linear", "constant"] | None = _field(
@@ -192,6 +205,9 @@ class Job(BaseModel):
         (), "a weight for each of several rewards (default: 1 each)"
     )
     beta: float | None = _field(None, "the DPO or KL weight (default: 0.1 dpo, 0.02 ppo, 0 grpo)", ge=0)
+    balance_classes: bool | None = _field(
+        None, "classify: learn as if every class were equally common (default: where they are very uneven)"
+    )
     dpo_loss: Literal["sigmoid", "ipo"] = _field("sigmoid", "dpo: which loss")
     sft_weight: float = _field(0.0, "dpo: weight of an added SFT loss on the chosen answer", ge=0)
     loss: Code | None = _field(
@@ -202,7 +218,13 @@ class Job(BaseModel):
     eval_every: Interval = _field(0.25, 'updates, share of the run, or "epoch"; 0 for only the start and the end')
     save_every: Interval = _field(0, 'updates, share of the run, or "epoch"; a run also saves every ten minutes')
     keep_checkpoints: Annotated[int | Literal["all"], BeforeValidator(_count_or_all)] = _field(2, 'a count, or "all"')
+    metric: Annotated[Any, BeforeValidator(_metric)] = _field(
+        None, "exact, contains, json or file.py:function: it scores generated answers to the held-out rows"
+    )
     keep_best: bool = _field(False, "finish with the best evaluated weights")
+    early_stopping: int | None = _field(
+        None, "finish after this many evaluations without a gain, with the best weights", ge=1
+    )
     report_to: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(_listed)] = _field(
         (), "also send metrics to tensorboard or wandb"
     )
@@ -261,7 +283,8 @@ class Job(BaseModel):
     @classmethod
     def of_record(cls, record: Mapping[str, Any], **changes: Any) -> "Job":
         """The job of a saved model, without its code: the record may be a stranger's, and could name any file."""
-        return cls.read(**record["job"] | dict.fromkeys(CODE) | changes)
+        code = set(CODE).intersection(_inputs_among(record["job"]))
+        return cls.read(**record["job"] | dict.fromkeys(code) | changes)
 
     def but(self, **changes: Any) -> "Job":
         return Job.read(**(dict(self) | changes))
@@ -270,6 +293,13 @@ class Job(BaseModel):
     def task_spec(self) -> Task:
         """The record of the task that this job names."""
         return task_named(self.task)
+
+    @property
+    def metric_name(self) -> str:
+        """The name that the metric's mean goes by. A function keeps its own, unless a task's figure has it."""
+        name = code_name(self.metric)
+        taken = name.endswith("loss") or name in ("rows", "accuracy", "margin", "base", "cut_fraction")
+        return name if name.isidentifier() and not taken else "metric"
 
     def default_out(self, task: Task | str) -> str:
         return f"runs/{Path(self.model).name}-{task}"
@@ -289,12 +319,12 @@ class Job(BaseModel):
             "beta": task.beta,
         }
         missing = {name: value for name, value in defaults.items() if getattr(self, name) is None}
-        return self.but(task=task.built_in.name, **missing)
+        return self.but(task=task.built_in.name, keep_best=self.keep_best or bool(self.early_stopping), **missing)
 
     def record(self) -> dict[str, Any]:
         """Plain values for job.yaml: paths are absolute, and Python objects appear by name."""
         plain = self.model_dump(mode="json", exclude={"data", "eval_data", "reward", *CODE})
-        sources = {name: recorded(getattr(self, name), name) for name in _INPUTS}
+        sources = {"metric": self.metric} | {n: recorded(getattr(self, n), n) for n in _inputs_among(dict(self))}
         if self.chat_template not in (None, PLAIN_TEMPLATE):
             sources["chat_template"] = recorded(self.chat_template, "chat_template")
         plain |= sources | {"out": self.out and str(Path(self.out).absolute()), "overwrite": False}
@@ -345,7 +375,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise InputError(f'{path} should hold lines such as "model: ...". Data goes after --data.')
     fields = {str(name).replace("-", "_"): value for name, value in fields.items()}
-    for name in fields.keys() & _INPUTS:
+    for name in _inputs_among(fields):
         fields[name] = found_beside(path.parent, fields[name], name)
     if isinstance(fields.get("chat_template"), str) and fields["chat_template"] != PLAIN_TEMPLATE:
         fields["chat_template"] = found_beside(path.parent, fields["chat_template"], "chat_template")
@@ -360,4 +390,4 @@ def _moved(path: Path, fields: dict[str, Any]) -> dict[str, Any]:
             written.append(json.loads(file.read_bytes())["job"]["out"])
     if path.name != JOB or not isinstance(out, str) or out not in written:
         return {}
-    return {"out": str(run)} | {name: moved_along(out, run, fields.get(name), name) for name in _INPUTS}
+    return {"out": str(run)} | {name: moved_along(out, run, fields[name], name) for name in _inputs_among(fields)}

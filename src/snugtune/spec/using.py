@@ -14,6 +14,9 @@ EVALUATING = (
     "reward",
     "reward_weights",
     "objective",
+    "metric",
     *HOLDING,
 )
-PREDICTING = (*_READING, "temperature", "top_p", "top_k", "seed", *HOLDING)
+_SAMPLING = ("temperature", "top_p", "top_k", "seed")
+PREDICTING = (*_READING, *_SAMPLING, *HOLDING)
+CHATTING = ("max_prompt_length", "max_new_tokens", *_SAMPLING, *HOLDING)

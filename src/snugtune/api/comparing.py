@@ -1,0 +1,59 @@
+"""`snugtune compare`. It reads only the runs' records, and so needs neither torch nor their weights."""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from snugtune.report.compared import MARK, Compared, Record
+from snugtune.spec.errors import InputError
+from snugtune.spec.job import Job
+from snugtune.spec.run_files import HELD_OUT, JOB, METRICS, SUMMARY
+
+
+def compare(runs: Sequence[str | os.PathLike[str]], page: str | os.PathLike[str] | None = None) -> Compared:
+    if not runs:
+        raise InputError("Name the runs to compare, as in `snugtune compare runs/a runs/b`.")
+    compared = Compared([_record(Path(run).expanduser()) for run in runs], (page and str(page)) or None)
+    if page:
+        _write(Path(page).expanduser(), compared.html())
+    return compared
+
+
+def _record(run: Path) -> Record:
+    if not (run / JOB).is_file() or not (run / METRICS).is_file():
+        raise InputError(f"There is no run at {run}. Give a folder that was `train`'s --out.")
+    lines = []
+    with (run / METRICS).open("rb") as file:
+        for text in file:
+            with suppress(ValueError):  # A run that is going on, or was killed, may end in half a line.
+                lines.append(json.loads(text))
+    lines = [line for line in lines if isinstance(line, dict) and "step" in line]
+    summary: dict[str, Any] = {}
+    with suppress(OSError, ValueError):
+        summary = json.loads((run / SUMMARY).read_bytes())
+    is_current = bool(lines) and summary.get("steps") == lines[-1]["step"]
+    return Record(str(run), Job.read(run / JOB).record(), lines, summary if is_current else {}, _digest(run / HELD_OUT))
+
+
+def _digest(held_out: Path) -> str | None:
+    """Of the rows alone: the heading line has a fingerprint of the training rows too."""
+    if not held_out.is_file():
+        return None
+    with held_out.open("rb") as file:
+        file.readline()
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _write(page: Path, html: str) -> None:
+    try:
+        if os.path.lexists(page):
+            with page.open("rb") as file:
+                if MARK.encode() not in file.read(200):
+                    raise InputError(f"{page} is not a page of `snugtune compare`, so it stays. Give another --out.")
+        page.write_text(html, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"The page cannot be written to {page} ({error.strerror}). Give another --out.") from None

@@ -1,0 +1,56 @@
+"""A chat in a terminal: a line is a turn."""
+
+import sys
+from collections.abc import Iterator
+from typing import IO, Any
+
+from snugtune.report.text import plain
+from snugtune.spec.errors import InputError
+
+HELP = "End a line with \\ to go on in the next. /reset starts again, and /exit or Ctrl-D ends the chat."
+
+
+def talk(chat: Any, out: IO[str] | None) -> Iterator[dict[str, Any]]:
+    """Read turns from standard input until it ends, and yield each answer. It goes to `out` as it is written."""
+    typed = sys.stdin.isatty()
+
+    def write(text: str) -> None:
+        if out:
+            print(plain(text).plain, end="", file=out, flush=True)
+
+    def tell(text: str, end: str = "\n") -> None:
+        print(plain(text).plain, end=end, file=sys.stderr, flush=True)
+
+    if typed:
+        tell(HELP)
+    while True:
+        if typed:
+            tell(f"The result of {chat.waiting[0]}: " if chat.waiting else "You: ", "")
+        turn = _turn()
+        if turn is None or turn.strip() in ("/exit", "/quit"):
+            return
+        if turn.strip() == "/reset":
+            chat.reset()
+        elif turn.strip():
+            try:
+                answer = chat.say(turn, write)
+            except (InputError, KeyboardInterrupt) as error:
+                if not typed:
+                    raise
+                tell(f"\n{error or 'Stopped.'} That turn is forgotten.")
+                continue
+            if answer:
+                write("\n")
+                if not answer["ended"]:
+                    tell("The answer was cut short. --max-new-tokens allows a longer one.")
+                yield answer
+
+
+def _turn() -> str | None:
+    lines = []
+    while line := sys.stdin.readline():
+        line = line.rstrip("\r\n")
+        lines.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            break
+    return "\n".join(lines) if lines else None
