@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
-from snugtune.families.config import has_text_class, is_encoder, model_class, stock_attention
+from snugtune.families.config import has_text_class, is_encoder, model_class, per_layer_vocabulary, stock_attention
 from snugtune.families.wrappers import TextNames, without_towers
+from snugtune.ops.quantized import FOUR_BIT
 from snugtune.spec.errors import InputError, Overflowed, TrainingStopped, first_line
 from snugtune.spec.job import Job
 from snugtune.storage.adapter import Adapter
+from snugtune.storage.quantization import StoredQuantization
 from snugtune.storage.source import Source
 
 
@@ -34,6 +36,8 @@ class Blueprint:
     # The rungs, as far as the check at load has proved them:
     recomputes: bool = True  # Its layers may be recomputed, and so offloaded and streamed.
     tiles: bool = True  # Its MLPs and norms may take a few tokens at a time.
+    caches: bool = True  # Sampling may use a KV cache. Otherwise each new token takes a whole pass.
+    loops: bool = False  # Some layer runs more than once in a pass.
 
     @property
     def classifier(self) -> bool:
@@ -77,23 +81,17 @@ class Blueprint:
         return self._ends if self.earlier and len(self._ends) == 2 and self.earlier.unties(*self._ends) else []
 
     @cached_property
-    def stored_quantization(self) -> dict[str, Any]:
-        stored = getattr(self.source.config, "quantization_config", None) or {}
-        if stored and not stored.get("load_in_4bit"):
-            raise InputError(
-                f"{self.source.base} is stored in a quantised form ({stored.get('quant_method', 'unknown')}) that "
-                "cannot be trained on. Use its 16-bit or its bitsandbytes 4-bit version."
-            )
-        return stored
+    def stored_quantization(self) -> StoredQuantization | None:
+        return StoredQuantization.of(self.source.config, self.source.base)
 
     @property
     def kind(self) -> str | None:
         """The type of the frozen weights' codes. An adapter keeps the quantised base that it was trained on."""
         given = self.source.record.get("quantize", "none") if self.source.adapter else "none"
         if self.stored_quantization:
-            given = self.stored_quantization.get("bnb_4bit_quant_type", "fp4")
+            given = self.stored_quantization.kind
         asked = self.job.quantize
-        if "none" not in (given, asked) and (given == "fp8") != (asked == "fp8"):
+        if "none" not in (given, asked) and given != asked and not (given in FOUR_BIT and asked in FOUR_BIT):
             raise InputError(f"The frozen weights of {self.job.model} are already in {given}. Leave out --quantize.")
         return next((kind for kind in (given, asked) if kind != "none"), None)
 
@@ -113,13 +111,19 @@ class Blueprint:
         if self.earlier and (key := next(filter(None, map(self.earlier.whole_key, self._ends)), None)):
             text.vocab_size = self.earlier.files.shapes[key][0]  # It was trained on resized embeddings.
         text.vocab_size = max(text.vocab_size, self.vocabulary, self.source.record.get("vocabulary", 0))
+        if self.job.add_tokens and text.vocab_size > (rows := per_layer_vocabulary(config) or text.vocab_size):
+            raise InputError(
+                f"{self.source.base} has a second table of {rows:,} tokens for its layers, which cannot grow.\n"
+                "Leave out --add-tokens, and use tokens that the tokenizer holds in reserve."
+            )
         if self.untied:
             config.tie_word_embeddings = text.tie_word_embeddings = False
         return config
 
     def _unadapted_config(self) -> Any:
         config = copy.deepcopy(self.source.config)
-        vars(config).pop("quantization_config", None)
+        for each in (config, config.get_text_config()):
+            vars(each).pop("quantization_config", None)
         if self.classifier:
             names = self.labels or ("score",)
             config.id2label, config.label2id = dict(enumerate(names)), {name: i for i, name in enumerate(names)}

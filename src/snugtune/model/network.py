@@ -18,6 +18,7 @@ from snugtune.families.llama import final_norm
 from snugtune.families.modules import pooled
 from snugtune.families.records import first_position
 from snugtune.fused.layer import normed
+from snugtune.model.balance import Balance
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.captured import Captured
 from snugtune.model.context import AttentionByWindow, PassContext
@@ -49,9 +50,11 @@ class Network:
         self.skeleton = skeleton = build(blueprint, device)
         self.model, self.layers, self.adapters = skeleton.model, skeleton.wrapped, skeleton.adapters
         self.config = self.model.config
+        self.balance = Balance.of(blueprint, self.model)
         self.graph_policy = GraphPolicy(skeleton)
         self.dropouts = dropouts(self.config)
         self.embedding = self.model.get_input_embeddings()
+        self.tables = skeleton.frozen_tables()  # These can wait in host memory.
         self.value_head = None
         if blueprint.job.task_spec.value_head and blueprint.trainable:
             self.value_head = nn.Linear(self.model.get_output_embeddings().in_features, 1, device="meta")
@@ -85,7 +88,8 @@ class Network:
 
     @property
     def shares_prompts(self) -> bool:
-        return self.blueprint.packed and not self.blueprint.encoder
+        """The balance loss counts each token once, so under it no token may stand for several rows."""
+        return self.blueprint.packed and not self.blueprint.encoder and not self.balance
 
     def trained(self) -> dict[str, nn.Parameter]:
         extra = self.value_head.named_parameters("value_head") if self.value_head else ()
@@ -98,14 +102,15 @@ class Network:
     # Placement
 
     def can_host_embeddings(self) -> bool:
-        output = self.model.get_output_embeddings()
-        tied = output is not None and output.weight is self.embedding.weight
-        return not tied and not self.embedding.weight.requires_grad
+        return bool(self.tables)
 
     def hosted(self, plan: Plan) -> set[Tensor]:
         """The model's tensors that `plan` keeps in host memory."""
         streamed = {weight for layer in self.layers[: plan.streamed] for weight in layer.weights}
-        return streamed | ({*self.embedding.parameters(), *self.embedding.buffers()} if plan.host_embeddings else set())
+        return streamed | (self.table_tensors() if plan.host_embeddings else set())
+
+    def table_tensors(self) -> set[Tensor]:
+        return {tensor for table in self.tables for tensor in (*table.parameters(), *table.buffers())}
 
     @staticmethod
     def materialize(tensor: Tensor, value: Tensor) -> None:
@@ -151,12 +156,11 @@ class Network:
     def place(self, plan: Plan) -> None:
         self._captured = None  # Its graphs know where the tensors were.
         if plan.host_embeddings != self._host_embeddings:
-            for tensor in (*self.embedding.parameters(), *self.embedding.buffers()):
+            for tensor in self.table_tensors():
                 tensor.data = self.device.moved(tensor.data, host=plan.host_embeddings)
             self._host_embeddings = plan.host_embeddings
-        replace_forward(
-            self.embedding, look_up_on_host if plan.host_embeddings else None, result_device=self.device.torch
-        )
+        for table in self.tables:
+            replace_forward(table, look_up_on_host if plan.host_embeddings else None, result_device=self.device.torch)
         self.layers.place(plan)
         tile(self.skeleton.backbone, plan)
         ops = self.layers.ops
@@ -165,6 +169,8 @@ class Network:
             replace_forward(norm, lambda module, hidden: normed(module, ops, hidden))
         for projection in self.skeleton.projections.values():  # The compiler fuses plain operations by itself.
             projection.ops = Plain(ops.on_card, ops.multiplies_fp8, ops.upcasts) if plan.compiled else ops
+        for experts in self.skeleton.experts.values():
+            experts.ops = ops
 
     # Modes
 
@@ -176,7 +182,7 @@ class Network:
         self._dropout_seed = int(np.random.default_rng(key).integers(2**30)) if drops else None
         if own or self.blueprint.job.lora_dropout:
             self.model.train(on and own)
-            for module in chain((layer.module for layer in self.layers), self.skeleton.projections.values()):
+            for module in chain((layer.module for layer in self.layers), self.skeleton.adaptable().values()):
                 module.training = on
 
     def remember_start(self) -> None:
