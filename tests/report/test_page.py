@@ -88,7 +88,8 @@ def test_it_shows_the_runs_figures(classified):
     assert f"{show_size(run.summary['predicted_peak_bytes'])} predicted" in page.text
     assert "30 rows: median" in page.text
     counts = run.summary["eval_confusion"]["plain"]
-    row = next(row for row in page.rows if row[0] == "plain")
+    scores, row = (row for row in page.rows if row[0] == "plain")
+    assert scores[-1] == f"{run.summary['eval_per_class']['plain']['f1']:.2f}"
     assert row[1:] == [str(counts.get(label, "")) for label in (HOSTILE, "a\x1b[2Jb", "plain")]
     for compared in json.loads((run.path / reporting.COMPARISON).read_text())["rows"]:
         assert any(row[0] == compared["prompt"] and row[2].endswith(compared["after"][-5:]) for row in page.rows)
