@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def flags(command, job):
-    words = [command, "--json"]
+    words = [command, "--json", *["--no-base"] * (command == "eval")]  # The peer scores one model too.
     for name, value in job.items():
         words += [value] if name in ("run", "script") else [f"--{name.replace('_', '-')}", str(value)]
     return words
@@ -25,7 +25,7 @@ def run(command, job):
     trained = snugtune.Run(job.pop("run"))
     if command == "predict":
         return trained.predict([job.pop("text")] if "text" in job else Path(job.pop("data")), **job)
-    return {"eval": trained.evaluate, "export": trained.export}[command](**job)
+    return trained.evaluate(base=False, **job) if command == "eval" else trained.export(**job)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from snugtune.report.check import CheckReport
     from snugtune.report.compared import Compared
     from snugtune.report.plan import PlanReport
+    from snugtune.report.renting import OptionsReport
 
 __all__ = [
     "DoesNotFit",
@@ -50,8 +51,8 @@ def train(job: Job | str | PathLike[str] | None = None, /, **fields: Any) -> "Ru
     return imported("snugtune.api.training").train(chosen)
 
 
-def plan(job: Job | str | PathLike[str] | None = None, /, **fields: Any) -> "PlanReport":
-    """Whether a job fits, how, and how long it would take. It needs no GPU and no weights."""
+def plan(job: Job | str | PathLike[str] | None = None, /, **fields: Any) -> "PlanReport | OptionsReport":
+    """Whether a job fits, how, and how long it would take; with gpu="any", on each card. It needs no GPU or weights."""
     chosen = _job(job, fields)
     return imported("snugtune.api.planning").plan(chosen)
 

@@ -29,6 +29,7 @@ from snugtune.spec.job import Job, unknown_option
 from snugtune.spec.using import CHATTING, EVALUATING, PREDICTING
 
 _SOURCES = ("data", "eval_data", "reward")
+_MAPPINGS = ("template_options", "prices")
 
 
 class Outcome(NamedTuple):
@@ -45,7 +46,7 @@ def _fields(arguments: argparse.Namespace, names: Sequence[str] = tuple(Job.mode
 
 def _value(name: str, given: Any) -> Any:
     """A flag's words as the Job takes them. On the command line, data is never rows."""
-    if not isinstance(given, list) or name == "template_options":
+    if not isinstance(given, list) or name in _MAPPINGS:
         return given
     if name not in _SOURCES:
         return ",".join(given)
@@ -156,7 +157,7 @@ def _add_job_flags(parser: argparse.ArgumentParser, names: Sequence[str] = tuple
             options = {"action": Switch}
         elif get_origin(field.annotation) is tuple:
             options = {"metavar": "A,B", "nargs": "+", "action": Several}
-        elif name in (*_SOURCES, "template_options"):
+        elif name in (*_SOURCES, *_MAPPINGS):
             options |= {"nargs": "+", "action": Several}
         text = f"{field.description}{f' (default: {field.default})' * shown}".replace("%", "%%")
         if name == "run_format":  # A run sets it for itself.

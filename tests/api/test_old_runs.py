@@ -61,6 +61,7 @@ def assert_as_df4c366(run, name):
     assert len(run.metrics) == len(lines)
     for found, line in zip(run.metrics, lines, strict=True):
         line.pop("seconds", None)
+        line.pop("eval_macro_f1", None)  # df4c366 left absent classes out of it.
         assert found.get("eval_confusion") == line.pop("eval_confusion", None)
         assert {key: found[key] for key in line} == pytest.approx(line, rel=1e-3, abs=1e-4)
     if samples := expected(name)["samples"]:

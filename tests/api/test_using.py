@@ -140,7 +140,9 @@ def test_a_classifier_answers_in_the_users_labels(trained, family):
     run = trained("classify", **({"family": family} if family != "llama" else {}))
     model, tokenizer = runs.with_peft(run.path / "model")
     for text, found in zip(runs.WORDS, run.predict(runs.WORDS), strict=True):
-        chance, index = model(**tokenizer(text, return_tensors="pt")).logits[0].softmax(0).max(0)
+        chances = model(**tokenizer(text, return_tensors="pt")).logits[0].softmax(0)
+        chance, index = chances.max(0)
+        assert list(found.pop("probabilities").values()) == pytest.approx(chances.tolist(), 1e-4)
         expected = {
             "row": runs.WORDS.index(text) + 1,
             "label": ("warm", "<b>cool</b>", "dull")[index],
@@ -159,7 +161,8 @@ def test_the_model_is_loaded_once_and_rows_are_read_as_needed(trained, monkeypat
     run, loads, loaded, read = trained("classify"), [], predicting.loaded, []
     monkeypatch.setattr(predicting, "loaded", lambda *arguments: loads.append(1) or loaded(*arguments))
     short = run.predict("red")
-    assert run.predict(["red", "blue " * 80])[0] == short | {"probability": pytest.approx(short["probability"], 1e-4)}
+    chances = {name: pytest.approx(short[name], 1e-4) for name in ("probability", "probabilities")}
+    assert run.predict(["red", "blue " * 80])[0] == short | chances
     assert next(run.predictions(read.append(n) or "red" for n in range(10**6)))["label"] == short["label"]
     assert len(read) < 1000
     assert len(loads) == 1
@@ -170,7 +173,10 @@ def test_a_file_gives_a_row_each_and_a_bad_row_gives_none(trained, capsys, tmp_p
     run, path = trained("classify"), runs.write(tmp_path / "new.jsonl", [{"text": "red"}] * 300)
     path.write_text(path.read_text().replace("red", "", 1))
     empty, *results = json.loads(command(capsys, "predict", run.path, "--data", path, "--json")[1])
-    assert empty == {"row": 1, "label": None, "value": None, "probability": None, "error": 'the "text" cell is empty'}
+    assert empty == dict.fromkeys(("label", "value", "probability", "probabilities")) | {
+        "row": 1,
+        "error": 'the "text" cell is empty',
+    }
     assert [result["row"] for result in results if result["label"]] == list(range(2, 301))
     path.write_text(path.read_text() + "{broken\n")
     status, out, err = command(capsys, "predict", run.path, "--data", path)
@@ -195,11 +201,11 @@ def test_bad_input_is_named(trained, capsys, words, status, message):
     assert message in err
 
 
-def test_only_a_run_opens(trained, tiny_model, tmp_path):
+def test_only_a_model_opens(trained, tmp_path):
     with pytest.raises(InputError, match="no run at"):
         Run(tmp_path / "nothing")
     with pytest.raises(InputError, match="no model that snugtune trained"):
-        Run(tiny_model()).predict("red")
+        Run(tmp_path).predict("red")
     with pytest.raises(InputError, match='Did you mean "temperature"'):
         trained().predict("red", temprature=1)
 
@@ -223,7 +229,7 @@ def test_a_model_that_cannot_generate_still_trains(tiny_model, tmp_path, monkeyp
 
 
 def test_after_is_of_the_best_weights_when_those_are_kept(trained):
-    run = trained("classify", keep_best=True, eval_every=1, learning_rate=0.5)
+    run = trained("classify", keep_best=True, eval_every=1, learning_rate=1.0)
     rows = comparison(run)
     assert run.summary["final_step"] < run.summary["steps"]
     assert f"best weights, from update {run.summary['final_step']}<" in (run.path / "report.html").read_text()

@@ -5,6 +5,7 @@ from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
+import psutil
 import torch
 
 from snugtune.api.card import this_card, tuned
@@ -19,12 +20,14 @@ from snugtune.model.transforms import stored_in_words
 from snugtune.objectives import with_objective
 from snugtune.ops.group import ALONE, Group
 from snugtune.ops.quantized import FOUR_BIT
+from snugtune.planner.options import COUNTS, options_on
 from snugtune.planner.planning import Planning
-from snugtune.planner.search import Budget
+from snugtune.planner.search import ANY_HOST, Budget
 from snugtune.planner.workload import Workload
 from snugtune.report.plan import PlanReport
+from snugtune.report.renting import OptionsReport
 from snugtune.rollout.rewards import weights_of
-from snugtune.spec.cards import Card, card_named
+from snugtune.spec.cards import CARDS, Card, card_named
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 from snugtune.spec.kernels import Fallback
@@ -32,15 +35,38 @@ from snugtune.spec.plan import Plan
 from snugtune.spec.tasks import CLASSIFY, SFT
 from snugtune.storage.source import Source, open_source
 
-CARDS_A_MACHINE = 8  # assumed when planning for more
+_BY_SIZE = ("rtx4060", "t4", "rtx4090", "a100-40gb", "a6000", "h100", "h200", "b200")
 
 
-def plan(job: Job) -> PlanReport:
+def plan(job: Job) -> PlanReport | OptionsReport:
+    if job.gpu and job.gpu.lower() == "any":
+        return _options(job)
+    if job.prices:
+        raise InputError("prices are for comparing cards. Give --gpu any, or leave them out.")
+    if job.gpu or not job.memory or torch.cuda.is_available():
+        return _plan_on(job, card_named(job.gpu) if job.gpu else None)
+    card, note = None, "There is no GPU here, so this plan is for the CPU. To plan for a card, name it with --gpu."
+    if job.memory > psutil.virtual_memory().total:  # It cannot be this machine that is meant.
+        card = min((CARDS[name] for name in _BY_SIZE), key=lambda each: abs(each.memory - (job.memory or 0)))
+        note = f"This machine has no GPU and less memory, so this plan is for a card like the {card.name}; see --gpu."
+    report = _plan_on(job, card)
+    return replace(report, notes=[*report.notes, note])
+
+
+def _options(job: Job) -> OptionsReport:
+    if job.memory:
+        raise InputError("--gpu any gives each card all of its memory. Leave out --memory, or name one card.")
+    prices = {card_named(name).name: price for name, price in job.prices.items()}
+    first = _plan_on(job.but(gpus=None), CARDS["h100"])  # It reads the data, and checks the model.
+    counts = [job.gpus] if job.gpus else [count for count in COUNTS if count <= first.planning.workload.rows]
+    found = [option for card in CARDS.values() for option in options_on(first.planning, card, counts)]
+    return OptionsReport(found, prices, first.notes)
+
+
+def _plan_on(job: Job, card: Card | None) -> PlanReport:
     weights_of(job)
     job = with_objective(job)
-    card = card_named(job.gpu) if job.gpu else None
-    count = job.gpus or (1 if card else processes_for(job))
-    group = Group(0, count, min(count, CARDS_A_MACHINE))
+    group = Group.planned(job.gpus or (1 if card else processes_for(job)))
     source = open_source(job.model, job.revision)
     notes = []
     if job.data is not None:
@@ -122,9 +148,9 @@ def plan_workload(
     card = replace(card, context=card.context + group.buffers)
     if here:
         memory = min(job.memory or card.memory, hardware.card_memory(card))
-        host = min(job.host_memory or 2**62, hardware.host_memory())
+        host = min(job.host_memory or ANY_HOST, hardware.host_memory())
     else:
-        memory, host = job.memory or card.usable, job.host_memory or hardware.host_memory()
+        memory, host = job.memory or card.usable, job.host_memory or ANY_HOST
     budget = Budget(min(memory, host // group.per_machine) if card.is_cpu else int(memory), int(host))
     if group.joined:  # all follow one Plan, so it must fit the one that has least
         budget = Budget(min(group.gather(budget.card)), min(group.gather(budget.host)))

@@ -23,6 +23,11 @@ class Group:
     joined: bool = False  # It is false while the other processes are only being planned for.
     buffers: int = 0  # bytes that NCCL holds on the card
 
+    @classmethod
+    def planned(cls, size: int) -> "Group":
+        """For planning alone. A machine is taken to have up to eight cards."""
+        return cls(0, size, min(size, 8))
+
     @property
     def leads(self) -> bool:
         """Whether this is the process that writes the logs and the model."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from snugtune.engine.hardware import dtype_for
 from snugtune.model.blueprint import Blueprint
@@ -10,7 +11,7 @@ from snugtune.ops.candidates import first_choices
 from snugtune.ops.group import ALONE, Group
 from snugtune.planner.estimate import Estimate, Estimator
 from snugtune.planner.profile import Profiler
-from snugtune.planner.search import WORTH, Budget, Search
+from snugtune.planner.search import ANY_HOST, WORTH, Budget, Search
 from snugtune.planner.workload import Workload
 from snugtune.rollout.reward_model import RewardRun
 from snugtune.rollout.rewards import names_a_run, rewards_of
@@ -112,14 +113,18 @@ class Planning:
             return plan
         return (best or search.smallest(self.budget.host)).plan
 
-    def on(self, card: Card) -> "Planning | None":
-        """The same job on the whole of another card, if it has the job's dtype."""
+    def on(self, card: Card, count: int | None = None) -> "Planning | None":
+        """The same job on the whole of another card, or of `count` of them, if it has the job's dtype."""
         try:
             blueprint = replace(self.blueprint, dtype=dtype_for(self.blueprint.job, card, self.blueprint.source))
         except InputError:
             return None
-        budget = Budget(card.usable, self.budget.host)
-        return replace(self, blueprint=blueprint, card=card, budget=budget, rough=True, chosen=None, correction=0)
+        group = Group.planned(count or self.group.size)
+        budget = (
+            self.budget if card is self.card else Budget(card.usable, int(self.blueprint.job.host_memory or ANY_HOST))
+        )
+        afresh: dict[str, Any] = {"rough": True, "chosen": None, "correction": 0}
+        return replace(self, blueprint=blueprint, card=card, budget=budget, group=group, **afresh)
 
     def changes(self) -> list[Change]:
         """Single changes that fit; failing those, the same ones piled up."""

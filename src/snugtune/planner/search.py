@@ -13,6 +13,7 @@ from snugtune.spec.plan import Plan
 from snugtune.spec.sizes import MiB
 
 LEAST_TOKENS, MOST_TOKENS, MOST_CPU_TOKENS = 256, 32768, 2048
+ANY_HOST = 2**62  # This is the host's budget on a machine of which nothing is known.
 WORTH = 0.98  # more memory must buy at least 2% of the time
 # A rung is one more layer with activation checkpointing ("recomputed"), with its input offloaded to the host, or with
 # its weights streamed from there. Each ladder takes its first group of these through all layers, and then the next.

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Group, RenderableType
 from rich.table import Table
 
 from snugtune.report.charts import Curve, line_chart
 from snugtune.report.html import rendered, title_of
 from snugtune.report.scores import FEW_ROWS, evaluated
-from snugtune.report.text import plain, public_name
+from snugtune.report.text import as_printed, plain, public_name
 
 MARK = "<!-- written by snugtune compare -->"  # A page that has it may be replaced.
 _IDLE = ("out", "overwrite", "run_format")  # Fields that tell nothing of what was learned.
@@ -136,10 +136,7 @@ class Compared:
         return Group(table, *[""] * bool(notes), *map(plain, notes))
 
     def __repr__(self) -> str:
-        console = Console(width=120, color_system=None, force_jupyter=False)
-        with console.capture() as captured:
-            console.print(self)
-        return captured.get().rstrip()
+        return as_printed(self)
 
 
 def _scores(line: dict[str, Any]) -> dict[str, float]:

@@ -5,13 +5,15 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from snugtune.planner.estimate import Estimate
+from snugtune.planner.options import Option, roomier
 from snugtune.planner.planning import Change, Planning
-from snugtune.report.text import plain
+from snugtune.planner.search import ANY_HOST
+from snugtune.report.text import as_printed, plain
 from snugtune.spec.cards import CARDS
 from snugtune.spec.plan import Plan
 from snugtune.spec.sizes import show_duration, show_size
@@ -41,6 +43,17 @@ class PlanReport:
     @property
     def budget_bytes(self) -> int:
         return self.planning.budget.card
+
+    @property
+    def least_bytes(self) -> int:
+        """The smallest `memory` that the job would run in."""
+        return self._least.needed
+
+    @cached_property
+    def _least(self) -> Estimate:
+        search = self.planning.search
+        least = search.estimator(search.smallest(self.planning.budget.host).plan, every_phase=True)
+        return min(least, self.estimate, key=lambda estimate: estimate.needed) if self.fits else self.estimate
 
     @property
     def host_bytes(self) -> int:
@@ -74,6 +87,21 @@ class PlanReport:
         return [] if self.fits else self.planning.changes()
 
     @cached_property
+    def roomier(self) -> list[Option]:
+        """More or larger cards, for a job that does not fit, or fits only by streaming its weights."""
+        return roomier(self.planning) if not self.fits or self.estimate.plan.streamed else []
+
+    def _roomier_in_words(self) -> list[str]:
+        if not self.roomier:
+            return []
+        offers = " or on ".join(f"{each} (about {each.tokens_per_second:,.0f} tokens/s)" for each in self.roomier)
+        return [f"Its weights could stay on the cards on {offers}." if self.fits else f"As it is, it fits on {offers}."]
+
+    def _least_in_words(self) -> list[str]:
+        host = "" if self.planning.card.is_cpu else f", beside {show_size(self._least.host)} on the host"
+        return [f"The least memory that would do is {show_size(self.least_bytes)}{host}."] * self.fits
+
+    @cached_property
     def other_cards(self) -> dict[str, Estimate | None]:
         others = {name: self.planning.on(CARDS[name]) for name in OTHER_CARDS if name != self.planning.card.name}
         return {name: planning.best for name, planning in others.items() if planning}
@@ -95,15 +123,16 @@ class PlanReport:
 
     def to_json(self) -> dict[str, Any]:
         names = ("fits", "peak_bytes", "budget_bytes", "host_bytes", "phases", "parts", "settings", "tokens_per_second")
-        return {name: getattr(self, name) for name in (*names, "seconds")} | {
+        return {name: getattr(self, name) for name in (*names, "seconds", "least_bytes")} | {
             "card": self.planning.card.name,
             "gpus": self.planning.group.size,
-            "host_budget_bytes": self.planning.budget.host,
+            "host_budget_bytes": None if self.planning.budget.host == ANY_HOST else self.planning.budget.host,
             "obstacle": None if self.fits else self._obstacle(),
             "changes": [
                 {"option": change.option, "peak_bytes": change.estimate.peak, "host_bytes": change.estimate.host}
                 for change in self.changes
             ],
+            "roomier": [option.to_json() for option in self.roomier],
             "other_cards": {
                 name: {"fits": True, "peak_bytes": found.peak, "tokens_per_second": self._speed(found)}
                 if found
@@ -120,11 +149,13 @@ class PlanReport:
         where = "in memory" if card.is_cpu else f"on the {card.name}"
         if count > 1:
             where = f"in each of {count} processes" if card.is_cpu else f"on each of {count} {card.name} cards"
-        host = "" if card.is_cpu else f", and {show_size(self.host_bytes)} of {show_size(budget.host)} on the host"
+        within = f" of {show_size(budget.host)}" * (budget.host != ANY_HOST)
+        host = "" if card.is_cpu else f", and {show_size(self.host_bytes)}{within} on the host"
         size = self.peak_bytes if self.fits else self.estimate.needed
         use = f"{show_size(size)} of {show_size(budget.card)} {where}{host}"
         if not self.fits:
-            return "\n".join([f"Does not fit: at the very least it needs {use}.", self._obstacle(), *self._advice()])
+            advice = *self._advice(), *self._roomier_in_words()
+            return "\n".join([f"Does not fit: at the very least it needs {use}.", self._obstacle(), *advice])
         duration = f", {show_duration(self.seconds)} in all" if self.seconds else ""
         how = in_words(self.estimate.plan, self.planning.search.estimator.depth)
         if self.planning.workload.new_tokens:
@@ -135,7 +166,7 @@ class PlanReport:
     def _obstacle(self) -> str:
         estimator, budget = self.planning.search.estimator, self.planning.budget
         if not self.planning.card.is_cpu:
-            roomy = self.planning.search.smallest(2**62)
+            roomy = self.planning.search.smallest(ANY_HOST)
             if roomy.peak <= budget.card:
                 weights, state = estimator.whole.weights, estimator.whole.gradients + estimator.whole.moments
                 return (
@@ -171,13 +202,11 @@ class PlanReport:
         for name, found in self.other_cards.items():
             figures = [show_size(found.peak), show_size(found.host), f"{self._speed(found):,.0f}"] if found else []
             cards.add_row(f"  {name}", *(figures or ["does not fit"]))
-        return Group(heading, "", bar, parts, "", *map(plain, (*rest, *self._fp8_in_words(), *self.notes)), "", cards)
+        rest += [*self._least_in_words(), *self._roomier_in_words() * self.fits, *self._fp8_in_words(), *self.notes]
+        return Group(heading, "", bar, parts, "", *map(plain, rest), "", cards)
 
     def __repr__(self) -> str:
-        console = Console(width=100, color_system=None, force_jupyter=False)
-        with console.capture() as captured:
-            console.print(self)
-        return captured.get().rstrip()
+        return as_printed(self)
 
 
 def in_words(plan: Plan, depth: int) -> str:

@@ -3,6 +3,7 @@
 import re
 from pathlib import PureWindowsPath
 
+from rich.console import Console, RenderableType
 from rich.text import Text
 
 # Control characters other than tab and newline, the marks that reorder text, and what UTF-8 cannot carry.
@@ -12,6 +13,14 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 def plain(text: str) -> Text:
     """`text` as it reads: never markup, and with terminal escapes spelt out instead of obeyed."""
     return Text(_UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text))
+
+
+def as_printed(shown: RenderableType) -> str:
+    """What a report looks like in a terminal without colours."""
+    console = Console(width=100, color_system=None, force_jupyter=False)
+    with console.capture() as captured:
+        console.print(shown)
+    return captured.get().rstrip()
 
 
 def public_name(name: str) -> str:

@@ -239,7 +239,10 @@ class Job(BaseModel):
     memory: ByteSize | None = _field(None, "budget on the card, such as 12GiB; on a CPU, for the whole process")
     host_memory: ByteSize | None = _field(None, "budget in host memory (default, for both: what is free now)")
     plain: bool = _field(False, "run no kernels, CUDA graphs or compiled layers: only plain PyTorch")
-    gpu: str | None = _field(None, "plan: a card by name, such as t4, rtx4090 or a100-40gb")
+    gpu: str | None = _field(None, "plan: a card by name, such as t4, rtx4090 or a100-40gb; or any")
+    prices: Annotated[dict[str, Annotated[float, Field(ge=0)]], BeforeValidator(_options)] = _field(
+        {}, "plan --gpu any: what a card costs an hour, as in h100=2.5,l4=0.4"
+    )
     gpus: int | None = _field(None, "number of cards", ge=1)
     labels: int | None = _field(None, "plan without data: the number of classes", ge=2)
     run_format: int = _field(

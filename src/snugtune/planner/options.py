@@ -1,0 +1,70 @@
+"""One job on other cards than it was planned for, and on more of them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from snugtune.planner.estimate import Estimate
+from snugtune.planner.planning import Planning
+from snugtune.spec.cards import CARDS, Card
+
+COUNTS = (1, 2, 4, 8)
+LARGER = ("rtx4090", "a100-40gb", "a100-80gb", "h200", "b200")  # These are offered to a job that lacks room.
+
+
+@dataclass(frozen=True)
+class Option:
+    """A count of one card, with the job's fastest Plan there."""
+
+    gpu: str
+    gpus: int
+    planning: Planning | None  # None if the card lacks the job's dtype
+
+    def __str__(self) -> str:
+        return f"{self.gpus} x {self.gpu}"
+
+    @property
+    def best(self) -> Estimate | None:
+        return self.planning.best if self.planning else None
+
+    @property
+    def streams(self) -> bool:
+        """Whether some layers' weights must wait in host memory."""
+        return bool(self.best and self.best.plan.streamed)
+
+    @property
+    def tokens_per_second(self) -> float:
+        return round(self.planning.workload.tokens / self.best.seconds, 1) if self.planning and self.best else 0.0
+
+    @property
+    def seconds(self) -> float | None:
+        """Of the whole run, where its length is known."""
+        if not (self.planning and self.best and self.planning.workload.updates):
+            return None
+        return self.planning.search.estimator.run_seconds(self.best)
+
+    def to_json(self) -> dict[str, Any]:
+        best = self.best
+        sizes = {"peak_bytes": best and best.peak, "host_bytes": best and best.host}
+        speed = {"tokens_per_second": self.tokens_per_second or None, "seconds": self.seconds}
+        return {"gpu": self.gpu, "gpus": self.gpus, "fits": best is not None} | sizes | speed
+
+
+def options_on(planning: Planning, card: Card, counts: Iterable[int]) -> Iterator[Option]:
+    return (Option(card.name, count, planning.on(card, count)) for count in counts)
+
+
+def roomier(planning: Planning) -> list[Option]:
+    """The fewest of the same card, and the smallest larger card, on which the job fits better than it does.
+
+    Better means at all, or else without streaming weights. Failing both, it tries several of the largest card.
+    """
+
+    def first(options: Iterable[Option]) -> list[Option]:
+        return next(([each] for each in options if each.best and not (planning.best and each.streams)), [])
+
+    card, count = planning.card, planning.group.size
+    more = [] if card.is_cpu else options_on(planning, card, (n for n in COUNTS if n > count))
+    larger = [CARDS[name] for name in LARGER if card.is_cpu or CARDS[name].usable > 1.05 * planning.budget.card]
+    found = first(more) + first(option for each in larger for option in options_on(planning, each, [count]))
+    return found or first(options_on(planning, CARDS[LARGER[-1]], (n for n in COUNTS if n > count)))
