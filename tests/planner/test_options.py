@@ -33,7 +33,8 @@ def test_another_machines_host_memory_is_stated_and_not_judged(job, monkeypatch)
     monkeypatch.setattr(planning.hardware, "host_memory", lambda: 3 * GiB)
     report = snugtune.plan(**job, gpu="rtx4060")
     assert report.fits and report.host_bytes > 8 * GiB and report.to_json()["host_budget_bytes"] is None
-    assert "could stay on the cards on 4 x rtx4060" in " ".join(str(report).split())
+    assert [option.gpu for option in report.roomier] == ["rtx4060", "rtx4090"]
+    assert not any(option.streams for option in report.roomier) and "no streaming on" in str(report)
 
 
 def test_a_job_that_does_not_fit_is_told_of_more_cards_and_a_larger_one(job):

@@ -1,10 +1,10 @@
 """One job on other cards than it was planned for, and on more of them."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from snugtune.planner.estimate import Estimate
+from snugtune.planner.estimate import HOST_PROCESS, Estimate
 from snugtune.planner.planning import Planning
 from snugtune.spec.cards import CARDS, Card
 
@@ -54,14 +54,21 @@ def options_on(planning: Planning, card: Card, counts: Iterable[int]) -> Iterato
     return (Option(card.name, count, planning.on(card, count)) for count in counts)
 
 
+def _all_on_the_cards(option: Option) -> Option:
+    if option.planning is None:
+        return option
+    budget = replace(option.planning.budget, host=HOST_PROCESS * option.planning.group.per_machine)
+    return replace(option, planning=replace(option.planning, budget=budget))
+
+
 def roomier(planning: Planning) -> list[Option]:
     """The fewest of the same card, and the smallest larger card, on which the job fits better than it does.
 
-    Better means at all, or else without streaming weights. Failing both, it tries several of the largest card.
+    Better means at all, or else with nothing in host memory. Failing both, it tries several of the largest card.
     """
 
     def first(options: Iterable[Option]) -> list[Option]:
-        return next(([each] for each in options if each.best and not (planning.best and each.streams)), [])
+        return next(([each] for each in map(_all_on_the_cards if planning.best else replace, options) if each.best), [])
 
     card, count = planning.card, planning.group.size
     more = [] if card.is_cpu else options_on(planning, card, (n for n in COUNTS if n > count))
