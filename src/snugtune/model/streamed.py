@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from snugtune.families.config import is_encoder
 from snugtune.families.modules import expert_stacks, is_projection
+from snugtune.families.recurrent import keep_to_torch
 from snugtune.model.blueprint import Blueprint, stock_model
 from snugtune.model.export import quantized_weights
 from snugtune.model.forwards import replace_forward
@@ -69,6 +70,7 @@ class Streamed:
         adapter: Adapter | None = None,
     ) -> None:
         self.model, self._slices, self.adapter = model.eval().requires_grad_(False), slices, adapter
+        keep_to_torch(model)
         names: dict[Any, str] = {module: name for name, module in model.named_modules()}
         for buffer in model.buffers():
             Network.materialize(buffer, torch.zeros_like(buffer, device="cpu"))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from snugtune.data.example import Example, Span
 from snugtune.families.clone import clone_makers
 from snugtune.families.records import layers_of, stand_ins
+from snugtune.families.recurrent import keep_to_torch
 from snugtune.families.wrappers import towers_of
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.forwards import replace_forward
@@ -46,6 +47,7 @@ class Twin:
         self.skipped = {layer.index for layer in self.layers} - set(self.stand_ins)
         self._randomize()
         self._skip_layers()
+        keep_to_torch(self.model)
         self.examples = [
             Example(self.span(3, False), (self.span(11),)),
             Example(self.span(9, False), (self.span(4), self.span(7))),
@@ -74,6 +76,9 @@ class Twin:
                     weight.normal_(std=weight.shape[-1] ** -0.5)
                 elif weight.is_floating_point():
                     weight.add_(torch.randn_like(weight), alpha=0.1)
+            for module in modules:  # A new recurrent state fades within a token, where a leak between rows would hide.
+                if isinstance(getattr(module, "A_log", None), Tensor):
+                    module.A_log.normal_(mean=-3, std=0.5)
 
     def _skip_layers(self) -> None:
         """A skipped layer hands its input on, with whatever else the last layer that ran returned."""
