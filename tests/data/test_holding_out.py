@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from snugtune.data.holding_out import hold_out, hold_out_in_format_1
+from snugtune.data.holding_out import hold_out, hold_out_before_format_3
 
 
 def held(labels, texts=None, fraction=None, seed=0):
@@ -17,7 +17,7 @@ def test_each_class_gives_its_share_and_a_rare_one_is_not_missed():
     for seed in range(20):
         assert np.bincount(labels[held(labels, fraction=0.25, seed=seed)]).tolist()[2:] == [10, 3, 2]
         assert np.bincount(labels[held(labels, seed=seed)], minlength=5).min() == 1
-    assert any(len(set(labels[hold_out_in_format_1(labels, None, seed)])) < 5 for seed in range(20))
+    assert any(len(set(labels[hold_out_before_format_3(labels, None, seed)])) < 5 for seed in range(20))
 
 
 @given(
@@ -38,7 +38,7 @@ def test_rows_that_all_come_three_times_are_still_held_out():
     assert list(Counter(texts[held([0] * 36, texts)]).values()) == [3]
 
 
-def test_distinct_rows_without_classes_are_drawn_as_format_1_drew_them():
+def test_distinct_rows_without_classes_are_drawn_as_earlier_formats_drew_them():
     labels = np.zeros(333, np.int32)
     for fraction in (None, 0, 0.001, 0.3):
-        assert (held(labels, fraction=fraction, seed=4) == hold_out_in_format_1(labels, fraction, 4)).all()
+        assert (held(labels, fraction=fraction, seed=4) == hold_out_before_format_3(labels, fraction, 4)).all()

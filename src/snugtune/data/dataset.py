@@ -13,7 +13,7 @@ from snugtune.data.encode import RowEncoder
 from snugtune.data.example import Example, Sizes
 from snugtune.data.findings import SourceCount, findings, source_counts, source_notes
 from snugtune.data.format import PromptFormat, dialogue_format
-from snugtune.data.holding_out import hold_out, hold_out_in_format_1
+from snugtune.data.holding_out import hold_out, hold_out_before_format_3
 from snugtune.data.labels import Classes, LabelCensus, doubts, with_class_defaults
 from snugtune.data.lengths import Lengths, Shape, largest
 from snugtune.data.limits import limits_of, stream_shape
@@ -119,7 +119,7 @@ def open_data(
     train: Split = StoredSplit(store, np.flatnonzero(~held), encode, weighted=True)
     notes.extend(source_notes(store, train.rows))
     label_rows = _label_rows(store, held, census, classes) if classes and census.seen else ()
-    if label_rows and job.run_format > 1 and not job.objective:
+    if label_rows and job.run_format > 2 and not job.objective:
         job = with_class_defaults(job, asked, label_rows, None if stream else train.rows, notes)
     # A row that an epoch sees twice may come twice in one batch.
     shapes = lengths.largest * min(ceil(max(source.weight for source in sources)), job.batch_size or 1)
@@ -208,8 +208,8 @@ def _label_rows(store: Store, held: NDArray[np.bool_], census: LabelCensus, clas
 
 def _held(store: Store, job: Job) -> NDArray[np.bool_]:
     labels, fraction = np.asarray(store.labels), 0 if job.eval_data is not None else job.eval_fraction
-    if job.run_format == 1:
-        return hold_out_in_format_1(labels, fraction, job.seed)
+    if job.run_format < 3:
+        return hold_out_before_format_3(labels, fraction, job.seed)
     return hold_out(labels, np.frombuffer(store.digests, np.uint64), fraction, job.seed)
 
 

@@ -41,7 +41,7 @@ def hold_out(
     return held
 
 
-def hold_out_in_format_1(labels: NDArray[np.int32], fraction: float | None, seed: int) -> NDArray[np.bool_]:
+def hold_out_before_format_3(labels: NDArray[np.int32], fraction: float | None, seed: int) -> NDArray[np.bool_]:
     """Draw rows with no regard to their text, and to their class only so far that each keeps one to train on."""
     order, held = _order(len(labels), seed), np.zeros(len(labels), bool)
     held[np.delete(order, _last_of_each(labels[order]))[: _wanted(len(labels), fraction)]] = True

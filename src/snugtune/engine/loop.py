@@ -184,7 +184,7 @@ class Loop:
         wins_a_tie = score == progress.best_score and progress.best_loss is not None and loss < progress.best_loss
         if progress.best_score is None or score > progress.best_score or wins_a_tie:
             progress.best_step, progress.best_score, progress.without_gain = progress.step, score, 0
-            progress.best_loss = loss if self.job.run_format > 1 else None  # In format 1, the earlier one wins.
+            progress.best_loss = loss if self.job.run_format > 2 else None  # Before format 3, the earlier one wins.
         line = {"step": progress.step} | {f"eval_{name}": value for name, value in metrics.items()}
         self._log(line)
         return line
