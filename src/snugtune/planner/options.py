@@ -68,7 +68,8 @@ def roomier(planning: Planning) -> list[Option]:
     """
 
     def first(options: Iterable[Option]) -> list[Option]:
-        return next(([each] for each in map(_all_on_the_cards if planning.best else replace, options) if each.best), [])
+        tried = map(_all_on_the_cards, options) if planning.best else options
+        return next(([each] for each in tried if each.best), [])
 
     card, count = planning.card, planning.group.size
     more = [] if card.is_cpu else options_on(planning, card, (n for n in COUNTS if n > count))
