@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from snugtune.doctor import diagnose
     from snugtune.objectives.objective import Objective, Term
     from snugtune.report.check import CheckReport
+    from snugtune.report.compared import Compared
     from snugtune.report.plan import PlanReport
+    from snugtune.report.renting import OptionsReport
 
 __all__ = [
     "DoesNotFit",
@@ -30,6 +32,7 @@ __all__ = [
     "Term",
     "TrainingStopped",
     "check",
+    "compare",
     "diagnose",
     "plan",
     "train",
@@ -48,8 +51,8 @@ def train(job: Job | str | PathLike[str] | None = None, /, **fields: Any) -> "Ru
     return imported("snugtune.api.training").train(chosen)
 
 
-def plan(job: Job | str | PathLike[str] | None = None, /, **fields: Any) -> "PlanReport":
-    """Whether a job fits, how, and how long it would take. It needs no GPU and no weights."""
+def plan(job: Job | str | PathLike[str] | None = None, /, **fields: Any) -> "PlanReport | OptionsReport":
+    """Whether a job fits, how, and how long it would take; with gpu="any", on each card. It needs no GPU or weights."""
     chosen = _job(job, fields)
     return imported("snugtune.api.planning").plan(chosen)
 
@@ -57,6 +60,13 @@ def plan(job: Job | str | PathLike[str] | None = None, /, **fields: Any) -> "Pla
 def check() -> "CheckReport":
     """Measure this machine's card, try all its fast paths afresh, and train a tiny model on each rung."""
     return imported("snugtune.api.checking").check()
+
+
+def compare(*runs: "str | PathLike[str] | Run", page: str | PathLike[str] | None = None) -> "Compared":
+    """What differs between runs, and their scores. With `page`, their curves are written to that HTML file."""
+    from snugtune.api import comparing
+
+    return comparing.compare([getattr(run, "path", run) for run in runs], page)
 
 
 def _job(job: Job | str | PathLike[str] | None, fields: dict[str, Any]) -> Job:
