@@ -46,7 +46,7 @@ def small_configs(kind):
     if kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         config.is_decoder = True
     for make in clone_makers(config):
-        for layers in (4, 8, None):
+        for layers in (3, 8, None):
             yield lambda make=make, layers=layers: _resized(make(), layers)
 
 
@@ -170,6 +170,7 @@ def path_of(blueprint):
 def check_run(architecture, base, work):
     """A whole run: PEFT and the export give its loss, and the export has every tensor of the base."""
     job = {"model": str(base), "data": CHATS, "eval_data": CHATS, "max_steps": 1, "batch_size": 3, "warmup": 0}
+    job["max_new_tokens"] = 2
     run = snugtune.train(**job, learning_rate=3e-3, dtype="float32", out=str(work / "run"))
     before, *_, after = (line["eval_loss"] for line in run.metrics if "eval_loss" in line)
     if abs(after - before) < 10 * TOLERANCE * before:
