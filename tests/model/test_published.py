@@ -107,7 +107,7 @@ def test_fp8(family, block, tmp_path):
         folder, quantization_config=dequantized, dtype=torch.float32
     )
     skeleton = assert_trains_as_stored(folder, dense, tmp_path, 1.0 if block else 1.02)
-    assert len(skeleton.fused) == 2 * (family == "llama")
+    assert len(skeleton.fused) == 2
     assert skeleton.quantized.keys() == build(blueprint(without_weights(folder))).quantized.keys()
 
 

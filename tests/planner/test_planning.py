@@ -33,6 +33,8 @@ PROMISES = {
     "8B, whole context": ("Llama-3.1-8B", {"quantize": "nf4", "max_length": 131072, "gpu": "rtx4090"}),
     "70B": ("Llama-3.1-70B", {"quantize": "nf4", "gpu": "rtx4090"}),
     "E4B on 8 GB": ("gemma-4-E4B", {"gpu": "rtx4090", "memory": "7GiB", "host_memory": "128GiB"}),
+    "35B-A3B on 24 GB": ("Qwen3.5-35B-A3B", {"gpu": "rtx4090", "host_memory": "128GiB"}),
+    "gpt-oss on 8 GB": ("gpt-oss-20b", {"gpu": "rtx4090", "memory": "8GB", "host_memory": "128GiB"}),
     "a mixture": ("Qwen3-30B-A3B", {"quantize": "nf4", "gpu": "rtx4090"}),
 }
 

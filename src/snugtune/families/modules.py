@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
 from snugtune.spec.errors import InputError
@@ -58,6 +59,11 @@ def has_sinks(layer: nn.Module) -> bool:
     return any("sink" in name for name, _ in layer.named_parameters())
 
 
+def is_read_directly(name: str) -> bool:
+    """Whether the model multiplies by this linear layer's weight itself, which must then stay a plain tensor."""
+    return name.endswith(".dt_proj")  # Mamba's step sizes.
+
+
 def has_experts(model: nn.Module) -> bool:
     return any(path.endswith("experts") for path, _ in model.named_modules())
 
@@ -66,6 +72,8 @@ def pin_defaults(model: Any) -> None:
     """Turn off what transformers would do by itself that costs unplanned memory or time."""
     # A pack has no padding, and looking for some would make the card wait.
     model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
+    # A config may force or forbid tokens, which `generate` would do before the sampler sees the logits.
+    model.generation_config = GenerationConfig()
 
 
 def pooled(config: Any, hidden: Tensor, firsts: Tensor, lengths: list[int]) -> Tensor:
