@@ -107,13 +107,14 @@ def test_the_card_unpacks_published_weights_to_the_cpus_bits(kind):
 
 
 # Every token goes to every expert, in its own order. Otherwise rounding could change a choice, and with it a tenth of
-# so small a model's gradient.
+# so small a model's gradient. The clamp's slope jumps too, so gpt-oss gets its usual limit, which is seldom reached.
 _QWEN = {"num_experts": 3, "num_experts_per_tok": 3}
+_OSS = {"num_local_experts": 3, "num_experts_per_tok": 3, "swiglu_limit": 7.0}
 MODELS = {
     "lora": (lambda folder: mixtures.save("qwen3_moe", folder, **_QWEN), {}),
     "nf4": (lambda folder: mixtures.save("qwen3_moe", folder, **_QWEN), {"quantize": "nf4"}),
     "full": (lambda folder: mixtures.save("qwen3_moe", folder, **_QWEN), {"tune": "full"}),
-    "mxfp4": (lambda folder: mixtures.in_mxfp4(folder, num_local_experts=3, num_experts_per_tok=3), {}),
+    "mxfp4": (lambda folder: mixtures.in_mxfp4(folder, **_OSS), {}),
     "fp8": (lambda folder: mixtures.in_fp8("qwen3_moe", folder, [32, 32], **_QWEN), {}),
 }
 UNFUSED = {
@@ -139,7 +140,7 @@ def test_a_mixture_on_the_card_gives_the_cpus_gradient(name, how, tmp_path, monk
     model, plan = make(tmp_path), Plan(128, kernels=True, **how)
     learners = tiny.learner(model, "sft", plan, card, dtype="float16", **fields), tiny.learner(model, **fields)
     found, expected = (torch.cat([*map(torch.flatten, tiny.gradient(each, rows)[1].values())]) for each in learners)
-    assert tiny.distance(found, expected) < 0.04
+    assert tiny.distance(found, expected) < 0.02
     assert learners[0].network.plan == plan and not card.fallbacks
     torch.compiler.reset()
 

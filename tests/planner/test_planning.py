@@ -43,7 +43,9 @@ def plan(model, **fields):
     return snugtune.plan(**{"model": model, "max_length": 2048, "host_memory": "64GiB"} | fields)
 
 
-@pytest.mark.parametrize("name", PROMISES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * name.startswith("35B")) for name in PROMISES]
+)
 def test_the_promised_jobs_fit_without_a_change_to_the_job(name, real_shape):
     model, fields = PROMISES[name]
     report = plan(real_shape(model), **fields)

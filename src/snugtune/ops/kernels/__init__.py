@@ -12,13 +12,12 @@ _LIBRARY.define("launched(Tensor first, int touched, float flops) -> ()")
 _LIBRARY.impl("launched", lambda first, touched, flops: None, "Meta")
 
 
-def launch(
-    name: str, grid: tuple[int, ...], *arguments: Any, work: tuple[int, float] | None = None, **constants: Any
-) -> None:
+def launch(name: str, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     """Run the kernel `module.function`. On `meta`, only tell the planner's trace what it would cost.
 
-    That is its tensors' bytes, unless `work` gives the bytes and the FLOPs.
+    That is its tensors' bytes, unless the keyword `work` gives the bytes and the FLOPs.
     """
+    work = constants.pop("work", None)
     if arguments[0].is_meta:
         touched, flops = work or (sum(x.nbytes for x in arguments if isinstance(x, Tensor)), 0.0)
         torch.ops.snugtune.launched(arguments[0], touched, flops)
