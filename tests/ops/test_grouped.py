@@ -8,10 +8,13 @@ import simcard
 import tiny
 import torch
 
+from snugtune.engine.rehearsal import Rehearsal
 from snugtune.ops import quantized, tilings
 from snugtune.ops.device import Device
+from snugtune.ops.fast import Fast
 from snugtune.ops.plain import ExpertGate, LinearWeight
 from snugtune.ops.routing import Routing, Stack
+from snugtune.spec.kernels import Kernels
 from snugtune.spec.plan import Plan
 
 EXPERTS, ACTIVE = 6, 3
@@ -167,3 +170,22 @@ def test_experts_wait_for_the_card_only_before_ampere_and_then_once(name, tmp_pa
             torch.cuda.set_sync_debug_mode("default")
     waits = sum("called a synchronizing" in str(each.message) for each in caught)
     assert waits == (not card.abilities.triton_matmul)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scale", [1, 2])
+def test_the_rehearsal_allows_for_changed_choices_but_not_for_wrong_experts(scale, tmp_path, monkeypatch):
+    """With so many experts, some token's choice may be a close race."""
+    card, matmul = tiny.card(), Fast.grouped_matmul
+    if card.kernels.experts == "plain":
+        pytest.skip("needs Ampere or newer")
+
+    def scaled(ops, x, *rest):
+        return matmul(ops, x if ops.kernels.experts == "plain" else scale * x, *rest)
+
+    monkeypatch.setattr(Fast, "grouped_matmul", scaled)
+    card.kernels = Kernels(norm="triton", experts="triton")
+    model = mixtures.save("qwen3_moe", tmp_path, num_experts=12, num_hidden_layers=1)
+    learner = tiny.learner(model, "sft", Plan(kernels=True), card, nudged=False, dtype="bfloat16")
+    Rehearsal(learner.runner, learner.gradients).check(lambda tokens: [(100,)])
+    assert [each.operation for each in card.fallbacks] == ["experts"] * (scale != 1)

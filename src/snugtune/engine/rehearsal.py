@@ -17,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from snugtune.data.pack import Pack
 from snugtune.engine.gradients import Gradients
 from snugtune.engine.runner import Runner
+from snugtune.families.modules import has_experts
 from snugtune.objectives.objective import Objective, Term
 from snugtune.ops.agreement import PRECISION_8BIT, drift, precision
 from snugtune.ops.attention import EVEN_LENGTH
@@ -138,7 +139,9 @@ class Rehearsal:
         """The precision of a pass: that of its dtype, less what the layers that run lose of it."""
         blueprint, layers = self.network.blueprint, self.network.layers
         depth = 1 + sum(not layer.fused for layer in layers[1:])
-        return (2 * PRECISION_8BIT if blueprint.kind == "fp8" else precision(blueprint.dtype)) * sqrt(depth)
+        # In a mixture, rounding in any dtype now and then sends a token to another expert.
+        coarse = blueprint.kind == "fp8" or has_experts(self.network.model)
+        return (2 * PRECISION_8BIT if coarse else precision(blueprint.dtype)) * sqrt(depth)
 
     @contextmanager
     def _changed(self, changes: dict[str, Any], kernels: Kernels | None) -> Iterator[None]:
