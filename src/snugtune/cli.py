@@ -24,9 +24,9 @@ from snugtune.report import results
 from snugtune.report.talking import talk
 from snugtune.report.text import plain
 from snugtune.spec.entries import Entry
-from snugtune.spec.errors import InputError, SnugtuneError, nearest
+from snugtune.spec.errors import InputError, NoConverter, SnugtuneError, nearest
 from snugtune.spec.job import Job, unknown_option
-from snugtune.spec.using import CHATTING, EVALUATING, PREDICTING
+from snugtune.spec.using import CHATTING, EVALUATING, FORMATS, GGUF_TYPES, PREDICTING
 
 _SOURCES = ("data", "eval_data", "reward")
 
@@ -115,8 +115,28 @@ def _compare(arguments: argparse.Namespace) -> Outcome:
 
 
 def _export(arguments: argparse.Namespace) -> Outcome:
-    options = _fields(arguments, ("out", "dtype", "overwrite", "check"))
-    result = snugtune.Run(arguments.folder).export(**options)
+    names = (
+        "out",
+        "format",
+        "dtype",
+        "quantize",
+        "llama_cpp",
+        "fetch_converter",
+        "push",
+        "public",
+        "overwrite",
+        "check",
+    )
+    export = partial(snugtune.Run(arguments.folder).export, **_fields(arguments, names))
+    try:
+        result = export()
+    except NoConverter as missing:
+        if not sys.stdin.isatty():
+            raise
+        print(f"{missing.need}\nFetch it? [y/N] ", end="", file=sys.stderr, flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise InputError("Nothing was fetched. Give a clone of llama.cpp as --llama-cpp.") from None
+        result = export(fetch_converter=True)
     return Outcome(lambda: result, partial(results.show_export, result))
 
 
@@ -188,7 +208,7 @@ def _parser() -> tuple[Parser, dict[str, Parser]]:
     evaluate = command("eval", _eval, "a run's loss, and its task's other metrics, on any rows")
     predict = command("predict", _predict, "generate, classify or score, as the run's task says")
     chat = command("chat", _chat, "talk to a run, an export or a base model; each line of input is a turn")
-    export = command("export", _export, "write one merged model that plain transformers loads")
+    export = command("export", _export, "write one merged model that plain transformers loads, or a GGUF file")
     for added in (evaluate, predict, chat, export):
         added.usage = f"{added.prog} RUN [options]"
         others = "or an export" if added is export else "an export, or any model's folder or hub id"
@@ -215,7 +235,13 @@ def _parser() -> tuple[Parser, dict[str, Parser]]:
         _add_job_flags(added, [name for name in names if name != "temperature"])
     export.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
     export.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="(default: that of training)")
-    export.add_argument("--overwrite", action="store_true", help="replace the model that is in --out")
+    export.add_argument("--format", choices=FORMATS, default=FORMATS[0], help="gguf is for llama.cpp and Ollama")
+    export.add_argument("--quantize", metavar="TYPE", help=f"of the GGUF file: {', '.join(GGUF_TYPES)} (default: none)")
+    export.add_argument("--llama-cpp", metavar="DIR", help="a clone of llama.cpp, whose converter is used")
+    export.add_argument("--fetch-converter", action="store_true", help="fetch a pinned converter without asking")
+    export.add_argument("--push", metavar="REPO", help="also upload it to the hub, as a private model")
+    export.add_argument("--public", action="store_true", help="let --push make, or write to, a public model")
+    export.add_argument("--overwrite", action="store_true", help="replace the export that is in --out, or at --push")
     export.add_argument("--no-check", dest="check", action="store_false", help="do not compare its loss with the run's")
 
     compare = command("compare", _compare, "what differs between runs, their scores, and one page of their curves")

@@ -1,6 +1,7 @@
 """`snugtune export`: a run as one model that plain transformers loads, checked against the run."""
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,15 @@ _PUBLIC = {
 
 
 def export(
-    trained: Trained, out: Path, dtype: str | None, overwrite: bool, check: bool, summary: dict[str, Any]
+    trained: Trained,
+    out: Path,
+    dtype: str | None,
+    overwrite: bool,
+    check: bool,
+    summary: dict[str, Any],
+    ready: Callable[[Merged], None],
 ) -> dict[str, Any]:
+    """`ready` is called before any weight is merged, and may still refuse."""
     record = trained.source.record
     dtype = dtype or record["dtype"]
     if dtype not in DTYPES:
@@ -52,6 +60,7 @@ def export(
     free = shutil.disk_usage(next(folder for folder in target.parents if folder.is_dir())).free
     if size > free:
         raise InputError(f"The export takes {show_size(size)}, and {out} has {show_size(free)} free. Free some.")
+    ready(merged)
     result: dict[str, Any] = {"out": str(out), "dtype": dtype, "bytes": size}
 
     def write(folder: Path) -> None:

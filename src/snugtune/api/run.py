@@ -8,7 +8,7 @@ from itertools import starmap
 from pathlib import Path
 from typing import Any, overload
 
-from snugtune.api import evaluation, exporting
+from snugtune.api import evaluation, shipping
 from snugtune.api.chatting import Chat
 from snugtune.api.predicting import Predictor, is_among
 from snugtune.api.trained import Trained
@@ -139,13 +139,41 @@ class Run:
         return self._held[1].predict(rows, job, 0.0 if greedy else job.temperature, on_text)
 
     def export(
-        self, out: str | os.PathLike[str], *, dtype: str | None = None, overwrite: bool = False, check: bool = True
+        self,
+        out: str | os.PathLike[str],
+        *,
+        format: str = "safetensors",
+        dtype: str | None = None,
+        quantize: str | None = None,
+        llama_cpp: str | os.PathLike[str] | None = None,
+        fetch_converter: bool = False,
+        push: str | None = None,
+        public: bool = False,
+        overwrite: bool = False,
+        check: bool = True,
     ) -> Result:
-        """Write one merged model that plain transformers loads. `dtype` is by default the one it was trained in."""
+        """Write one merged model that plain transformers loads. `dtype` is by default the one it was trained in.
+
+        With `format="gguf"` the folder gets a GGUF file, of the type `quantize`, and an Ollama Modelfile. The converter
+        is the one in `llama_cpp`, or a pinned one that `fetch_converter` allows it to fetch. `push` names a repository
+        on the hub to upload to, which is private unless `public`.
+        """
+        asked = shipping.Shipment(
+            out=Path(out),
+            format=format,
+            dtype=dtype,
+            quantize=None if quantize in (None, "none") else str(quantize).lower(),
+            llama_cpp=None if llama_cpp is None else Path(llama_cpp),
+            fetch_converter=fetch_converter,
+            push=push,
+            public=public,
+            overwrite=overwrite,
+            check=check,
+        )
         if not self._trained.source.record:
             raise InputError(f"{self.path} holds no model that snugtune trained, so there is nothing to export.")
         finished = self._trained.folder == self._folder.model and self._folder.summary.is_file()
-        return exporting.export(self._trained, Path(out), dtype, overwrite, check, self.summary if finished else {})
+        return shipping.ship(self._trained, asked, self.summary if finished else {})
 
     def close(self) -> None:
         """Free the model that `predict` keeps loaded."""

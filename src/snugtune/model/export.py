@@ -46,6 +46,9 @@ class Merged:
             return (round_stochastically(part.contiguous(), like.dtype, generator) for part in exact)
 
         write_weights(layout, slices, folder)
+        self.write_small_files(folder)
+
+    def write_small_files(self, folder: Path) -> None:
         self._published.write(self._tokenizer, self._end_tokens, folder)
 
 

@@ -17,12 +17,15 @@ _SETTINGS = ("batch_size", "learning_rate", "schedule", "beta", "max_length", "s
 _CHAT = '[{"role": "user", "content": "..."}]'
 
 
-def model_card(source: Source, dtype: str, name: str, summary: dict[str, Any]) -> str:
-    """`summary` is the run's, where it describes these very weights."""
+def model_card(source: Source, dtype: str, name: str, summary: dict[str, Any], commands: str = "") -> str:
+    """`summary` is the run's, where it describes these very weights. `commands` are those that run a GGUF file."""
     record, base = source.record, source.base if source.adapter and source.repo else source.record["job"]["model"]
     job, task = record["job"], task_named(record["task"])
     tag = "text-generation" if task.generates else "text-classification"
-    front = {"library_name": "transformers", "pipeline_tag": tag, "tags": ["snugtune", record["task"]]}
+    library, usage = (
+        ("gguf", f"sh\n{commands}") if commands else ("transformers", f"python\n{_usage(source, tag, name)}")
+    )
+    front = {"library_name": library, "pipeline_tag": tag, "tags": ["snugtune", record["task"]]}
     if public_name(base) == base:
         front["base_model"] = base
     over = (
@@ -44,7 +47,7 @@ def model_card(source: Source, dtype: str, name: str, summary: dict[str, Any]) -
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
         f"# {_text(name)}",
         f"{_text(public_name(base))}, trained for {method} with snugtune. The base model's licence applies.",
-        f"## Use\n\n```python\n{_usage(source, tag, name)}\n```",
+        f"## Use\n\n```{usage}\n```",
         "## Training\n\n" + _table(("Setting", "Value"), {k: v for k, v in facts.items() if v is not None}),
     ]
     if record["labels"]:

@@ -56,7 +56,11 @@ def show_predictions(predictions: Callable[..., Iterable[dict[str, Any]]], conso
 
 
 def show_export(result: dict[str, Any], console: Console) -> None:
-    text = f"Exported {show_size(result['bytes'])} in {result['dtype']} to {result['out']}."
+    kind, whose = (result["type"], "the loss before conversion") if "type" in result else (result["dtype"], "its loss")
+    text = f"Exported {show_size(result['bytes'])} in {kind} to {result.get('file', result['out'])}."
     if "merged_loss" in result:
-        text += f" On a few rows its loss is {result['merged_loss']:.4f}, and the run's {result['run_loss']:.4f}."
+        text += f" On a few rows {whose} is {result['merged_loss']:.4f}, and the run's {result['run_loss']:.4f}."
+    text += "".join(f"\n{limit}" for limit in result.get("ollama_limits", ()))
+    if "url" in result:
+        text += f"\nUploaded it to {result['url']}, which is {'private' if result['private'] else 'public'}."
     console.print(plain(text), soft_wrap=True)

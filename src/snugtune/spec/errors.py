@@ -20,6 +20,14 @@ class CodeFailed(InputError):
     """The user's own objective or loss raised the error that is this one's `__cause__`, perhaps in one process only."""
 
 
+class NoConverter(InputError):
+    """llama.cpp's converter is not here, and the user has not yet agreed to fetch it. `need` says what that is."""
+
+    def __init__(self, need: str) -> None:
+        super().__init__(f"{need}\nPass --fetch-converter to fetch it, or give a clone of llama.cpp as --llama-cpp.")
+        self.need = need
+
+
 class DoesNotFit(SnugtuneError):
     """No Plan fits the memory at hand."""
 

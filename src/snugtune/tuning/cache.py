@@ -19,6 +19,7 @@ from filelock import FileLock
 
 from snugtune.spec.cards import Card
 from snugtune.spec.kernels import OPERATIONS
+from snugtune.spec.user_cache import user_cache
 from snugtune.tuning.bench import Trial
 from snugtune.tuning.cases import Case
 from snugtune.tuning.verdict import Verdict
@@ -68,8 +69,7 @@ class CardCache:
 
     def __init__(self, card: Card) -> None:
         self.identity = _digest((card.name, card.memory, card.abilities, versions(card), is_interpreted()))
-        root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        self.folder = root / "snugtune" / "cards" / self.identity
+        self.folder = user_cache() / "cards" / self.identity
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -1,0 +1,1 @@
+"""An export on its way to other programs: llama.cpp, Ollama and the hub."""

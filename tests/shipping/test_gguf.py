@@ -1,0 +1,207 @@
+"""`export --format gguf`: around a stand-in for llama.cpp's processes, and with the real ones where they are installed."""
+
+import hashlib
+import io
+import json
+import os
+import shutil
+import subprocess
+import tarfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import converter_stand_in
+import pytest
+import runs
+
+import snugtune
+from snugtune import InputError, SnugtuneError, cli
+from snugtune.api import shipping
+from snugtune.shipping import release
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "outtype", "quantized"),
+    [
+        ([], "F32", "f32", None),
+        (["--quantize", "Q8_0", "--no-check"], "Q8_0", "q8_0", None),
+        (["--quantize", "q4_k_m", "--dtype", "bfloat16", "--no-check"], "Q4_K_M", "bf16", "Q4_K_M"),
+    ],
+)
+def test_the_folder_gets_a_file_and_a_modelfile(run, llama_cpp, tmp_path, capsys, options, kind, outtype, quantized):
+    out = tmp_path / '-my "bot"; $(x) {ftype}\nSYSTEM y'
+    command = ["export", str(run.path), "--out", str(out), "--format", "gguf", "--llama-cpp", str(llama_cpp), "--json"]
+    assert cli.run(command + options) == 0
+    result, file = json.loads(capsys.readouterr().out), out / f"model-{kind}.gguf"
+    assert names(tmp_path) == [out.name]
+    assert names(out) == ["Modelfile", "README.md", file.name, "snugtune-files.json"]
+    assert (result["file"], result["type"], result["bytes"]) == (str(file), kind, file.stat().st_size)
+    assert ("merged_loss" in result) == ("--no-check" not in options)
+    seen = json.loads(file.read_text())
+    assert seen["options"] == ["--outtype", outtype, f"--model-name={out.name}"]
+    assert seen.get("quantized") == quantized
+    assert {"model.safetensors", "tokenizer.json", "chat_template.jinja"} <= set(seen["files"])
+    modelfile = (out / "Modelfile").read_text()
+    assert f"\nFROM ./{file.name}\n" in modelfile and '\nPARAMETER stop "<|im_end|>"\n' in modelfile
+    assert "bot" not in modelfile and f"llama-server -m {file.name} --jinja\n" in (out / "README.md").read_text()
+
+
+def test_the_converter_gets_every_added_token_and_no_code(tiny_model, llama_cpp, tmp_path):
+    base = Path(shutil.copytree(tiny_model(), tmp_path / "base"))
+    runs.put(base, "tokenization_own.py", "tokenizer.model")
+    for name in ("config.json", "tokenizer_config.json"):
+        pointer = {"auto_map": {"AutoProcessor": "tokenization_own.Own"}}
+        (base / name).write_text(json.dumps(json.loads((base / name).read_text()) | pointer))
+    own = runs.train(base, tmp_path, max_steps=1, eval_fraction=0, add_tokens=["<sku>"])
+    seen = json.loads(Path(own.export(tmp_path / "out", format="gguf", llama_cpp=llama_cpp)["file"]).read_text())
+    assert "tokenizer.model" in seen["files"] and "tokenization_own.py" not in seen["files"]
+    assert "auto_map" not in json.dumps(seen["configs"]) and seen["offline"] == "1"
+    assert seen["configs"]["tokenizer_config.json"]["added_tokens_decoder"]["261"]["content"] == "<sku>"
+    assert (base / "tokenization_own.py").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"format": "ggml"}, 'format cannot be "ggml"'),
+        ({"quantize": "q4km"}, 'Did you mean "q4_k_m"'),
+        ({"format": "safetensors", "quantize": "q8_0"}, "Add --format gguf"),
+        ({"public": True}, "Add --push"),
+        ({"llama_cpp": "nowhere"}, "no convert_hf_to_gguf.py in nowhere"),
+        ({"llama_cpp": None}, "Pass --fetch-converter"),
+        ({"quantize": "q4_k_m"}, "needs the program llama-quantize"),
+    ],
+)
+def test_what_is_missing_is_told_first(run, tmp_path, monkeypatch, no_merging, options, message):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    options = {"format": "gguf", "llama_cpp": converter_stand_in.install(tmp_path / "clone")} | options
+    with pytest.raises(InputError, match=message):
+        run.export(tmp_path / "out", **options)
+    assert names(tmp_path) == ["clone"]
+
+
+def test_a_classifier_is_refused(tiny_model, llama_cpp, tmp_path, no_merging):
+    classifier = runs.train(tiny_model(), tmp_path, "classify", max_steps=1, eval_fraction=0)
+    with pytest.raises(InputError, match="writes no text"):
+        classifier.export(tmp_path / "out", format="gguf", llama_cpp=llama_cpp)
+
+
+def test_a_disk_without_room_for_both_copies_is_told_first(run, llama_cpp, tmp_path, monkeypatch, no_merging):
+    size = (Path(run._trained.job.model) / "model.safetensors").stat().st_size
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=size * 3 // 2))
+    with pytest.raises(InputError, match="and its GGUF file take up to"):
+        run.export(tmp_path / "out", format="gguf", llama_cpp=llama_cpp)
+
+
+@pytest.mark.parametrize(
+    ("said", "message"),
+    [
+        ("ModuleNotFoundError: No module named 'sentencepiece'", "pip install sentencepiece"),
+        ("ERROR:hf-to-gguf:Model ToyForCausalLM is not supported", "does not know the architecture ToyForCausalLM"),
+        ("NotImplementedError: BPE pre-tokenizer was not recognized - update it", "this model's tokenizer"),
+    ],
+)
+def test_a_large_model_is_tried_before_it_is_merged(run, llama_cpp, tmp_path, monkeypatch, no_merging, said, message):
+    monkeypatch.setattr(shipping, "TRIED_FROM", 0)
+    (llama_cpp / "fail").write_text(said)
+    with pytest.raises(InputError, match=message):
+        run.export(tmp_path / "out", format="gguf", llama_cpp=llama_cpp, check=False)
+    assert names(tmp_path) == []
+
+
+def test_only_an_untouched_export_is_replaced_and_only_by_a_whole_one(run, llama_cpp, tmp_path, monkeypatch):
+    monkeypatch.setattr(shipping, "TRIED_FROM", 0)
+    out, options = tmp_path / "out", {"format": "gguf", "llama_cpp": llama_cpp, "check": False}
+    run.export(out, **options)
+    runs.put(out, "mine.gguf")
+    before = {path: path.read_bytes() for path in out.iterdir()}
+    with pytest.raises(InputError, match="already holds a model"):
+        run.export(out, **options)
+    monkeypatch.undo()
+    (llama_cpp / "fail").write_text("ValueError: Can not map tensor 'x'")
+    with pytest.raises(SnugtuneError, match=r"failed with status 1, so nothing was exported.*\n.*Can not map"):
+        run.export(out, overwrite=True, **options)
+    assert {path: path.read_bytes() for path in out.iterdir()} == before and names(tmp_path) == ["out"]
+    (llama_cpp / "fail").unlink()
+    run.export(out, overwrite=True, quantize="q8_0", **options)
+    assert sorted(path.name for path in out.glob("*.gguf")) == ["mine.gguf", "model-Q8_0.gguf"]
+    runs.put(out, "Modelfile")
+    with pytest.raises(InputError, match="Modelfile has changed"):
+        run.export(out, overwrite=True, **options)
+
+
+@pytest.fixture
+def pinned(tmp_path, monkeypatch):
+    """A release in a local file, with members that must not be unpacked, and an empty cache."""
+    archive, script = tmp_path / "release.tar.gz", Path(converter_stand_in.__file__).read_bytes()
+    with tarfile.open(archive, "w:gz") as members:
+        for name in ("r/convert_hf_to_gguf.py", "r/conversion/../../../../up.py", "r/src/a.cpp", "conversion/b.py"):
+            member = tarfile.TarInfo(name)
+            member.size = len(script)
+            members.addfile(member, io.BytesIO(script))
+        link = tarfile.TarInfo("r/conversion/link")
+        link.type, link.linkname = tarfile.SYMTYPE, str(tmp_path)
+        members.addfile(link)
+    digest = hashlib.sha256(archive.read_bytes()).hexdigest()
+    monkeypatch.setattr(release, "PINNED", release.Release("c", archive.as_uri(), archive.stat().st_size, digest, "r/"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return archive
+
+
+def test_the_converter_is_fetched_only_on_a_yes_and_only_once(run, pinned, tmp_path, monkeypatch):
+    def export(typed, terminal):
+        monkeypatch.setattr("sys.stdin", SimpleNamespace(isatty=lambda: terminal, readline=lambda: typed))
+        options = ["--out", str(tmp_path / "out"), "--format", "gguf", "--no-check", "--overwrite"]
+        return cli.run(["export", str(run.path), *options])
+
+    assert (export("y\n", False), export("\n", True)) == (2, 2)
+    assert names(tmp_path) == [pinned.name]
+    assert export("y\n", True) == 0
+    unpacked = [path for path in (tmp_path / "cache").rglob("*") if path.is_symlink() or not path.is_dir()]
+    assert unpacked == [tmp_path / "cache/snugtune/llama.cpp/c/convert_hf_to_gguf.py"]
+    pinned.unlink()
+    assert export("", False) == 0
+
+
+def test_another_archive_or_none_leaves_nothing_in_the_cache(run, pinned, tmp_path, no_merging):
+    pinned.write_bytes(pinned.read_bytes() + b"\0")
+    with pytest.raises(InputError, match="does not have the pinned checksum"):
+        run.export(tmp_path / "out", format="gguf", fetch_converter=True)
+    pinned.unlink()
+    with pytest.raises(InputError, match="could not be fetched"):
+        run.export(tmp_path / "out", format="gguf", fetch_converter=True)
+    assert names(tmp_path / "cache/snugtune/llama.cpp") == []
+
+
+@pytest.fixture
+def real_llama_cpp():
+    if not (os.environ.get("LLAMA_CPP") and shutil.which("llama-completion")):
+        pytest.skip("needs a clone of llama.cpp in LLAMA_CPP, and its programs on the PATH")
+    return os.environ["LLAMA_CPP"]
+
+
+@pytest.mark.exhaustive
+def test_llama_cpp_gives_predicts_answer(real_llama_cpp, tmp_path):
+    tuned = snugtune.train(EXAMPLES / "quickstart.yaml", out=tmp_path / "run", dtype="float32", eval_fraction=0)
+    prompt = "Three small mochas to go, please."
+    expected = tuned.predict(prompt)["text"]
+    assert json.loads(expected)["size"] == "small"
+    for quantize in (None, "q8_0", "q6_k"):
+        result = tuned.export(tmp_path / str(quantize), format="gguf", quantize=quantize, llama_cpp=real_llama_cpp)
+        command = ["llama-completion", "-m", result["file"], "--jinja", "-cnv", "-st", "--temp", "0", "-t", "1"]
+        options = {"capture_output": True, "text": True, "check": True, "stdin": subprocess.DEVNULL}
+        said = subprocess.run([*command, "-n", "48", "--no-display-prompt", "-p", prompt], **options).stdout
+        assert said.strip() == f"{expected} [end of text]"
+
+
+@pytest.mark.exhaustive
+def test_the_real_converters_refusal_is_understood(run, real_llama_cpp, tmp_path, monkeypatch, no_merging):
+    monkeypatch.setattr(shipping, "TRIED_FROM", 0)
+    with pytest.raises(InputError, match="does not know this model's tokenizer"):
+        run.export(tmp_path / "out", format="gguf", llama_cpp=real_llama_cpp)
