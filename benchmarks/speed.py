@@ -22,6 +22,7 @@ from workbench import apart, checkpoint, measure, report, rows, sized
 # shape, task, rows an update, tokens of a row or prompt
 LLAMA, QWEN, QWEN_16 = ("llama3-8b", "sft", 4, 2048), ("qwen3-0.6b", "sft", 4, 2048), ("qwen3-0.6b", "sft", 16, 2048)
 GEMMA = ("gemma2-2b", "dpo", 8, 1380)
+QWEN_35, GEMMA_4, GPT_OSS = ((shape, "sft", 4, 2048) for shape in ("qwen3.5-9b", "gemma4-e4b", "gpt-oss-20b"))
 PEERS = {
     "defaults": (LLAMA, {}),
     "best": (LLAMA, {"recompute": False}),
@@ -32,6 +33,9 @@ PEERS = {
     "qwen3 best": (QWEN, {"recompute": False}),
     "qwen3-16 best": (QWEN_16, {"recompute": False}),
     "dpo best": (GEMMA, {"recompute": False, "at_once": 2}),
+    "qwen3.5 defaults": (QWEN_35, {}),
+    "gemma4 defaults": (GEMMA_4, {}),
+    "gpt-oss defaults": (GPT_OSS, {}),
 }
 # name: (work, other fields, {peer: the multiple of its speed that is aimed at})
 WORKLOADS = {
@@ -45,6 +49,9 @@ WORKLOADS = {
     "qwen3": (QWEN, {}, {"qwen3 best": 2}),
     "qwen3-16": (QWEN_16, {}, {"qwen3-16 best": 1.25}),
     "gemma2-dpo": (GEMMA, {"memory": "16.6GiB"}, {"dpo best": 3}),
+    "qwen3.5": (QWEN_35, {}, {"qwen3.5 defaults": 2}),
+    "gemma4": (GEMMA_4, {}, {"gemma4 defaults": 2}),
+    "gpt-oss": (GPT_OSS, {}, {"gpt-oss defaults": 2}),
     "llama-ragged": (("llama3-8b", "sft", 16, (100, 1200)), {}, {}),
     "llama-short": (("llama3-8b", "sft", 8, (10, 60)), {}, {}),
     "qwen3-ragged": (("qwen3-0.6b", "sft", 8, (80, 320)), {}, {}),

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from snugtune.data.example import Example
 from snugtune.data.pack import pack
-from snugtune.ops import tiles, tilings
+from snugtune.ops import choice, tiles, tilings
 from snugtune.ops.attention import Blocks, Even, Forest, Masked, Ragged
 from snugtune.ops.candidates import first_choices
 from snugtune.ops.device import Device
@@ -56,11 +56,14 @@ def visible(forest):
     return seen
 
 
-def plainly(q, k, v, seen, cap):
+def plainly(q, k, v, seen, cap, sinks=None):
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = q @ k.mT * 0.3
     scores = cap * torch.tanh(scores / cap) if cap else scores
-    return (scores.masked_fill(~seen, -torch.inf).softmax(-1) @ v).transpose(1, 2)
+    scores = scores.masked_fill(~seen, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[None, :, None, None].expand(*scores.shape[:3], 1)], -1)
+    return (scores.softmax(-1)[..., : len(seen)] @ v).transpose(1, 2)
 
 
 def inputs(size, heads=4, **options):
@@ -123,6 +126,29 @@ def test_every_tiling_equals_the_formula(card, name, size, window, cap, triton):
     forest = shared_prefix(130, [140, 21], window)
     attention = Tiles(forest, tiled_for(card, name, str(device.torch)), size)
     assert_attends(attention, forest, device, dtype, 1, 1, size, cap)
+
+
+@pytest.mark.parametrize("name", ["triton", "triton-2", "triton-3", "plain"])
+def test_heads_of_512_equal_the_formula(name, triton):
+    (device, dtype), forest = triton, shared_prefix(70, [40, 21])
+    device.kernels = device.kernels.using("attention", name)
+    attention = choice.attention_over(forest, device, dtype, 512, False)
+    assert isinstance(attention, Tiles) == (name != "plain" and 512 in tilings.head_sizes(device.abilities))
+    assert_attends(attention, forest, device, dtype, 2, 1, 512)
+
+
+@pytest.mark.parametrize("tiled", [True, False])
+def test_sinks_equal_the_formula(tiled, triton):
+    (device, dtype), forest = triton, shared_prefix(70, [90, 21], 30)
+    attention = Tiles(forest, device, 16) if tiled else Blocks(forest, device, dtype, True)
+    exact = [x.to(dtype).float().requires_grad_() for x in (*inputs(len(forest.ends)), 2 + torch.randn(4))]
+    given = [x.detach().to(device.torch, dtype).requires_grad_() for x in exact]
+    found = attention(*given[:3], 0.3, None, 0.0, given[3])
+    expected = plainly(*exact[:3], visible(forest), None, exact[3])
+    weights = torch.randn_like(expected)
+    grads = torch.autograd.grad(found, given, weights.to(found)), torch.autograd.grad(expected, exact, weights)
+    for ours, theirs in [(found, expected), *zip(*grads, strict=True)]:
+        assert tiny.distance(ours, theirs) < 4 * torch.finfo(dtype).eps
 
 
 def key_programs(attention, tokens):

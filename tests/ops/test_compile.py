@@ -37,6 +37,12 @@ KERNELS = {
     "adamw": {"adamw.adamw"},
     "attention": {"attention.forward", "attention.backward_queries", "attention.backward_keys", "attention.add_spares"},
 }
+_DELTA = ("prepare", "forward", "backward_states", "backward_pairs", "backward_queries", "backward_keys")
+HYBRID_KERNELS = {
+    "per_head": {"heads.forward", "heads.backward"},
+    "convolution": {"convolution.forward", "convolution.backward"},
+    "delta_rule": {f"delta.{name}" for name in _DELTA},
+}
 MATMULS = {"lora_down", "lora_up", "lora_gate", "experts", "attention"}  # the others must have no `tl.dot`
 
 # Cases are written as benchmarks/kernel_report.py reads them. The models are named by the size of their heads.
@@ -159,6 +165,24 @@ def test_every_kernel_that_a_card_would_use_compiles_well(architecture):
         assert not [binary for binary in deep if binary["stages"] > 2 and not binary["in_flight"]]
 
 
+@pytest.mark.parametrize(
+    "architecture", [name if name == "sm_90" else pytest.param(name, marks=pytest.mark.exhaustive) for name in CASES]
+)
+def test_the_kernels_of_qwen_3_5_and_gemma_4_compile_well(architecture):
+    abilities = abilities_of(architecture)
+    qwen = "qwen3.5-9b layer_types=[linear_attention,full_attention]"
+    cases = [f"{qwen} tune=full only=delta,convolution,heads"]
+    if architecture == "sm_90":
+        cases.append(
+            "gemma4-e4b num_hidden_layers=1 num_kv_shared_layers=0 layer_types=[full_attention] only=attention"
+        )
+    binaries = compiled(BENCHMARKS / "kernel_report.py", "--json", architecture, *cases)
+    assert not [(found, binary) for binary in binaries if (found := faults(binary, abilities))]
+    offers = candidates(abilities, torch.float16)
+    used = set().union(*(names for operation, names in HYBRID_KERNELS.items() if "triton" in offers[operation]))
+    assert {binary["name"] for binary in binaries} >= used
+
+
 def test_every_public_kernel_belongs_to_an_operation():
     public = {
         f"{module}.{node.name}"
@@ -166,15 +190,15 @@ def test_every_public_kernel_belongs_to_an_operation():
         for node in tree.body
         if isinstance(node, ast.FunctionDef) and not node.name.startswith("_") and module != "common"
     }
-    assert public == set().union(*KERNELS.values())
+    assert public == set().union(*KERNELS.values(), *HYBRID_KERNELS.values())
     offers = candidates(nvidia(9, 0), torch.float16)
-    assert set(KERNELS) == {operation for operation, names in offers.items() if "triton" in names}
+    assert {*KERNELS, *HYBRID_KERNELS} == {operation for operation, names in offers.items() if "triton" in names}
 
 
 @pytest.mark.parametrize("architecture", CASES)
 def test_every_head_size_and_rank_has_the_same_candidates(architecture):
     abilities = abilities_of(architecture)
-    assert len({tuple(tilings.attention(abilities, size)) for size in range(16, 257, 8)}) == 1
+    assert len({tuple(tilings.attention(abilities, size)) for size in tilings.head_sizes(abilities)}) == 1
     assert len({tuple(tilings.lora_gate(abilities, rank)) for rank in range(1, 33)}) == 1
 
 

@@ -49,7 +49,7 @@ def _capped(name: str, value: Any) -> Any:
 def _narrowed(heads: int, name: str, value: Any) -> Any:
     """Two heads of attention of the model's own size, and all that grows with the width in proportion."""
     if _WIDTHS.fullmatch(name):
-        return 2 * (value // heads)
+        return 4 * -(-value // (2 * heads))  # The matmul of stock experts needs a multiple of 4.
     return max(1, 2 * value // heads) if _HEADS.fullmatch(name) and value > 0 else value
 
 

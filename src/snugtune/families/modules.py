@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
 from snugtune.private.transformers import set_experts_if_auto
@@ -46,6 +47,24 @@ def is_projection(name: str, module: nn.Module | None) -> bool:
     return (plain or type(module).__name__ == "FalconLinear") and not name.endswith(".router")
 
 
+def head_size_in(layer: nn.Module) -> int | None:
+    """The size of the heads that its attention is given, if one of its modules says."""
+    for module in layer.modules():
+        sizes = [getattr(module, name, None) for name in ("qk_head_dim", "v_head_dim", "head_dim")]
+        if "Attention" in type(module).__name__ and (known := [size for size in sizes if isinstance(size, int)]):
+            return max(known)
+    return None
+
+
+def has_sinks(layer: nn.Module) -> bool:
+    return any("sink" in name for name, _ in layer.named_parameters())
+
+
+def is_read_directly(name: str) -> bool:
+    """Whether the model multiplies by this linear layer's weight itself, which must then stay a plain tensor."""
+    return name.endswith(".dt_proj")  # Mamba's step sizes.
+
+
 def has_experts(model: nn.Module) -> bool:
     return any(path.endswith("experts") for path, _ in model.named_modules())
 
@@ -55,6 +74,8 @@ def pin_defaults(model: Any) -> None:
     # A pack has no padding, and looking for some would make the card wait.
     model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
     # Left to choose, it copies an expert for each token of a small or captured pass.
+    # A config may force or forbid tokens, which `generate` would do before the sampler sees the logits.
+    model.generation_config = GenerationConfig()
     set_experts_if_auto(model.config, "grouped_mm")
 
 

@@ -1,0 +1,148 @@
+"""Recurrent and convolution layers, attention sinks, unequal heads, and the fused layers of the families with them."""
+
+import numpy as np
+import pytest
+import stock
+import tiny
+import torch
+from transformers.models.qwen3_5 import modeling_qwen3_5
+
+from snugtune.data.example import Example, Span
+from snugtune.engine.runner import Runner
+from snugtune.families import recurrent
+from snugtune.model.blueprint import Blueprint
+from snugtune.model.check import checked
+from snugtune.ops import attention
+from snugtune.ops.recurrence import Chunked
+from snugtune.rollout.sampler import Sampling, sample
+from snugtune.spec.job import Job
+from snugtune.spec.plan import Plan
+from snugtune.storage.source import open_source
+
+GEMMA_MIXTURE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+GEMMA_MIXTURE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA_MIXTURE |= {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
+RECOMPUTED = Plan(chunk=16, recomputed=3, streamed=1, tile=24)
+
+
+def check(source):
+    return checked(Blueprint(Job(model="m").filled("sft"), source, torch.float32), 100)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "fused", "tune", "plan"),
+    [
+        ("qwen3_5_text", {}, True, "lora", Plan()),
+        ("qwen3_5_text", {}, False, "full", RECOMPUTED),
+        ("qwen3_5_moe_text", {}, True, "lora", RECOMPUTED),
+        ("qwen3_next", {}, True, "full", Plan()),
+        ("lfm2", {"conv_bias": True}, False, "full", RECOMPUTED),
+        ("gemma4_text", {}, True, "full", RECOMPUTED),
+        ("gemma4_text", GEMMA_MIXTURE, True, "lora", RECOMPUTED),
+        ("gpt_oss", {}, False, "full", Plan()),
+        ("ministral3", {}, True, "lora", Plan()),
+    ],
+)
+def test_branches_behind_a_shared_trunk_equal_the_stock_model_row_by_row(
+    family, changes, fused, tune, plan, tiny_model, tmp_path, monkeypatch
+):
+    if not fused:
+        monkeypatch.setattr("snugtune.model.check.can_fuse", lambda config: False)
+    learner = tiny.learner(tiny_model(family, **changes), plan=plan, tune=tune, router_aux_loss_coef=0)
+    network, examples = learner.network, tiny.rows("dpo", (2, 70, 9))
+    assert network.shares_prompts and all(bool(layer.fused) == fused for layer in network.layers)
+    metrics, gradients = tiny.gradient(learner, examples)
+    model = stock.twin(network, tmp_path)
+    loss = stock.sft_loss(model, examples)
+    loss.backward()
+    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    tiny.assert_same(gradients, stock.gradients(model))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Qwen/Qwen3.5-9B",
+        "google/gemma-4-E4B-it",
+        "openai/gpt-oss-20b",
+        *(
+            pytest.param(name, marks=pytest.mark.exhaustive)
+            for name in (
+                *("Qwen/Qwen3.5-0.8B", "Qwen/Qwen3.5-27B", "Qwen/Qwen3.5-35B-A3B", "Qwen/Qwen3-VL-8B-Instruct"),
+                *("google/gemma-4-26B-A4B-it", "google/gemma-4-31B-it", "mistralai/Ministral-3-8B-Instruct-2512"),
+            )
+        ),
+    ],
+)
+def test_the_real_configs_are_fused(name, shared):
+    blueprint, note = check(open_source(str(shared / "models" / name)))
+    assert (blueprint.packed, blueprint.chunked, blueprint.fused, note) == (True, True, True, None)
+
+
+@pytest.mark.parametrize(("family", "method"), [("qwen3_5_text", "delta_rule"), ("lfm2", "convolve")])
+def test_the_check_at_load_catches_a_state_that_leaks_between_rows(family, method, tiny_model, monkeypatch):
+    right = getattr(Chunked, method)
+    monkeypatch.setattr(Chunked, method, lambda self, x, *rest: right(Chunked([[0, len(x)]], self.device), x, *rest))
+    blueprint, note = check(open_source(tiny_model(family)))
+    assert not blueprint.packed and "packed rows did not give the stock model's loss" in note
+
+
+def test_the_check_at_load_catches_sinks_that_are_left_out(tiny_model, monkeypatch):
+    monkeypatch.setattr(attention, "_softmax", lambda scores, sinks: scores.softmax(-1))
+    assert not check(open_source(tiny_model("gpt_oss")))[0].packed
+
+
+def test_a_recurrent_module_that_is_not_known_takes_the_plain_path(tiny_model, monkeypatch):
+    monkeypatch.setattr(recurrent, "mixer_of", lambda module: None)
+    blueprint, note = check(open_source(tiny_model("lfm2")))
+    assert not blueprint.packed and note.endswith("a row at a time: its layers cannot take packed rows.")
+
+
+def test_the_check_at_load_keeps_clear_of_a_library_that_takes_only_a_cards_tensors(tiny_model, monkeypatch):
+    def library(*_, **__):
+        raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+
+    library.__wrapped__ = modeling_qwen3_5.torch_chunk_gated_delta_rule
+    monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", library)
+    assert check(open_source(tiny_model("qwen3_5_text")))[0].fused
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "captured", "tune"),
+    [
+        ("qwen3_5_text", False, "full"),
+        ("qwen3_5_text", True, "lora"),
+        ("gemma4_text", True, "lora"),
+        ("gpt_oss", False, "full"),
+        ("lfm2", False, "lora"),
+        ("deepseek_v3", False, "lora"),
+    ],
+)
+def test_a_cards_kernels_give_the_cpus_gradients(family, captured, tune, tiny_model):
+    plan, model = Plan(256, kernels=True, captured=captured), tiny_model(family)
+    exact = tiny.learner(model, tune=tune)
+    learner = tiny.learner(model, plan=plan, device=tiny.card(), tune=tune, dtype="float16")
+    if captured and not learner.network.can_capture():
+        pytest.skip("this card lacks a kernel that a graph needs")
+    for lengths in ((2, 70), (50, 3, 9)):  # A graph that was recorded for the first pack serves the second.
+        examples = tiny.rows("dpo", lengths)
+        (found, gradients), (wanted, expected) = (tiny.gradient(each, examples) for each in (learner, exact))
+        assert found["loss"] == pytest.approx(wanted["loss"], rel=2e-3)
+        tiny.assert_same(gradients, expected, 0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gpt_oss"])
+def test_a_card_samples_with_the_logprobs_of_the_cpus_whole_pass(family, tiny_model):
+    """Steps are replayed as CUDA graphs, whose trial repeats a step, and copies of a prompt share its state."""
+    plan, model = Plan(kernels=True, sequences=3), tiny_model(family)
+    network = tiny.learner(model, plan=plan, device=tiny.card(), dtype="float16").network
+    prompts = [tiny.span(np.random.default_rng(length), length, False) for length in (1, 9)]
+    answers = sample(network, [prompt.tokens for prompt in prompts], Sampling(6, (), 1.0), Runner(network), copies=2)
+    assert not network.device.fallbacks
+    spans = [Span(answer.tokens, np.ones(len(answer.tokens), bool)) for answer in answers]
+    exact = tiny.learner(model).network
+    with torch.no_grad():
+        expected, _ = exact.logprobs(exact.pack([Example(prompts[n // 2], (span,)) for n, span in enumerate(spans)]))
+    np.testing.assert_allclose(np.concatenate([answer.logprobs for answer in answers]), expected, atol=0.03)
