@@ -1,4 +1,4 @@
-"""`export --format gguf`: around a stand-in for llama.cpp's processes, and with the real ones where they are installed."""
+"""`export --format gguf`: around a stand-in for llama.cpp's processes, and with the real ones if they are here."""
 
 import hashlib
 import io
