@@ -46,8 +46,8 @@ def small_configs(kind):
     if kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         config.is_decoder = True
     for make in clone_makers(config):
-        for layers in (3, 8, None):
-            yield lambda make=make, layers=layers: _resized(make(), layers)
+        for layers, narrow_towers in ((3, True), (3, False), (8, True), (None, True)):
+            yield lambda make=make, how=(layers, narrow_towers): _resized(make(), *how)
 
 
 def _completed(fields):
@@ -57,12 +57,14 @@ def _completed(fields):
             _completed(value)
         elif value is None and name in _UNSET:
             fields[name] = _UNSET[name]
+        elif value is None and name == "num_key_value_heads":
+            fields[name] = fields.get("num_attention_heads")
         elif value is None and name == "head_dim" and fields.get("num_attention_heads"):
             fields[name] = fields["hidden_size"] // fields["num_attention_heads"]
     return fields
 
 
-def _resized(config, layers):
+def _resized(config, layers, narrow_towers):
     text = config.get_text_config()
     depth = text.num_hidden_layers
 
@@ -72,7 +74,7 @@ def _resized(config, layers):
                 part = getattr(own, name, None)
                 changed(value, part if hasattr(part, "to_dict") else own)
             elif own is not text:
-                if type(value) is int and own is not config:
+                if type(value) is int and own is not config and (narrow_towers or _DEPTH.fullmatch(name)):
                     fields[name] = _in_tower(name, value, fields)
             elif "vocab_size" in name and type(value) is int:
                 fields[name] = tiny.VOCABULARY
@@ -157,7 +159,9 @@ def check_rungs(architecture, base, folder):
     (answer,) = sample(network, [prompt], Sampling(4, (), 0.0), learner.runner)
     tokens = torch.from_numpy(np.concatenate([prompt, answer.tokens]))[None]
     with torch.no_grad():
-        wanted = _logprobs(model, tokens)[len(prompt) - 1 :].sum().item()
+        ends = range(len(prompt), tokens.shape[1])
+        logits = torch.cat([model(input_ids=tokens[:, :end].long(), use_cache=False).logits[:, -1] for end in ends])
+        wanted = logits.log_softmax(-1).gather(1, tokens[0, len(prompt) :, None].long()).sum().item()
     _assert_close("a sample's log-probability", float(answer.logprobs.sum()), wanted)
     return path_of(network.blueprint) + ", within stock rounding" * rounded
 

@@ -133,6 +133,14 @@ def test_plan_refuses_a_model_that_needs_an_image(tmp_path):
         snugtune.plan(model=str(tmp_path), max_length=16)
 
 
+@pytest.mark.parametrize("kind", ["vit", "musicgen"])
+def test_plan_refuses_what_is_no_language_model(kind, tmp_path):
+    parts = {"text_encoder": {"model_type": "t5"}, "audio_encoder": {"model_type": "encodec"}, "decoder": {}}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind} | (parts if kind == "musicgen" else {})))
+    with pytest.raises(snugtune.InputError, match=r"not a language model|encoder-decoder"):
+        snugtune.plan(model=str(tmp_path), max_length=16)
+
+
 def test_a_model_whose_own_cache_is_wrong_is_sampled_without_one(tmp_path):
     """RoBERTa's positions start at 2, and those that transformers' `generate` gives it start at 0."""
     fields = tiny.FAMILIES["roberta"] | {"vocab_size": tiny.VOCABULARY, "is_decoder": True, "num_hidden_layers": 1}

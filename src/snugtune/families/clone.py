@@ -22,7 +22,9 @@ _MOST = {
     r".*logit_softcapping": 1.0,
 }
 _HEADS = re.compile(r"(.*_)?(n|num)_(.*_)?heads?(_kv)?|.*_attention_heads|kv_n_heads")
-_WIDTHS = re.compile(r"hidden_size|d_model|n_embd|.*lru_width|mamba_d_ssm|word_embed_proj_dim|attention_hidden_size")
+_WIDTHS = re.compile(
+    r"hidden_size|embedding_dim|d_model|n_embd|.*lru_width|mamba_d_ssm|word_embed_proj_dim|attention_hidden_size"
+)
 Rule = Callable[[str, Any], Any]  # Given a setting's name and value, its value in the clone.
 
 
@@ -31,8 +33,10 @@ def clone_makers(config: Any) -> Iterator[Callable[[], Any]]:
     text = config.get_text_config()
     fields = text.to_dict()
     heads = fields.get(text.attribute_map.get("num_attention_heads", "num_attention_heads")) or fields.get("num_heads")
-    if isinstance(heads, int) and heads > 2:
-        yield partial(_clone, config, _without_dropout, _capped, partial(_narrowed, heads))
+    heads = heads or fields.get("hidden_size", 0) // 32  # A model without attention is made 64 wide.
+    for kept in (2, 8):  # With two, another kind of head might come to less than one.
+        if isinstance(heads, int) and heads > kept:
+            yield partial(_clone, config, _without_dropout, _capped, partial(_narrowed, kept, heads))
     yield partial(_clone, config, _without_dropout, _capped)
     yield partial(_clone, config, _without_dropout)
 
@@ -46,11 +50,11 @@ def _capped(name: str, value: Any) -> Any:
     return value if most is None else min(value, most)
 
 
-def _narrowed(heads: int, name: str, value: Any) -> Any:
-    """Two heads of attention of the model's own size, and all that grows with the width in proportion."""
+def _narrowed(kept: int, heads: int, name: str, value: Any) -> Any:
+    """`kept` of its heads of attention, at their own size, and all that grows with the width in proportion."""
     if _WIDTHS.fullmatch(name):
-        return 4 * -(-value // (2 * heads))  # The matmul of stock experts needs a multiple of 4.
-    return max(1, 2 * value // heads) if _HEADS.fullmatch(name) and value > 0 else value
+        return 4 * -(-kept * value // (4 * heads))  # The matmul of stock experts needs a multiple of 4.
+    return max(1, kept * value // heads) if _HEADS.fullmatch(name) and value > 0 else value
 
 
 def _clone(config: Any, *rules: Rule) -> Any:

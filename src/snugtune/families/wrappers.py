@@ -13,11 +13,16 @@ def _holds(parent: nn.Module, module: nn.Module | None) -> bool:
     return any(each is module for each in parent.modules())
 
 
-def decoder_of(model: Any) -> tuple[str, Any]:
-    """The innermost of transformers' models that holds the token embedding, and its name."""
+def _around_embedding(model: Any) -> list[tuple[str, Any]]:
+    """Those of transformers' models that hold the token embedding, with their names, from the outermost."""
     embedding = model.get_input_embeddings()
     models = (item for item in model.named_modules() if isinstance(item[1], transformers.PreTrainedModel))
-    return [item for item in models if _holds(item[1], embedding)][-1]
+    return [item for item in models if _holds(item[1], embedding)]
+
+
+def decoder_of(model: Any) -> tuple[str, Any]:
+    """The language model without its head, and its name."""
+    return _around_embedding(model)[-1]
 
 
 def backbone_of(model: Any) -> Any:
@@ -57,8 +62,14 @@ def in_tower(name: str, towers: list[str]) -> bool:
 
 def without_towers(model: Any) -> Any:
     """Take the towers' weights out of `model`. Their modules stay, since an adapter's config must not match those."""
-    for tower in towers_of(model):
-        for module in model.get_submodule(tower).modules():
+    if model.config.sub_configs and model.get_output_embeddings() is None:  # Not every wrapper passes the question on.
+        inner = [each for _, each in _around_embedding(model) if each.get_output_embeddings() is not None]
+        model.get_output_embeddings = (inner or [model])[0].get_output_embeddings
+    for tower in map(model.get_submodule, towers_of(model)):
+        if isinstance(tower, transformers.PreTrainedModel):
+            # A wrapper may ask it for its device or dtype, which transformers reads off the first of these.
+            tower.parameters = decoder_of(model)[1].parameters
+        for module in tower.modules():
             for name, _ in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
                 setattr(module, name, None)
     return model

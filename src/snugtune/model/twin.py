@@ -113,7 +113,7 @@ class Twin:
                 **settings,
             )  # fmt: skip
             whole = self.model(input_ids=made.sequences, use_cache=False).logits[0, -4:-1]
-            return bool((torch.cat(made.logits) - whole).norm() <= TOLERANCE * whole.norm())
+            return bool((torch.cat(made.logits) - whole).norm() <= TOLERANCE / 10 * whole.norm())
         except Exception:  # However the cache fails, sampling can do without it.
             return False
 

@@ -1,4 +1,4 @@
-"""The projections on which PEFT could not load an adapter. They get none, so that a run's adapter is all of the run."""
+"""The weights on which PEFT could not load an adapter. They get none, so that a run's adapter is all of the run."""
 
 from snugtune.model.skeleton import Skeleton
 from snugtune.private import transformers_loading as loading
@@ -11,6 +11,7 @@ def unloadable(skeleton: Skeleton) -> set[str]:
     rules = loading.get_model_conversion_mapping(skeleton.model)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     keys = {name: name + A for name in skeleton.projections}
+    keys |= {name: name.rpartition(".")[0] + A for name in skeleton.stacks}
     lost = {name for name, key in keys.items() if not key.endswith(loading.rename_source_key(key, renamings, [])[0])}
     refused = {name for name in keys if name.rpartition(".")[2] in skeleton.family.unadapted}
     return refused | (lost if len(lost) < len(keys) else set())  # A rule that matches them all only moves a prefix.

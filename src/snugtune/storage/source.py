@@ -266,9 +266,13 @@ def read_config(name: str, repo: Repo | None = None) -> Any:
             "runs a model's own code. Upgrade transformers, or choose another model."
         )
     try:
-        return CONFIG_MAPPING[fields["model_type"]].from_dict(_with_floats(fields))
+        config = CONFIG_MAPPING[fields["model_type"]].from_dict(_with_floats(fields))
     except Exception as error:  # each family validates in its own way
         raise InputError(f"{path} is not a valid config: {' '.join(str(error).split())}") from None
+    with suppress(ValueError, AttributeError):  # It has several text models, or none.
+        if config.get_text_config().vocab_size:
+            return config
+    raise InputError(f"{name} is a {config.model_type}, which is not a language model. Choose another model.")
 
 
 def _with_floats(value: Any) -> Any:
