@@ -15,7 +15,13 @@ def rows(task, count=22):
             made.append({"question": question, "answer": f"It is {a + b}."})
         elif task == "classify":
             made.append({"text": question + "!" * (b % 3) * 4, "label": 1 + b % 3 * 3})
-        elif task in ("dpo", "reward"):
+        elif task == "labels":
+            made.append({"text": question + "!" * (b % 3) * 4, "label": ("odd", "big,odd", "big", [])[b % 4]})
+        elif task == "regress":
+            made.append({"text": question, "price": 150.5 * (a + b)})
+        elif task == "kto":
+            made.append({"prompt": question, "completion": f"It is {a + b}." if b % 2 else "No.", "label": b % 2 == 1})
+        elif task in ("dpo", "reward", "orpo", "simpo"):
             made.append({"prompt": question, "chosen": f"It is {a + b}.", "rejected": "No."})
         else:
             made.append({"prompt": question})
@@ -27,11 +33,13 @@ def vowels(query, response):
 
 
 def job(task, model, out, /, **fields):
+    """The task "labels" is `classify` with several labels a row."""
     sampling = (
         {"reward": vowels, "max_new_tokens": 5, "group_size": 3, "ppo_epochs": 2} if task in ("ppo", "grpo") else {}
     )
     common = {"batch_size": 5, "eval_fraction": 0.15, "max_steps": 6, "learning_rate": 3e-3, "dtype": "float32"}
-    return {"task": task, "model": model, "data": rows(task), "out": str(out)} | common | sampling | fields
+    named = {"task": "classify" if task == "labels" else task, "model": model, "data": rows(task), "out": str(out)}
+    return named | common | sampling | fields
 
 
 def write(path, made):

@@ -35,6 +35,13 @@ JOBS = {
     "ppo": ("ppo", "llama", {}),
     "grpo": ("grpo", "llama", {"tune": "full", "beta": 0.1}),
 }
+MORE_JOBS = {
+    "labels": ("labels", "llama", {}),
+    "regress": ("regress", "llama", {"tune": "full"}),
+    "kto": ("kto", "llama", {"tune": "full"}),
+    "orpo": ("orpo", "llama", {}),
+    "simpo": ("simpo", "llama", {}),
+}
 RUNGS = {"recomputed": 2, "offloaded": 1, "streamed": 1, "tile": 16, "host_gradients": True, "host_optimizer": True}
 EXHAUSTIVE = pytest.mark.exhaustive
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's loopback")
@@ -86,7 +93,7 @@ def alone(tiny_model, tmp_path_factory):
 
     @cache
     def trained(name):
-        task, family, fields = JOBS[name]
+        task, family, fields = (JOBS | MORE_JOBS)[name]
         return snugtune.train(
             **jobs.job(task, tiny_model(family), tmp_path_factory.mktemp(name), **SHORT, **fields)
         ).path
@@ -102,6 +109,7 @@ def alone(tiny_model, tmp_path_factory):
         pytest.param(forked, 3, 1, [{}, {"shards": 3}], ["qlora", "grpo"], id="three"),
         pytest.param(forked, 2, 2, [{"shards": 2}], ["sft", "reward"], id="sharded within each of two machines"),
         pytest.param(torchrun, 3, 1, [{}, {"shards": 3}], list(JOBS), id="every task on three", marks=EXHAUSTIVE),
+        pytest.param(forked, 2, 1, [{}, {"shards": 2}], list(MORE_JOBS), id="more tasks", marks=EXHAUSTIVE),
         pytest.param(torchrun, 2, 2, [{"shards": 2}], ["sft", "reward"], id="two of torchrun", marks=EXHAUSTIVE),
     ],
 )
@@ -109,7 +117,7 @@ def test_every_task_learns_as_in_one_process(start, processes, machines, plans, 
     listed = [
         (task, tiny_model(family), str(tmp_path / f"{name}-{number}"), SHORT | fields, {"tokens": 90} | plan)
         for number, plan in enumerate(plans)
-        for name, (task, family, fields) in JOBS.items()
+        for name, (task, family, fields) in (JOBS | MORE_JOBS).items()
         if name in names
     ]
     start(listed, tmp_path / "jobs.json", processes, machines)

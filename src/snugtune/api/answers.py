@@ -28,6 +28,16 @@ def scores(runner: Runner, examples: Sequence[Example]) -> list[Tensor]:
     return runner.map(examples, each)
 
 
+def chances(logits: Tensor, several: bool | None) -> list[float]:
+    """Each label's probability, from one row's (labels,) logits. With `several` labels a row, each stands alone."""
+    return (logits.sigmoid() if several else logits.softmax(0)).tolist()
+
+
+def labels_among(chances: Sequence[float]) -> list[int]:
+    """The labels that a row more likely has than not, the likeliest first."""
+    return sorted((index for index, chance in enumerate(chances) if chance > 0.5), key=lambda index: -chances[index])
+
+
 def text_of(
     tokenizer: Any, format: PromptFormat, tokens: Sequence[int], end_tokens: Collection[int], prompt: NDArray[np.int32]
 ) -> str:

@@ -10,6 +10,7 @@ from snugtune.data import cuts
 from snugtune.data.dataset import Data
 from snugtune.data.encode import flat, whole_chats
 from snugtune.data.example import Example, Span
+from snugtune.data.labels import label_in_words
 from snugtune.data.rows import Row
 from snugtune.engine.runner import Runner
 from snugtune.families.records import context_of
@@ -54,10 +55,15 @@ class Comparison:
 
     def _scored(self, runner: Runner) -> list[str]:
         logits = answers.scores(runner, self.examples)
+        if self.data.tally.spread:
+            return [f"{each.item() * self.network.blueprint.unit:.6g}" for each in logits]
         if not self.data.labels:
             return ["chosen {:+.2f}, rejected {:+.2f}".format(*pair[:, 0].tolist()) for pair in logits]
-        best = [each[0].softmax(0).max(0) for each in logits]
-        return [f"{self.data.labels[index]} ({chance:.0%})" for chance, index in best]
+        return [self._classified(answers.chances(each[0], self.data.job.multi_label)) for each in logits]
+
+    def _classified(self, chances: list[float]) -> str:
+        said = answers.labels_among(chances) if self.data.job.multi_label else [chances.index(max(chances))]
+        return "; ".join(f"{self.data.labels[index]} ({chances[index]:.0%})" for index in said) or "(none)"
 
     def _generated(self, runner: Runner) -> list[str]:
         network, report = self.network, self.report
@@ -93,10 +99,11 @@ class Comparison:
             expected = "\n".join(f"{name}: {text([span])}" for name, span in pair.items())
             return {
                 "prompt": example.query or text([example.trunk]),
-                "expected": expected or self.data.labels[example.label or 0],
+                "expected": expected or label_in_words(example.label, self.data.labels),
             }
         prompt, answer = self._parts(example)
-        return {"prompt": example.query or text([prompt]), "expected": text([answer]) if answer else ""}
+        expected = "undesirable: " * (example.label == 0) + text([answer]) if answer else ""
+        return {"prompt": example.query or text([prompt]), "expected": expected}
 
 
 def _conversation(row: Row) -> str:

@@ -205,7 +205,7 @@ def _needs(recorded: Any, what: str, how: str) -> None:
 
 
 def _start_of(trained: Trained, job: Job) -> Source:
-    why = "DPO's loss is measured against the model that the run started from"
+    why = f"{job.task_spec.name.upper()}'s loss is measured against the model that the run started from"
     if trained.record.get("exported"):
         raise InputError(f"{why}, which an export does not keep. Evaluate the run itself.")
     if job.tune != trained.job.tune:

@@ -26,7 +26,6 @@ from snugtune.data.cuts import joined, span, untrained
 from snugtune.data.encode import flat, whole_chats
 from snugtune.data.example import Span
 from snugtune.data.files.sources import open_sources
-from snugtune.data.labels import Classes
 from snugtune.data.reading.columns import Columns
 from snugtune.data.reading.reader import reader_for
 from snugtune.data.records import BadRow
@@ -39,7 +38,8 @@ from snugtune.data.tokens import tokens_of
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.published import GENERATION, is_path_note, stop_tokens
 from snugtune.model.streamed import Streamed, streamed_folder, streamed_run
-from snugtune.objectives.classify import classify_loss
+from snugtune.objectives.classify import classify_loss, flags_of, label_set_loss
+from snugtune.objectives.regress import regress_loss
 from snugtune.objectives.reward import reward_loss
 from snugtune.objectives.sft import sft_loss
 from snugtune.spec.entries import Entry, entries
@@ -84,7 +84,7 @@ class _Sample:
     text: str  # all of it; or, after `messages`, their answer
     messages: Chat | None = None
     tools: Tools = None
-    label: int | None = None
+    label: Any = None
     options: Options = None
     second: str | None = None  # of two texts to classify
 
@@ -115,7 +115,9 @@ class ExportCheck:
         self, trained: Trained, blueprint: Blueprint, template: Template | None, end_tokens: tuple[int, ...]
     ) -> None:
         self._trained, self._blueprint, self._template, self._ends = trained, blueprint, template, end_tokens
-        self._task = trained.job.task_spec if blueprint.classifier else SFT
+        task = trained.job.task_spec
+        self._task = task if blueprint.classifier else SFT
+        self._read_as = task if task.rows == "rated" else self._task  # SFT refuses an undesirable answer.
         self._tokens = tokens_of(trained.tokenizer)
         self._samples = self._own_samples() or [s for row in self._spare_rows() for s in self._samples_of(row)]
         # These are compared as tokens only. Later rows may have new tokens and tool calls that the first ones lack.
@@ -169,8 +171,7 @@ class ExportCheck:
         length = min(LENGTH, self._trained.context)
         sequences = [torch.tensor(each[-length:]) for each in tokens[: len(self._samples)]]
         if self._task.rows == "labels":
-            labels = torch.tensor([sample.label for sample in self._samples])
-            return classify_loss(model.logits(sequences), labels)
+            return self._label_losses(model.logits(sequences), [sample.label for sample in self._samples])
         if self._task.head == "score":
             chosen, rejected = model.logits(sequences).view(-1, 2).unbind(1)
             return reward_loss(chosen - rejected)
@@ -182,6 +183,23 @@ class ExportCheck:
         rows, positions, targets = torch.tensor(found[:: -(-len(found) // POSITIONS)]).unbind(1)
         parts = zip(model.logits(sequences, (rows, positions)).split(16), targets.split(16), strict=True)
         return sft_loss(torch.cat([logits.log_softmax(-1).gather(1, own[:, None])[:, 0] for logits, own in parts]))
+
+    def _label_losses(self, logits: Tensor, labels: list[Any]) -> Tensor:
+        """logits: (rows, outputs). Returns (rows,)."""
+        if self._task.head == "value":
+            return regress_loss(logits[:, 0], torch.tensor(labels)) / self._blueprint.spread.deviation**2
+        if self._trained.job.multi_label:
+            return label_set_loss(logits, torch.from_numpy(flags_of(labels, logits.shape[1])))
+        return classify_loss(logits, torch.tensor(labels))
+
+    def _label_of(self, row: Row) -> Any:
+        """A spare row has none of its own, and any will do."""
+        classes, spread = self._trained.classes, self._blueprint.spread
+        if row.label is not None:
+            return classes.index(row) if classes else row.label
+        if not classes:
+            return spread.mean + row.number % 2 * spread.deviation
+        return (0,) * (row.number % 2) if classes.several else row.number % 2
 
     def _own_samples(self) -> list[_Sample]:
         """Of the first rows of the run's data file, if that is still there and can be read."""
@@ -203,7 +221,7 @@ class ExportCheck:
         head = list(islice(source.read(), _READ))
         if any(isinstance(cells, dict) for *_, cells in head):
             columns = Columns(source.name, head, job, True)
-            reader = reader_for(columns, self._task, [])
+            reader = reader_for(columns, self._read_as, [])
             for _, number, cells in head:
                 with suppress(BadRow):
                     if isinstance(cells, dict):
@@ -218,7 +236,7 @@ class ExportCheck:
 
     def _samples_of(self, row: Row) -> list[_Sample]:
         """Nothing for token ids, or for a special token's text, which transformers would take for that token."""
-        parts, trained, template = [row.prompt, *row.answers], self._trained, self._template
+        parts, template = [row.prompt, *row.answers], self._template
         if any(isinstance(part, Span) for part in parts) or len(str([parts, row.tools])) > _LONGEST:
             return []
         if self._tokens.literal([parts, row.tools]) != [parts, row.tools]:
@@ -232,8 +250,7 @@ class ExportCheck:
         else:
             samples = [self._turn(template, chat, row.tools, row.options) for chat in whole_chats(row)]
         if self._task.rows == "labels":
-            label = row.number % 2 if row.label is None else Classes(trained.labels, trained.label_values).index(row)
-            return [replace(sample, label=label) for sample in samples]
+            return [replace(sample, label=self._label_of(row)) for sample in samples]
         return samples if self._task.head == "score" or samples[0].ours.trained.any() else []
 
     def _text(self, prompt: str, answer: str) -> _Sample:

@@ -10,7 +10,7 @@ from snugtune.api.destination import check_target, publish
 from snugtune.api.export_check import ExportCheck
 from snugtune.api.trained import Trained
 from snugtune.data.format import end_tokens, standalone, template_of
-from snugtune.model.blueprint import Blueprint
+from snugtune.model.blueprint import Blueprint, Spread
 from snugtune.model.export import Merged
 from snugtune.model.saving import write_json
 from snugtune.report.card import model_card
@@ -24,7 +24,7 @@ DTYPES = ("bfloat16", "float16", "float32")
 # The fields of a run's record that are known to name no path.
 _PUBLIC = {
     *("format_version", "vocabulary", "overflowed", "models"),
-    *("task", "format", "adapted_chats", "labels", "label_values"),
+    *("task", "format", "adapted_chats", "labels", "label_values", "spread"),
 }
 
 
@@ -32,7 +32,7 @@ def export(
     trained: Trained, out: Path, dtype: str | None, overwrite: bool, check: bool, summary: dict[str, Any]
 ) -> dict[str, Any]:
     record = trained.source.record
-    dtype = dtype or record["dtype"]
+    dtype = dtype or _default_dtype(record)
     if dtype not in DTYPES:
         raise InputError(f'dtype cannot be "{dtype}". Give one of {", ".join(DTYPES)}.')
     target = out.expanduser().resolve()
@@ -64,6 +64,13 @@ def export(
 
     publish(target, write)
     return result
+
+
+def _default_dtype(record: dict[str, Any]) -> str:
+    """That of training, unless 16 bits would round a regression's values by much of their spread, or overflow."""
+    mean, deviation = Spread(*record.get("spread", ()))
+    out_of_range = record["dtype"] == "float16" and not 0.01 < deviation < 1000
+    return "float32" if abs(mean) > 4 * deviation or out_of_range else record["dtype"]
 
 
 def _public(record: dict[str, Any]) -> dict[str, Any]:

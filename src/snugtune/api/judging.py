@@ -37,7 +37,7 @@ class Question(NamedTuple):
 
 def question_of(example: Example, job: Job) -> Question:
     """Of a pair, the chosen answer. In plain text, the prompt is the first token alone."""
-    branches = example.branches[:1] if job.task_spec.rows == "pairs" else example.branches[-1:]
+    branches = example.branches[:1] if job.task_spec.rows in ("pairs", "rated") else example.branches[-1:]
     return Question(*cuts.last_answer(cuts.joined(example.trunk, *branches)), example.query)
 
 
@@ -68,15 +68,21 @@ class Judge:
     ) -> None:
         self.job, self.rows, self.tokenizer, self.format, self.ends = job, rows, tokenizer, format, tuple(ends)
         self.metric, self.count, self.longest_prompt, longest_answer = Metric(job.metric), 0, 0, 0
-        for example in rows:
+        for example in self._answerable():
             question, place = question_of(example, job), place_in_words(example.row, example.file)
             if len(question.prompt) < 2:
                 raise InputError(f"A metric scores answers to prompts, but {place} is plain text. Leave out --metric.")
             self.metric.check_expected(self._expected(question), place)
             self.count, self.longest_prompt = self.count + 1, max(self.longest_prompt, len(question.prompt))
             longest_answer = max(longest_answer, len(question.answer))
+        if not self.count:
+            raise InputError("A metric scores against desirable answers, and these rows have none. Leave out --metric.")
         least = 0 if self.metric.wants_whole_answer else LEAST_NEW_TOKENS
         self.new_tokens = job.max_new_tokens or max(least, 2 * longest_answer + SLACK)
+
+    def _answerable(self) -> Iterator[Example]:
+        """An answer that is rated undesirable is not one to expect."""
+        return (example for example in self.rows if example.label != 0)
 
     def _expected(self, question: Question) -> str:
         written = question.answer.tokens[question.answer.trained].tolist()
@@ -87,7 +93,7 @@ class Judge:
         total = cut = 0.0
         group = network.device.group
         with aside(network, say, sequences=self._sequences(network, report)) as runner:
-            for batch in in_batches(self.rows):
+            for batch in in_batches(self._answerable()):
                 questions = [question_of(example, self.job) for example in batch]
                 found = self._answered(runner, questions)
                 pairs = list(zip(found, questions, strict=True)) if group.leads else []

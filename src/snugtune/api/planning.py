@@ -16,7 +16,7 @@ from snugtune.families.records import context_of
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.check import checked
 from snugtune.model.transforms import stored_in_words
-from snugtune.objectives import with_objective
+from snugtune.objectives import check_task_options, with_objective
 from snugtune.ops.group import ALONE, Group
 from snugtune.ops.quantized import FOUR_BIT
 from snugtune.planner.planning import Planning
@@ -53,7 +53,7 @@ def plan(job: Job) -> PlanReport:
         else:
             return plan_inputs(open_to_inspect(job, source, tokenizer), card, group=group)
     job = job.filled(job.task or (CLASSIFY if job.labels or is_encoder(source.config) else SFT))
-    if job.task_spec.rows == "labels" and not job.labels:
+    if job.task_spec.head == "classes" and not job.labels:
         if job.data is None:
             raise InputError("To plan a classifier without data, give the number of classes with --labels.")
         notes.append("The classes were not counted; two are assumed.")
@@ -61,7 +61,7 @@ def plan(job: Job) -> PlanReport:
     if workload.longest > context:
         notes.append(f"This model's context is {context:,} tokens, so rows would be cut to that.")
         workload = workload.cut_to(context)
-    labels = tuple(map(str, range(job.labels or 2))) if job.task_spec.rows == "labels" else ()
+    labels = tuple(map(str, range(job.labels or 2))) if job.task_spec.head == "classes" else ()
     vocabulary = source.config.get_text_config().vocab_size + len(job.add_tokens)
     return plan_workload(job, source, workload, card, labels=labels, vocabulary=vocabulary, notes=notes, group=group)
 
@@ -101,6 +101,8 @@ def plan_workload(
     """
     here = card is None
     source.check_format()
+    if trainable:
+        check_task_options(job)
     dtype = hardware.dtype_for(job, card or this_card(), source)
     blueprint, note = checked(Blueprint(job, source, dtype, labels, vocabulary, trainable), workload.longest)
     notes = [*notes, *filter(None, [note])]

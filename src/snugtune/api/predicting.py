@@ -64,6 +64,7 @@ class Predictor:
         self.generates = job.task_spec.generates
         # Whatever its objective was, a model is used in one of two ways: a reward model is a classifier of one score.
         self.job = job.but(task=(SFT if self.generates else CLASSIFY).name, tune="lora", reward=None)
+        self._number = "value" if job.task_spec.head == "value" else "score"  # the name of a single output
         self._need = _Need()
         self._ready: tuple[PlanReport, Ladder, Runner] | None = None
 
@@ -105,7 +106,8 @@ class Predictor:
         return answer()
 
     def _no_answer(self, query: Unanswerable) -> dict[str, Any]:
-        scores = ["label", "value", "probability", "probabilities"] if self.trained.labels else ["score"]
+        classes = ["labels", "values"] if self.job.multi_label else ["label", "value", "probability"]
+        scores = [*classes, "probabilities"] if self.trained.labels else [self._number]
         return dict.fromkeys(["text", "ended"] if self.generates else scores) | {"error": query.cause}
 
     def _answered(
@@ -124,12 +126,15 @@ class Predictor:
     def _scored(self, runner: Runner, batch: Sequence[Example]) -> list[dict[str, Any]]:
         logits = [each[0] for each in answers.scores(runner, batch)]
         if not self.trained.labels:
-            return [{"score": each.item()} for each in logits]
-        return [self._classified(each.softmax(0).tolist()) for each in logits]
+            return [{self._number: each.item()} for each in logits]
+        return [self._classified(answers.chances(each, self.job.multi_label)) for each in logits]
 
     def _classified(self, chances: list[float]) -> dict[str, Any]:
-        labels, best = self.trained.labels, chances.index(max(chances))
-        result = {"label": labels[best], "value": self.trained.label_values[best], "probability": chances[best]}
+        labels, values, best = self.trained.labels, self.trained.label_values, chances.index(max(chances))
+        result: dict[str, Any] = {"label": labels[best], "value": values[best], "probability": chances[best]}
+        if self.job.multi_label:
+            said = answers.labels_among(chances)
+            result = {"labels": [labels[index] for index in said], "values": [values[index] for index in said]}
         return result | {"probabilities": dict(zip(labels, chances, strict=True))}
 
     def _needed(self, examples: Iterable[Example], new_tokens: int) -> _Need:

@@ -57,10 +57,11 @@ class Trained:
         if is_encoder(config) and not classifies:
             raise InputError(f"{name} is an encoder with no classes yet, so it has nothing to say. Train it first.")
         labels = [config.id2label[index] for index in range(config.num_labels)] if classifies else []
-        task = SFT if not classifies else CLASSIFY if len(labels) > 1 else REWARD
+        several = classifies and config.problem_type == "multi_label_classification"
+        task = SFT if not classifies else CLASSIFY if len(labels) > 1 or several else REWARD
         chats = tokenizer.chat_template and task.head != "classes"
-        format, labels = dialogue_format(tokenizer) if chats else PromptFormat(), labels * (len(labels) > 1)
-        job = Job.read(model=name, eval_fraction=0).filled(task).record()
+        format, labels = dialogue_format(tokenizer) if chats else PromptFormat(), labels * (task.head == "classes")
+        job = Job.read(model=name, eval_fraction=0, multi_label=several or None).filled(task).record()
         facts = {"task": task.name, "job": job, "format": asdict(format), "end_tokens": end_tokens(tokenizer, format)}
         return cls(Path(name), source, facts | {"labels": labels, "label_values": list(range(len(labels)))})
 
@@ -80,6 +81,10 @@ class Trained:
     @property
     def label_values(self) -> tuple[Any, ...]:
         return tuple(self.record["label_values"])
+
+    @cached_property
+    def classes(self) -> Classes | None:
+        return Classes(self.labels, self.label_values, bool(self.job.multi_label)) if self.labels else None
 
     @property
     def end_tokens(self) -> tuple[int, ...]:
@@ -103,8 +108,7 @@ class Trained:
 
     def held_out(self, file: Path, job: Job, fingerprint: str) -> Data | None:
         """The rows that the run kept in `file`, unless that is missing, damaged or of other data."""
-        classes = Classes(self.labels, self.label_values) if job.task_spec.rows == "labels" else None
-        return open_saved_rows(file, fingerprint, job, self.tokenizer, classes, **self._reading())
+        return open_saved_rows(file, fingerprint, job, self.tokenizer, self.classes, **self._reading())
 
     def inputs(self, rows: Any, job: Job, notes: list[str] | None = None) -> Iterator[Example | Unanswerable]:
         columns = self.record.get("columns", ())

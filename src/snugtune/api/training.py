@@ -33,7 +33,7 @@ from snugtune.engine.rehearsal import Rehearsal
 from snugtune.engine.runner import Restart, Runner
 from snugtune.engine.saved_job import SavedJob
 from snugtune.engine.streams import lasting_stderr
-from snugtune.model.blueprint import Blueprint
+from snugtune.model.blueprint import Blueprint, Spread
 from snugtune.model.loading import untrained_tokens
 from snugtune.model.network import Network
 from snugtune.model.published import Published
@@ -238,7 +238,9 @@ class _Training:
     def _blueprint(self) -> Blueprint:
         """The planned model, with a fresh row for each token that ends a turn and that its base could never write."""
         data = self.inputs.data
-        blueprint = replace(self.ladder.planning.blueprint, label_rows=data.label_rows)
+        rows, shares, spread = data.tally
+        blueprint = replace(self.ladder.planning.blueprint, label_rows=rows, label_shares=shares)
+        blueprint = replace(blueprint, own_spread=spread and Spread(*spread))
         if blueprint.classifier or data.format.kind != "chat" or data.format.run_format == 1 or not data.template:
             return blueprint
         added = self.inputs.tokenizer.get_added_vocab()
@@ -320,6 +322,7 @@ class _Training:
             "end_tokens": list(end_tokens(self.inputs.tokenizer, data.format)),
             "labels": list(data.labels),
             "label_values": list(data.label_values),
+            **({"spread": list(data.tally.spread)} if data.tally.spread else {}),
             "job": data.job.record(),
             "data_fingerprint": data.fingerprint,
             "columns": list(data.columns),

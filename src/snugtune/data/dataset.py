@@ -14,7 +14,7 @@ from snugtune.data.example import Example, Sizes
 from snugtune.data.findings import SourceCount, findings, source_counts, source_notes
 from snugtune.data.format import PromptFormat, dialogue_format
 from snugtune.data.holding_out import hold_out, hold_out_in_format_1
-from snugtune.data.labels import Classes, LabelCensus, doubts, with_class_defaults
+from snugtune.data.labels import Classes
 from snugtune.data.lengths import Lengths, Shape, largest
 from snugtune.data.limits import limits_of, stream_shape
 from snugtune.data.reading.columns import Layout
@@ -23,6 +23,7 @@ from snugtune.data.rows import Row
 from snugtune.data.scan import Scan, merged, reading_for, sources_of
 from snugtune.data.split import Encode, Split, StoredSplit, StreamSplit
 from snugtune.data.store import Checker, Store
+from snugtune.data.targets import Tally, Targets, targets_of
 from snugtune.data.templates.template import Template
 from snugtune.data.windows import Windows
 from snugtune.spec.errors import InputError
@@ -51,7 +52,7 @@ class Data:
     _lengths: Lengths = field(repr=False)
     _dropped: int = field(repr=False)
     template: Template | None = field(default=None, repr=False)  # what its chats go through
-    label_rows: tuple[float, ...] = ()  # how many training rows of an epoch have each label
+    tally: Tally = field(default_factory=Tally)  # It is empty where an earlier run's labels were given.
 
     @property
     def rows_cut(self) -> int:
@@ -86,6 +87,8 @@ def open_data(
     task, layout = scan.task, scan.layout
     if job.task is None and task.rows == "pairs" and task.generates:
         notes.append("The rows are pairs, so the task is dpo. For a reward model, pass --task reward.")
+    if task.learns_prompts:
+        notes.append(f"{task} also trains on each prompt's tokens, beside the answers that are marked as trained.")
     asked, job = job, job.filled(task)
     # The run records a pair's columns, so that other data is read as pairs too.
     if layout.second and not (job.pair_columns or job.prompt_template):
@@ -93,19 +96,15 @@ def open_data(
     limits = limits_of(job, context, stream)
     coder = RowEncoder(tokenizer, task, _format(job, layout, tokenizer, encoder, format), limits, encoder)
 
-    census = LabelCensus()
-    classes = Classes(tuple(labels), tuple(label_values or labels)) if labels and task.rows == "labels" else None
-    label = None if task.rows != "labels" else classes.index if classes else census.add
-    checker = Checker(coder, label, job.skip_bad_rows, _windows(job, coder, stream))
+    targets = targets_of(job, labels, label_values, encoder)
+    checker = Checker(coder, targets.note, job.skip_bad_rows, _windows(job, coder, stream))
     store, layout = scan.stored(checker), scan.layout
     notes.extend(coder.settle(store.has_chats, bool(layout.prompt), for_training=format is None))
-    if task.rows == "labels" and not classes:
-        classes = census.classes(store.name)
-        checker.label = classes.index
-        notes.extend(doubts(classes, dict(zip(census.seen, np.bincount(store.labels).tolist(), strict=True))))
+    job = targets.settle(job, store, notes)
+    checker.label, classes = targets.check, targets.classes
 
     def encode(row: Row) -> Example:
-        return coder.encode(row, classes.index(row) if classes else None)
+        return coder.encode(row, targets.of(row))
 
     def survey(store: Store, checker: Checker) -> Lengths:
         lengths = Lengths(store, encode, coder, job.batch_size or 1)
@@ -113,14 +112,14 @@ def open_data(
         return lengths
 
     lengths = survey(store, checker)
-    held = _held(store, job)
+    held = _held(store, targets.strata(store), job)
     if job.eval_fraction and not held.any():
         notes.append("No row is held out, since too few of them differ, and rows that are alike stay together.")
     train: Split = StoredSplit(store, np.flatnonzero(~held), encode, weighted=True)
     notes.extend(source_notes(store, train.rows))
-    label_rows = _label_rows(store, held, census, classes) if classes and census.seen else ()
-    if label_rows and job.run_format > 1 and not job.objective:
-        job = with_class_defaults(job, asked, label_rows, None if stream else train.rows, notes)
+    tally = targets.tally(store, _weights(store) * ~held) if labels is None else Tally()
+    if labels is None and job.run_format > 1 and not job.objective:
+        job = targets.with_defaults(job, asked, tally, None if stream else train.rows, notes)
     # A row that an epoch sees twice may come twice in one batch.
     shapes = lengths.largest * min(ceil(max(source.weight for source in sources)), job.batch_size or 1)
     eval_store, eval_rows, eval_sources = store, np.flatnonzero(held), []
@@ -143,7 +142,7 @@ def open_data(
         task=task.name,
         labels=classes.names if classes else (),
         label_values=classes.values if classes else (),
-        label_rows=label_rows,
+        tally=tally,
         format=coder.format,
         template=None if coder.format.kind == "text" else coder.template,
         train=train,
@@ -166,11 +165,12 @@ def reopened(
     """Rows that a run has already read and checked, all of them to evaluate on."""
     assert job.task, "the job of a run is filled"
     coder = RowEncoder(tokenizer, job.task_spec, format, limits_of(job, context, stream), encoder)
+    targets = Targets(classes)
 
     def encode(row: Row) -> Example:
-        return coder.encode(row, classes.index(row) if classes else None)
+        return coder.encode(row, targets.of(row))
 
-    checker = Checker(coder, classes.index if classes else None, None, _windows(job, coder), _AsRead())
+    checker = Checker(coder, targets.check, None, _windows(job, coder), _AsRead())
     source = Source(name, lambda: ((name, row.number, {"row": row}) for row in rows))
     store = Store(name, checker.windows)
     store.add(source, checker, source.read())
@@ -200,14 +200,12 @@ class _AsRead:
         return record["row"]
 
 
-def _label_rows(store: Store, held: NDArray[np.bool_], census: LabelCensus, classes: Classes) -> tuple[float, ...]:
-    weights = np.concatenate([np.full(part.stop - part.start, part.source.weight) for part in store.parts])
-    counts = np.bincount(store.labels, weights * ~held)
-    return tuple(float(counts[census.seen[value]]) for value in classes.values)
+def _weights(store: Store) -> NDArray[np.float64]:
+    return np.concatenate([np.full(part.stop - part.start, part.source.weight) for part in store.parts])
 
 
-def _held(store: Store, job: Job) -> NDArray[np.bool_]:
-    labels, fraction = np.asarray(store.labels), 0 if job.eval_data is not None else job.eval_fraction
+def _held(store: Store, labels: NDArray[np.int32], job: Job) -> NDArray[np.bool_]:
+    fraction = 0 if job.eval_data is not None else job.eval_fraction
     if job.run_format == 1:
         return hold_out_in_format_1(labels, fraction, job.seed)
     return hold_out(labels, np.frombuffer(store.digests, np.uint64), fraction, job.seed)

@@ -188,7 +188,7 @@ class RowEncoder:
             traits += (as_json(row.options),)
         return traits
 
-    def encode(self, row: Row, label: int | None = None) -> Example:
+    def encode(self, row: Row, label: Any = None) -> Example:
         if self._is_pair(row):
             texts = flat(row.prompt), flat(row.answers[0])
             tokens, second, cut = self._pairs.encode(*texts, self.limits.length)
@@ -281,7 +281,7 @@ class RowEncoder:
         sequences = self._spans(texts)
         if not row.answers or self.task.rows == "labels":
             return [(sequences[0], ())]
-        if len(row.answers) == 2:
+        if len(row.answers) == 2 or (self.task.rows == "rated" and row.prompt):
             return [cuts.forked(sequences)]
         return [(prompt, (answer,)) for prompt, answer in map(cuts.last_answer, sequences)]
 

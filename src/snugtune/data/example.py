@@ -31,7 +31,8 @@ class Example:
 
     trunk: Span
     branches: tuple[Span, ...] = ()
-    label: int | None = None  # classify: the index of the row's class
+    # classify: the index of the row's class, or a tuple of them. regress: its value. kto: 1 if its answer is desirable.
+    label: Any = None
     row: int = 0  # its number in its source, as messages give it
     cut: bool = False
     query: str = ""  # the prompt as its author wrote it

@@ -51,7 +51,9 @@ def _rows(path: Path) -> Iterator[Row]:
     with path.open("rb") as file:
         file.readline()
         for line in file:
-            row = Row(**json.loads(line))
+            cells = json.loads(line)
+            cells |= {name: tuple(cells[name]) for name in ("label", "label_name") if isinstance(cells.get(name), list)}
+            row = Row(**cells)
             yield row._replace(prompt=_part(row.prompt), answers=tuple(map(_part, row.answers)))
 
 

@@ -2,21 +2,16 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from math import ceil
 from typing import Any
 from unicodedata import normalize
 
+from snugtune.data.label_sets import Label, label_of, labels_in, whole_names
 from snugtune.data.records import BadRow, listed, quoted
 from snugtune.data.rows import Row
 from snugtune.spec.errors import InputError, nearest
-from snugtune.spec.job import Job
-
-# docs/benchmarks.md has the experiment that chose these.
-UNEVEN = 3  # Classes are balanced where the commonest has over this many times the rows of the rarest.
-LEAST_UPDATES, MOST_EPOCHS = 80, 10
 
 
 @dataclass(frozen=True)
@@ -25,6 +20,7 @@ class Classes:
 
     names: tuple[str, ...]
     values: tuple[Any, ...]
+    several: bool = False  # whether a row has any number of them
 
     @cached_property
     def _by_name(self) -> dict[str | None, int]:
@@ -34,14 +30,37 @@ class Classes:
     def _by_label(self) -> dict[str | None, int]:
         return self._by_name | {str(value): index for index, value in enumerate(self.values)}
 
-    def index(self, row: Row) -> int:
-        index = self._by_name.get(row.label_name, self._by_label.get(str(row.label)))
+    def index(self, row: Row) -> int | tuple[int, ...]:
+        """The label of the row's Example."""
+        return self.indices(row) if self.several else self.indices(row)[0]
+
+    def indices(self, row: Row) -> tuple[int, ...]:
+        cell: Any = row.label
+        if isinstance(cell, tuple) and not self.several:
+            raise BadRow("it has a list of labels, and this classifier gives each row one", "Give it one label")
+        if isinstance(cell, tuple) and row.label_name:
+            return tuple(sorted({*map(self._index, cell, row.label_name)}))
+        if self.several and len(labels := labels_in(cell, self._by_label)) != 1:
+            return tuple(sorted({*map(self._index, labels)}))
+        return (self._index(labels[0] if self.several else _one(cell), row.label_name),)
+
+    def _index(self, label: Label, name: Any = None) -> int:
+        index = self._by_name.get(name, self._by_label.get(str(label)))
         if index is None:
-            hint = nearest(str(row.label), self.names) or f" The labels are {listed(self.values)}."
-            raise BadRow(
-                f"the label {quoted(row.label)} is not among the training labels", f"{hint.strip()} Correct it"
-            )
+            hint = nearest(str(label), self.names) or f" The labels are {listed(self.values)}."
+            raise BadRow(f"the label {quoted(label)} is not among the training labels", f"{hint.strip()} Correct it")
         return index
+
+
+def label_in_words(label: Any, names: tuple[str, ...]) -> str:
+    """An Example's label: its classes, or without `names` its value."""
+    if isinstance(label, tuple):
+        return "; ".join(names[index] for index in label) or "(none)"
+    return names[label] if names else f"{label:.12g}"
+
+
+def _one(cell: Any) -> Any:
+    return label_of(cell) if isinstance(cell, str) else cell
 
 
 def _natural(value: int | str) -> tuple[Any, ...]:
@@ -53,35 +72,49 @@ def _natural(value: int | str) -> tuple[Any, ...]:
 
 
 class LabelCensus:
-    """The labels met in a scan, numbered in the order they came."""
+    """The label cells met in a scan, numbered in the order they came."""
 
     def __init__(self) -> None:
         self.seen: dict[Any, int] = {}
+        self.firsts: list[Row] = []  # For each, the labels of the first row that had it.
         self._names: dict[Any, str] = {}
         self._owners: dict[str, Any] = {}
 
     def add(self, row: Row) -> int:
-        label, name = row.label, row.label_name
-        if name is not None:
-            if self._names.get(label, name) != name:
-                earlier = quoted(self._names[label])
-                raise BadRow(f"the label {quoted(label)} is named {quoted(name)} here, but {earlier} in earlier rows")
-            if self._owners.setdefault(name, label) != label:
-                raise BadRow(f"{quoted(name)} names both the labels {listed([self._owners[name], label])}")
-            self._names[label] = name
-        return self.seen.setdefault(label, len(self.seen))
+        cell, names = row.label, row.label_name
+        if isinstance(cell, tuple):
+            for label, name in zip(cell, names or (), strict=False):
+                self._name(label, name)
+        elif isinstance(names, str):
+            self._name(_one(cell), names)
+        if cell not in self.seen:
+            self.firsts.append(Row(row.number, None, (), None, cell, names))
+        return self.seen.setdefault(cell, len(self.seen))
 
-    def classes(self, source: str) -> Classes:
-        if len(self.seen) < 2:
+    def _name(self, label: Label, name: str) -> None:
+        if self._names.get(label, name) != name:
+            earlier = quoted(self._names[label])
+            raise BadRow(f"the label {quoted(label)} is named {quoted(name)} here, but {earlier} in earlier rows")
+        if self._owners.setdefault(name, label) != label:
+            raise BadRow(f"{quoted(name)} names both the labels {listed([self._owners[name], label])}")
+        self._names[label] = name
+
+    def classes(self, source: str, several: bool) -> Classes:
+        if not several and (row := next((row for row in self.firsts if isinstance(row.label, tuple)), None)):
+            fault = BadRow("it has a list of labels", "Give each row one label, or leave out --no-multi-label")
+            raise fault.at(source, row.number)
+        whole = whole_names(self.seen)
+        sets = {frozenset(labels_in(cell, whole) if several else [_one(cell)]) for cell in self.seen}
+        values = tuple(sorted(frozenset().union(*sets), key=_natural))
+        if len(sets) < 2:
             raise InputError(
-                f"{source}: every row read has the label {listed(self.seen)}, so there is nothing to tell apart.\n"
-                "Add rows of another class, or name the right column with --label-column."
+                f"{source}: every row read has {f'the label {listed(values)}' if values else 'no label'}, so there is "
+                "nothing to tell apart.\nAdd rows of another class, or name the right column with --label-column."
             )
-        values = tuple(sorted(self.seen, key=_natural))
-        return Classes(tuple(self._names.get(value, str(value)) for value in values), values)
+        return Classes(tuple(self._names.get(value, str(value)) for value in values), values, several)
 
 
-def doubts(classes: Classes, rows: dict[Any, int]) -> Iterator[str]:
+def doubts(classes: Classes, rows: dict[Any, float]) -> Iterator[str]:
     """Classes that are more likely slips than meant. `rows` counts each label's rows."""
     squeezed = {name: re.sub(r"\s|\.$", "", normalize("NFKC", name).casefold()) for name in classes.names}
     spellings = Counter(squeezed.values())
@@ -94,18 +127,3 @@ def doubts(classes: Classes, rows: dict[Any, int]) -> Iterator[str]:
         yield "The label -1 is a class of its own. If it marks rows that have no label, remove those rows."
     if lone := [label for label, count in rows.items() if count == 1]:
         yield f"These labels have only one row: {listed(lone)}."
-
-
-def with_class_defaults(job: Job, asked: Job, label_rows: Sequence[float], rows: int | None, notes: list[str]) -> Job:
-    """Fill in what `asked` left open and the rows decide. `rows` are those of an epoch, or None for a stream."""
-    most, least = max(label_rows), min(label_rows)
-    if asked.balance_classes is None:
-        job = job.but(balance_classes=most > UNEVEN * least)
-        if job.balance_classes:
-            notes.append(
-                f"The classes have from {least:,.0f} to {most:,.0f} rows to train on, so they are learned as if they "
-                "were equally common. To favour the common ones, as the data does, pass --no-balance-classes."
-            )
-    if rows and asked.epochs is None and asked.max_steps is None:
-        job = job.but(epochs=min(MOST_EPOCHS, ceil(LEAST_UPDATES / ceil(rows / (job.batch_size or 1)))))
-    return job

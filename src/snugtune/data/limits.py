@@ -40,4 +40,4 @@ def stream_shape(coder: RowEncoder, has_chats: bool) -> Shape:
     length = coder.limits.length
     if coder.task.rows == "answers" and has_chats and coder.template.rewrites:
         return bounding_shape(length, _REWRITTEN_CHAT * length)
-    return bounding_shape(length, 2 * length - 1 if coder.task.rows == "pairs" else length)
+    return bounding_shape(length, 2 * length - 1 if coder.task.rows in ("pairs", "rated") else length)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from snugtune.data.chats import Chat, Tool
 from snugtune.data.example import Span
+from snugtune.data.label_sets import Cell
 
 Part = str | Chat | Span
 
@@ -18,8 +19,8 @@ class Row(NamedTuple):
     prompt: Part | None
     answers: tuple[Part, ...]
     tools: list[Tool] | None = None
-    label: int | str | None = None
-    label_name: str | None = None
+    label: Cell | float | None = None  # its classes, its value, or 1 for a desirable answer and 0 for another
+    label_name: str | tuple[str, ...] | None = None
     columns: dict[str, Any] | None = None
     options: dict[str, Any] | None = None  # this row's own variables for the chat template
 

@@ -3,7 +3,8 @@
 import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from math import log2
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +16,18 @@ from snugtune.spec.job import Job
 from snugtune.storage.adapter import Adapter
 from snugtune.storage.quantization import StoredQuantization
 from snugtune.storage.source import Source
+
+
+class Spread(NamedTuple):
+    """The mean and standard deviation of a regression's training values."""
+
+    mean: float = 0.0
+    deviation: float = 1.0
+
+    def is_like(self, other: "Spread") -> bool:
+        """Whether the two could be of the same quantity, in the same units."""
+        narrow, wide = sorted((self.deviation, other.deviation))
+        return abs(self.mean - other.mean) <= wide <= 3 * narrow
 
 
 @dataclass(frozen=True)
@@ -29,6 +42,8 @@ class Blueprint:
     trainable: bool = True  # A model that is only used gets no new adapter.
     fresh_rows: tuple[int, ...] = ()  # These tokens' rows of the output matrix start anew; see `end_rows`.
     label_rows: tuple[float, ...] = ()  # how many training rows have each of the `labels`
+    label_shares: tuple[float, ...] = ()  # the same as shares, where a row has several labels
+    own_spread: Spread | None = None  # of the values that a regression is about to learn
     # The fast path, as far as the check at load allows it:
     packed: bool = True  # Otherwise rows go one at a time through the model's own attention.
     chunked: bool = True  # Otherwise the model makes its own logits.
@@ -42,6 +57,18 @@ class Blueprint:
     @property
     def classifier(self) -> bool:
         return not self.job.task_spec.generates
+
+    @property
+    def spread(self) -> Spread:
+        return self.own_spread or Spread(*self.source.record.get("spread") or ())
+
+    @property
+    def unit(self) -> float:
+        """What an output of 1 stands for while a regression trains, so that one learning rate suits any scale.
+
+        It is a power of two, so the head goes to the user's units and back without rounding.
+        """
+        return 2.0 ** round(log2(self.own_spread.deviation)) if self.own_spread else 1.0
 
     @property
     def encoder(self) -> bool:
@@ -125,9 +152,11 @@ class Blueprint:
         for each in (config, config.get_text_config()):
             vars(each).pop("quantization_config", None)
         if self.classifier:
-            names = self.labels or ("score",)
+            regresses = self.job.task_spec.head == "value"
+            names = self.labels or ("value" if regresses else "score",)
             config.id2label, config.label2id = dict(enumerate(names)), {name: i for i, name in enumerate(names)}
-            config.problem_type = "single_label_classification" if self.labels else None
+            classes = "multi_label_classification" if self.job.multi_label else "single_label_classification"
+            config.problem_type = classes if self.labels else "regression" if regresses else None
         return config
 
     def stock(self, attention: str | None = None) -> Any:

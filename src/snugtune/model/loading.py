@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from snugtune.adapters.projection import Quantized
-from snugtune.families.modules import LABEL_LAYERS, expert_stacks
+from snugtune.families.modules import expert_stacks
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.end_rows import fresh_rows, untrained_among, with_rows
+from snugtune.model.last_layer import has_other_outputs, in_users_units, is_last, start_last_layer
 from snugtune.model.network import VALUE_HEAD, Network
 from snugtune.model.transforms import adapt, build
 from snugtune.ops.device import Device
@@ -204,6 +205,7 @@ def load(network: Network, plan: Plan) -> None:
         t: name for name, t in chain(network.model.named_parameters(), network.model.named_buffers())
     }
     names |= {target.codes: name for name, target in skeleton.quantized.items()}
+    unread: list[str] = []  # of the head's last layer
 
     @torch.no_grad()
     def read(name: str, tensor: Tensor) -> None:
@@ -211,8 +213,10 @@ def load(network: Network, plan: Plan) -> None:
         if name in skeleton.quantized:
             origin.fill_quantized(name, skeleton.quantized[name])
         elif optional or not isinstance(tensor, nn.Parameter):
-            if origin.has(name) and not (optional and _other_classes(blueprint, name)):
+            if origin.has(name) and not (optional and is_last(name) and has_other_outputs(blueprint)):
                 fill(tensor, origin.slices(name))
+            elif optional and is_last(name):
+                unread.append(name)
         elif blueprint.full or origin.folded(name):
             fill(tensor, origin.merged(name, tensor.dtype, as_adapted.get(name)))
         else:
@@ -231,17 +235,11 @@ def load(network: Network, plan: Plan) -> None:
         )
         list((pool.map if threaded else map)(lambda item: read(*item), items))
     skeleton.adapters.initialize(blueprint.job.seed, blueprint.earlier)
+    start_last_layer(network, is_new=bool(unread))
     if network.value_head is not None:
         for weight in network.value_head.parameters():
             weight.zero_()
     device.release()
-
-
-def _other_classes(blueprint: Blueprint, name: str) -> bool:
-    """Whether this is the last layer of a stored classifier for other labels, which would only mislead."""
-    stored = blueprint.source.record.get("labels") or list(blueprint.source.config.id2label.values())
-    last = name.split(".")[-2] in LABEL_LAYERS
-    return last and bool(blueprint.labels) and list(blueprint.labels) != stored and not stored[0].startswith("LABEL_")
 
 
 def _start_afresh(network: Network) -> None:
@@ -261,6 +259,11 @@ def _start_afresh(network: Network) -> None:
 @torch.no_grad()
 def restore(network: Network, folder: Path) -> None:
     """Set the trained weights to those that `save_model` wrote to `folder` during this same run."""
+    with in_users_units(network):
+        _restore(network, folder)
+
+
+def _restore(network: Network, folder: Path) -> None:
     trained = {name: weight for name, weight in network.model.named_parameters() if weight.requires_grad}
     if (folder / ADAPTER_CONFIG).is_file():
         adapter = Adapter(folder, network.blueprint.text_names)

@@ -58,6 +58,7 @@ class Network:
         self.value_head = None
         if blueprint.job.task_spec.value_head and blueprint.trainable:
             self.value_head = nn.Linear(self.model.get_output_embeddings().in_features, 1, device="meta")
+        self.bias_to_fit: np.ndarray | None = None  # (outputs,): where a new head that has no bias should start
         self.tokenizer: Any = None
         self.end_tokens: tuple[int, ...] = ()
         self.sharding: Sharding | None = None
@@ -332,10 +333,14 @@ class Network:
             between=self.device.trim_heap,
         )
 
+    def last_hidden(self, packed: Pack) -> Tensor:
+        """What a decoder's head reads, (sequences, width), in float32."""
+        return self._rows(packed, packed.lasts).float()
+
     def scores(self, packed: Pack) -> Tensor:
         """A classifier's logits, (sequences, labels), in float32."""
         if not self.blueprint.encoder:
-            return self.model.score(self._rows(packed, packed.lasts).float())
+            return self.model.score(self.last_hidden(packed))
         base = self.model.base_model
 
         def one_token_each(module: nn.Module, inputs: Any, output: Any) -> None:

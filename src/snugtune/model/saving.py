@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from snugtune.adapters.projection import Adapted
+from snugtune.model.last_layer import in_users_units
 from snugtune.model.network import VALUE_HEAD, Network
 from snugtune.model.published import Published
 from snugtune.model.sharding import gathering
@@ -48,7 +49,7 @@ def save_model(
     blueprint = network.blueprint
     network.device.release()
     tensors = network.model.state_dict(keep_vars=True)
-    with gathering(list(tensors.values()), network.device) as whole:
+    with in_users_units(network), gathering(list(tensors.values()), network.device) as whole:
         if whole is None:
             return
         folder.mkdir(parents=True, exist_ok=True)

@@ -7,9 +7,12 @@ from snugtune.objectives.classify import Classify
 from snugtune.objectives.contract import check_options, guarded
 from snugtune.objectives.dpo import Dpo
 from snugtune.objectives.grpo import Grpo
+from snugtune.objectives.kto import Kto
 from snugtune.objectives.objective import Objective
 from snugtune.objectives.policy import Policy
 from snugtune.objectives.ppo import Ppo
+from snugtune.objectives.reference_free import Orpo, Simpo
+from snugtune.objectives.regress import Regress
 from snugtune.objectives.reward import Reward
 from snugtune.objectives.sft import Sft
 from snugtune.objectives.user_code import callbacks_of, loaded
@@ -22,7 +25,29 @@ from snugtune.spec.job import Job
 from snugtune.spec.sent import Sent
 from snugtune.spec.tasks import Task
 
-OBJECTIVES: dict[str, type[Objective]] = {each.task.name: each for each in (Sft, Classify, Reward, Dpo, Ppo, Grpo)}
+OBJECTIVES: dict[str, type[Objective]] = {
+    each.task.name: each for each in (Sft, Classify, Reward, Dpo, Ppo, Grpo, Regress, Kto, Orpo, Simpo)
+}
+# Only the objectives that list one of these read it.
+_OWN_OPTIONS = ("simpo_gamma", "desirable_weight", "undesirable_weight")
+
+
+def check_task_options(job: Job) -> None:
+    """Refuse a field that the job's task would pass over. `job` is filled."""
+    task, defaults = job.task_spec, Job(model=job.model)
+    prefers = task.generates and task.rows in ("pairs", "rated")
+    read = {*OBJECTIVES[task.name].options, *["multi_label"] * (task.head == "classes")}
+    read.update(["decimal_mark"] * (task.head == "value"))
+    checked = () if job.objective else (*_OWN_OPTIONS, *("dpo_loss", "sft_weight") * prefers)
+    for name in (*checked, "multi_label", "decimal_mark"):
+        if name not in read and getattr(job, name) != getattr(defaults, name):
+            raise InputError(f"{name} means nothing to the task {task}. Leave it out.")
+    if job.balance_classes and task.head != "classes":
+        raise InputError(f"balance_classes is for classify, and the task is {task}. Leave it out.")
+    if job.balance_classes and job.multi_label:
+        raise InputError("balance_classes is for rows with one class, and these have several labels. Leave it out.")
+    if task.rows == "rated" and job.batch_size == 1:
+        raise InputError(f"{task} estimates its KL from an update's other rows. Give a batch_size of 2 or more.")
 
 
 def check_job(job: Job) -> None:
@@ -34,8 +59,7 @@ def check_job(job: Job) -> None:
         raise InputError(f"No reward was given. {KINDS}")
     if job.metric is not None and (job.task_spec.samples or not job.task_spec.generates):
         raise InputError(f"metric scores answers against those in the data, and {job.task} has none. Leave it out.")
-    if job.balance_classes and job.task_spec.head != "classes":
-        raise InputError(f"balance_classes is for classify, and the task is {job.task}. Leave it out.")
+    check_task_options(job)
     weights_of(job)
     callbacks_of(job)
     for reward in rewards:

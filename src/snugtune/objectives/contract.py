@@ -18,7 +18,10 @@ from snugtune.spec.job import Job
 
 _LOOPS_OWN = ("step", "tokens", "seconds", "grad_norm", "learning_rate")  # names in a line of the metrics
 # Only an objective reads these.
-_LOSS_OPTIONS = ("beta", "dpo_loss", "sft_weight", "ppo_epochs", "group_size", "balance_classes")
+_LOSS_OPTIONS = (
+    *("beta", "dpo_loss", "sft_weight", "ppo_epochs", "group_size", "balance_classes"),
+    *("simpo_gamma", "desirable_weight", "undesirable_weight"),
+)
 _ON_META = "\nThis was while planning, when tensors are on `meta`: they have shapes, but no values."
 
 
@@ -123,7 +126,7 @@ def _fault_in(terms: Any, counts: Counter[str]) -> str | None:
 @torch.no_grad()
 def check_sums(objective: Objective, passes: Passes) -> None:
     """A row that comes twice must count twice. A mean would make the update depend on how it is split into passes."""
-    example = objective.stand_in((4, 3, 5) if objective.task.rows == "pairs" else (8,))
+    example = objective.stand_in((4, 3, 5) if objective.task.rows in ("pairs", "rated") else (8,))
 
     def totals(copies: int) -> Counter[str]:
         found: Counter[str] = Counter()

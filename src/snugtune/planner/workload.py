@@ -75,7 +75,7 @@ class Workload:
         shape: Shape
         if job.task_spec.samples and (prompt or whole):
             shape = (prompt or max(1, (whole or 0) - (new or 0)),)
-        elif job.task_spec.rows == "pairs" and (whole or (prompt and new)):
+        elif job.task_spec.rows in ("pairs", "rated") and (whole or (prompt and new)):
             # A short prompt shares least, so it is the worst case, unless the answers have a limit of their own.
             whole = whole or (prompt or 0) + (new or 0)
             answer = min(new or whole, whole - 1)

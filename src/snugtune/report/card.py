@@ -60,7 +60,9 @@ def _usage(source: Source, tag: str, name: str) -> str:
     if tag == "text-generation":
         given = _CHAT if chat else '"..."'
         return "\n".join([*lines, f"print(model({given}, max_new_tokens=256))"])
-    options = ', function_to_apply="none"' * rewards
+    options = ', function_to_apply="none"' * (not record["labels"]) + ", top_k=None" * bool(
+        record["job"].get("multi_label")
+    )
     if chat:
         messages = _CHAT[:-1] + ', {"role": "assistant", "content": "..."}]' if rewards else _CHAT
         lines.append(f"text = model.tokenizer.apply_chat_template({messages}, tokenize=False){'.rstrip()' * rewards}")

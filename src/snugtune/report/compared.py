@@ -10,12 +10,12 @@ from rich.table import Table
 
 from snugtune.report.charts import Curve, line_chart
 from snugtune.report.html import rendered, title_of
-from snugtune.report.scores import FEW_ROWS, evaluated
+from snugtune.report.scores import BASELINES, FEW_ROWS, evaluated, figure
 from snugtune.report.text import plain, public_name
 
 MARK = "<!-- written by snugtune compare -->"  # A page that has it may be replaced.
 _IDLE = ("out", "overwrite", "run_format")  # Fields that tell nothing of what was learned.
-_UNSCORED = ("majority_accuracy", "cut_fraction")
+_UNSCORED = (*BASELINES, "cut_fraction")
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Compared:
                 f"{record.steps:,}" + f", scored at {at:,}" * (at != record.steps) + " so far" * (not record.summary)
             )
             settings = (_setting(record.job.get(field), public) for field in self.differing)
-            rows.append([name, *settings, updates, *(f"{found[n]:.4f}" if n in found else "" for n in scores)])
+            rows.append([name, *settings, updates, *(figure(found[n]) if n in found else "" for n in scores)])
         return rows
 
     def _names(self, public: bool) -> list[str]:

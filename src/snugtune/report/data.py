@@ -13,6 +13,7 @@ from rich.text import Text
 from snugtune.data.cuts import joined
 from snugtune.data.dataset import Data
 from snugtune.data.example import Example, Span
+from snugtune.data.labels import label_in_words
 from snugtune.data.records import counted, listed
 from snugtune.report.text import plain
 from snugtune.spec.tasks import task_named
@@ -46,6 +47,8 @@ def describe(data: Data, tokenizer: Any, limit: int | None = None) -> dict[str, 
         "tokens": tokens,
         "trained_tokens": trained,
         "labels": list(data.labels),
+        "multi_label": bool(data.job.multi_label),
+        "values": data.tally.spread and dict(zip(("mean", "deviation"), data.tally.spread, strict=True)),
         "lengths": _spread(np.asarray(lengths)),
         "examples": examples,
         "notes": data.notes + partial,
@@ -56,9 +59,12 @@ def _example(example: Example, data: Data, tokenizer: Any) -> dict[str, Any]:
     """`text` is the trunk and then each branch, so it holds every token once, as `tokens` counts them."""
     names = (
         ("chosen", "rejected")
-        if data.job.task_spec.rows == "pairs"
+        if data.job.task_spec.rows in ("pairs", "rated")
         else [f"turn {n + 1}" for n in range(len(example.branches))]
     )
+    label = None if example.label is None else label_in_words(example.label, data.labels)
+    if label is not None and data.job.task_spec.rows == "rated":
+        names, label = ["answer"], "desirable" if example.label else "undesirable"
     pieces: list[dict[str, Any]] = [piece | {"branch": None} for piece in _pieces(example.trunk, None, tokenizer)]
     for name, branch in zip(names, example.branches, strict=False):
         pieces += [piece | {"branch": name} for piece in _pieces(branch, example.trunk, tokenizer)]
@@ -67,7 +73,7 @@ def _example(example: Example, data: Data, tokenizer: Any) -> dict[str, Any]:
         "file": example.file or data.sources[0].name,
         "text": "".join(piece["text"] for piece in pieces),
         "trained_text": "".join(piece["text"] for piece in pieces if piece["trained"]),
-        "label": None if example.label is None else data.labels[example.label],
+        "label": label,
         "tokens": len(example),
         "cut": example.cut,
         "pieces": pieces,
@@ -143,7 +149,12 @@ def _summary(description: dict[str, Any]) -> Text:
         "{tokens:,} tokens".format(**description)
     )
     if description["labels"]:
-        return text + plain(f"; {len(description['labels'])} labels: {listed(description['labels'])}.")
+        several = ", any number a row" * description["multi_label"]
+        return text + plain(f"; {len(description['labels'])} labels{several}: {listed(description['labels'])}.")
+    if description["values"]:
+        return text + "; the values have a mean of {mean:.6g} and a deviation of {deviation:.4g}.".format(
+            **description["values"]
+        )
     if task_named(description["task"]).samples:
         return text + " of prompts; the answers are sampled in training."
     return Text.assemble(text, f", of which {description['trained_tokens']:,} are ", ("«trained»", _TRAINED), ".")

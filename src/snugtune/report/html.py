@@ -12,6 +12,7 @@ from snugtune.spec.sizes import show_size
 
 LONGEST_TEXT = 700  # characters
 _TITLES = {"kl": "KL", "macro_f1": "Macro F1", "sft_loss": "SFT loss", "grad_norm": "Gradient norm", "json": "JSON"}
+_TITLES |= {"micro_f1": "Micro F1", "mae": "MAE", "rmse": "RMSE"}
 
 
 def rendered(template: str, **values: Any) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from snugtune.report.charts import Curve, line_chart
 from snugtune.report.html import rendered, title_of
 from snugtune.report.plan import PlanReport, in_words
-from snugtune.report.scores import SHARES, cautions, evaluated
+from snugtune.report.scores import BASELINES, SHARES, cautions, evaluated
 from snugtune.report.text import public_name
 from snugtune.spec.entries import entries_of
 from snugtune.spec.job import CODE, Job
@@ -46,9 +46,9 @@ class Page:
         if "eval_loss" in line:
             self._first, self._latest = self._first or line, line
         # Where there is a reward, the held-out loss is only its negative.
-        uncharted = ("step", "tokens", "seconds", "eval_majority_accuracy", "eval_loss" * ("eval_reward" in line))
+        uncharted = ("step", "tokens", "seconds", "eval_loss" * ("eval_reward" in line))
         for key, value in line.items():
-            if isinstance(value, int | float) and key not in uncharted:
+            if isinstance(value, int | float) and key not in uncharted and key.removeprefix("eval_") not in BASELINES:
                 name = key.removeprefix("eval_")
                 if name not in self._curves:
                     self._curves[name] = {"train": Curve(self.updates), "held": Curve(self.updates)}
@@ -103,11 +103,11 @@ class Page:
 
     def _figures(self, evaluation: dict[str, Any], measured: int) -> list[tuple[str, str, str]]:
         figures, first = [], self._first
-        scores = "loss", "accuracy", "macro_f1", self.job.metric_name
+        scores = "loss", "accuracy", "micro_f1", "macro_f1", "mae", "rmse", "correlation", self.job.metric_name
         for name in ("reward", "answer_length") if "eval_reward" in evaluation else scores:
             if (key := f"eval_{name}") in evaluation:
                 now, then = (
-                    f"{line[key]:.1%}" if name in (*SHARES, "macro_f1") else f"{line[key]:.3f}"
+                    f"{line[key]:.1%}" if name in (*SHARES, "micro_f1", "macro_f1") else f"{line[key]:.3f}"
                     for line in (evaluation, first)
                 )
                 figures.append((f"{title_of(name)}, held out", now, f"from {then}"))

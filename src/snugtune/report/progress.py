@@ -9,11 +9,12 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from snugtune.report.scores import figure
 from snugtune.report.text import plain
 from snugtune.spec.sizes import show_duration, show_size
 
 LINE_SECONDS, CELL_SECONDS = 10, 0.5
-SHOWN = ("loss", "accuracy", "macro_f1", "margin", "reward", "kl")
+SHOWN = ("loss", "accuracy", "micro_f1", "macro_f1", "mae", "rmse", "correlation", "margin", "reward", "kl")
 
 
 class Display:
@@ -105,4 +106,4 @@ def _rewards(line: dict[str, Any]) -> str:
 
 def _figures(line: dict[str, Any], prefix: str = "", metric: str = "") -> str:
     names = [name for name in dict.fromkeys((*SHOWN, metric)) if prefix + name in line]
-    return ", ".join(f"{name.replace('_', ' ')} {line[prefix + name]:.4f}" for name in names)
+    return ", ".join(f"{name.replace('_', ' ')} {figure(line[prefix + name])}" for name in names)

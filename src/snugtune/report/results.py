@@ -7,17 +7,16 @@ from rich.console import Console
 from rich.table import Table
 
 from snugtune.data.records import counted
-from snugtune.report.scores import cautions
+from snugtune.report.scores import BASELINES, cautions, figure
 from snugtune.report.text import plain
 from snugtune.spec.sizes import show_size
 
 
 def show_evaluation(metrics: dict[str, Any], console: Console) -> None:
     def figures(found: dict[str, Any]) -> str:
-        shown = {name: value for name, value in found.items() if isinstance(value, float)}
-        shown.pop("majority_accuracy", None)  # It has a sentence of its own.
+        shown = {name: value for name, value in found.items() if isinstance(value, float) and name not in BASELINES}
         return ", ".join(
-            f"{name if '/' in name else name.replace('_', ' ')} {value:.4f}" for name, value in shown.items()
+            f"{name if '/' in name else name.replace('_', ' ')} {figure(value)}" for name, value in shown.items()
         )
 
     console.print(plain(f"{counted(metrics['rows'], 'row')}: {figures(metrics)}"))
@@ -48,6 +47,10 @@ def show_predictions(predictions: Callable[..., Iterable[dict[str, Any]]], conso
             write(f"({result['error']})")
         elif "label" in result:
             write(f"{' '.join(result['label'].split())}\t{result['probability']:.4f}")
+        elif "labels" in result:
+            write("; ".join(" ".join(label.split()) for label in result["labels"]) or "(none)")
+        elif "value" in result:
+            write(f"{result['value']:.7g}")
         elif "score" in result:
             write(f"{result['score']:.4f}")
         elif not single:

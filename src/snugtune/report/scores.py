@@ -8,7 +8,13 @@ from snugtune.data.records import counted, listed
 from snugtune.spec.job import METRICS
 
 SHARES = ("accuracy", *METRICS)  # Each of these is a share of the rows.
+BASELINES = ("majority_accuracy", "baseline_mae", "baseline_rmse")  # They are told in sentences, not as scores.
 FEW_ROWS, FEW_OF_A_CLASS = 100, 10
+
+
+def figure(value: float) -> str:
+    """With four decimals, unless a regression's units are so small that they would show nothing."""
+    return f"{value:.3g}" if 0 < abs(value) < 0.001 else f"{value:.4f}"
 
 
 def interval(share: float, rows: int) -> tuple[float, float]:
@@ -21,7 +27,15 @@ def interval(share: float, rows: int) -> tuple[float, float]:
 def cautions(metrics: Mapping[str, Any], rows: int) -> list[str]:
     """Sentences on the baseline, and on each figure that rests on too few rows. `metrics` have no "eval_" prefix."""
     said = []
-    if "majority_accuracy" in metrics:
+    if "baseline_mae" in metrics:
+        mae, rmse = (figure(metrics[name]) for name in ("baseline_mae", "baseline_rmse"))
+        said.append(f"Always giving the mean of the training values would have an MAE of {mae} and an RMSE of {rmse}.")
+    if "micro_f1" in metrics:
+        said.append(
+            "A row is accurate only if its whole set of labels is. Always giving the commonest set would be "
+            f"{metrics['majority_accuracy']:.1%} accurate."
+        )
+    elif "majority_accuracy" in metrics:
         said.append(f"Always giving the commonest label would be {metrics['majority_accuracy']:.1%} accurate.")
     if 0 < rows < FEW_ROWS:
         ranges = [

@@ -49,8 +49,8 @@ class RewardRun:
         if task_named(task).generates:
             raise InputError(f"{folder} was trained for {task}, so it gives no scores. Use a reward or classify run.")
         if label and not labels:
-            raise InputError(f'{folder} is a reward model, which has no labels. Leave out ":{label}".')
-        label = label or (labels[1] if len(labels) == 2 else "")
+            raise InputError(f'{folder} gives one number, and has no labels. Leave out ":{label}".')
+        label = label or (labels[1] if len(labels) == 2 and not source.record["job"].get("multi_label") else "")
         if labels and label not in labels:
             raise InputError(
                 f"Say which label of {folder} to reward, as in {folder}:{labels[-1]}.{nearest(label, labels)} "
@@ -72,7 +72,10 @@ def reward_plan(plan: Plan, network: Network) -> Plan:
 
 
 class RewardModel:
-    """A reward model reads the query and the response; a classifier, the response alone."""
+    """A reward model reads the query and the response; a classifier or a regression, the response alone.
+
+    A regression that was trained on two texts reads both.
+    """
 
     def __init__(self, run: RewardRun, device: Device, plan: Plan) -> None:
         self.run, blueprint = run, run.blueprint
@@ -90,14 +93,17 @@ class RewardModel:
     @torch.no_grad()
     def scores(self, rows: Sequence[Example], responses: Sequence[str]) -> list[float]:
         network, label = self.network, self.run.label
+        job = network.blueprint.job
+        reads_query = job.task_spec.head == "score" or (job.task_spec.head == "value" and job.pair_columns)
         examples = [
-            self.encoder.encode(Row(row.row, None if label else row.query or None, (response,)))
+            self.encoder.encode(Row(row.row, (row.query or None) if reads_query else None, (response,)))
             for row, response in zip(rows, responses, strict=True)
         ]
         scores: dict[int, float] = {}
         for indices in split([network.size(example) for example in examples], network.plan.tokens):
             logits = network.scores(network.pack([examples[index] for index in indices]))
-            values = logits.softmax(-1)[:, network.blueprint.labels.index(label)] if label else logits[:, 0]
+            chances = logits.sigmoid() if job.multi_label else logits.softmax(-1)
+            values = chances[:, network.blueprint.labels.index(label)] if label else logits[:, 0]
             scores.update(zip(indices, values.tolist(), strict=True))
         for index, row in enumerate(rows):
             if not isfinite(scores[index]):

@@ -30,6 +30,7 @@ from snugtune.spec.tasks import TASKS, Task, TaskName, task_named
 MAX_JOB_FILE = MiB
 FORMAT_VERSION = 3  # of run folders and checkpoints
 MIXTURES_FORMAT = 3  # From this one on, experts get adapters, routers do not, and full tuning balances them.
+LABEL_SETS_FORMAT = 3  # From this one on, a cell may hold several labels.
 PLAIN_TEMPLATE = "plain"  # as chat_template, it never names a file
 METRICS = ("exact", "contains", "json")  # As the metric, these never name a file.
 CODE = ("loss", "objective", "callbacks", "metric")  # fields that hold the user's code, or name the file that does
@@ -150,6 +151,10 @@ class Job(BaseModel):
     prompt_column: str | None = _field(None, "the column of prompts, where its name does not tell")
     answer_column: str | None = _field(None, "the column of answers, where its name does not tell")
     label_column: str | None = _field(None, "the column of labels, where its name does not tell")
+    multi_label: bool | None = _field(
+        None, 'classify: a cell such as "billing,card" is several labels (default: where the cells show it)'
+    )
+    decimal_mark: Literal["point", "comma"] | None = _field(None, "regress: of the values, where they do not tell")
     pair_columns: Names = _field((), "classify: the two columns of a pair of texts, where their names do not tell")
     prompt_template: str | None = _field(None, 'composes the input from columns, as in "{title}: {body}"')
     ignore_columns: Names = _field((), "columns, and keys of messages, that are meant to be left out")
@@ -182,7 +187,7 @@ class Job(BaseModel):
     )
 
     batch_size: int | None = _field(
-        None, "rows (pairs, prompts) per update (default: 8; 32 for classify)", ge=1, le=2**20
+        None, "rows (pairs, prompts) per update (default: 8; 16 for kto; 32 for classify and regress)", ge=1, le=2**20
     )
     epochs: float | None = _field(None, "passes over the data (default: 1, but more to classify few rows)", gt=0)
     max_steps: int | None = _field(None, "number of updates; it overrides epochs", ge=1)
@@ -208,12 +213,17 @@ class Job(BaseModel):
     reward_weights: Annotated[tuple[float, ...], BeforeValidator(_listed)] = _field(
         (), "a weight for each of several rewards (default: 1 each)"
     )
-    beta: float | None = _field(None, "the DPO or KL weight (default: 0.1 dpo, 0.02 ppo, 0 grpo)", ge=0)
+    beta: float | None = _field(
+        None, "the preference or KL weight (default: 0.1 dpo, kto and orpo, 2 simpo, 0.02 ppo, 0 grpo)", ge=0
+    )
     balance_classes: bool | None = _field(
         None, "classify: learn as if every class were equally common (default: where they are very uneven)"
     )
     dpo_loss: Literal["sigmoid", "ipo"] = _field("sigmoid", "dpo: which loss")
-    sft_weight: float = _field(0.0, "dpo: weight of an added SFT loss on the chosen answer", ge=0)
+    sft_weight: float = _field(0.0, "dpo, simpo: weight of an added SFT loss on the chosen answer", ge=0)
+    simpo_gamma: float = _field(0.5, "simpo: the margin by which the chosen answer should lead", ge=0)
+    desirable_weight: float | None = _field(None, "kto: of good answers (default: 1, unless very uneven)", gt=0)
+    undesirable_weight: float | None = _field(None, "kto: of bad answers (default: 1, unless very uneven)", gt=0)
     loss: Code | None = _field(
         None, "sft: file.py:function, from the trained tokens' log-probabilities to their losses"
     )
@@ -265,8 +275,8 @@ class Job(BaseModel):
         if self.loss is not None and (self.objective or self.task_spec.rows != "answers"):
             fault = "an objective has its own" if self.objective else f"the task is {self.task}"
             raise ValueError(f"loss is for sft, and {fault}. Leave out --loss.")
-        if self.task_spec.reference and self.beta == 0 and not self.objective:
-            raise ValueError("With beta 0, DPO's loss does not depend on the model. Use a beta such as 0.1.")
+        if self.beta == 0 and (task := self.task_spec).beta and not (task.samples or self.objective):
+            raise ValueError(f"With beta 0, {task} learns nothing from preferences. Use a beta such as {task.beta:g}.")
         for name in ("memory", "host_memory"):
             size = getattr(self, name)
             if size is not None and size < MiB:
@@ -306,7 +316,7 @@ class Job(BaseModel):
     def metric_name(self) -> str:
         """The name that the metric's mean goes by. A function keeps its own, unless a task's figure has it."""
         name = code_name(self.metric)
-        taken = name.endswith("loss") or name in ("rows", "accuracy", "margin", "base", "cut_fraction")
+        taken = name.endswith("loss") or name in ("rows", "accuracy", "margin", "kl", "base", "cut_fraction")
         return name if name.isidentifier() and not taken else "metric"
 
     def default_out(self, task: Task | str) -> str:

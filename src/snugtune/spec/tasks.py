@@ -6,17 +6,19 @@ from typing import Any, Literal
 
 from snugtune.spec.errors import InputError
 
-Rows = Literal["answers", "labels", "pairs", "prompts"]
-Head = Literal["tokens", "classes", "score"]
+Rows = Literal["answers", "labels", "pairs", "rated", "prompts"]
+Head = Literal["tokens", "classes", "score", "value"]
 
 
 @dataclass(frozen=True)
 class Task:
     """What a task reads, what its model puts out, its defaults, and what makes one evaluation better than another.
 
-    `rows` is "answers" (text, chats, or prompts with their answers), "labels" (a text with its class), "pairs" (a
-    prompt with a chosen and a rejected answer) or "prompts" (whose answers are sampled in training).
-    `head` is "tokens" (the language model's own), "classes" (a logit for each label) or "score" (one number).
+    `rows` is "answers" (text, chats, or prompts with their answers), "labels" (a text with its classes or its
+    value), "pairs" (a prompt with a chosen and a rejected answer), "rated" (a prompt with an answer that is desirable
+    or not; or a pair) or "prompts" (whose answers are sampled in training).
+    `head` is "tokens" (the language model's own), "classes" (a logit for each label), "score" (one number, of which
+    only differences mean something) or "value" (one number in the data's units).
     """
 
     name: str
@@ -26,6 +28,7 @@ class Task:
     value_head: bool = False  # whether a value is learned for each token, beside the head
     grouped: bool = False  # whether `group_size` answers are sampled for each prompt
     reference: bool = False  # whether its held-out loss is measured against the model that the run started from
+    learns_prompts: bool = False  # whether the loss covers the prompts of pairs, beside their answers
     best_metric: str = "loss"  # for `keep_best`
     lower_is_better: bool | None = None  # It may be left out for a name that ends in loss, accuracy or reward.
     # Defaults for the Job's fields:
@@ -59,7 +62,7 @@ class Task:
 
         A run is recorded under its name, so that it can predict and be exported without the user's code.
         """
-        for task in (task_named(self.name), *TASKS.values()):
+        for task in [self] if self in TASKS.values() else TASKS.values():
             if all(getattr(task, name) == getattr(self, name) for name in ("rows", "head", "value_head", "grouped")):
                 return task
         raise InputError(
@@ -95,8 +98,13 @@ GRPO = Task(
     "grpo", "prompts", title="GRPO",
     grouped=True, best_metric="reward", learning_rates=(5e-5, 2e-6), beta=0.0, ppo_epochs=1,
 )  # fmt: skip
-TASKS = {task.name: task for task in (SFT, CLASSIFY, REWARD, DPO, PPO, GRPO)}
-TaskName = Literal["sft", "classify", "reward", "dpo", "ppo", "grpo"]
+REGRESS = Task("regress", "labels", "value", "regression", learning_rates=(3e-4, 5e-5), batch_size=32)
+KTO = Task("kto", "rated", title="KTO", reference=True, learning_rates=(5e-5, 1e-6), batch_size=16, beta=0.1)
+ORPO = Task("orpo", "pairs", title="ORPO", learns_prompts=True, learning_rates=(1e-4, 8e-6), beta=0.1)
+SIMPO = Task("simpo", "pairs", title="SimPO", learning_rates=(5e-5, 1e-6), beta=2.0)
+# A task of the user's own is recorded as the first of these that has its rows and head.
+TASKS = {task.name: task for task in (SFT, CLASSIFY, REWARD, DPO, PPO, GRPO, REGRESS, KTO, ORPO, SIMPO)}
+TaskName = Literal["sft", "classify", "reward", "dpo", "ppo", "grpo", "regress", "kto", "orpo", "simpo"]
 
 
 def task_named(name: object) -> Task:

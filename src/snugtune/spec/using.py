@@ -8,6 +8,7 @@ _READING = (*_COLUMNS, *OF_THE_FILES, "max_length", "max_prompt_length", "max_ne
 EVALUATING = (
     *_READING,
     "label_column",
+    "decimal_mark",
     "train_on",
     "line_by_line",
     "skip_bad_rows",

@@ -83,7 +83,11 @@ def _restored(
 def _with_class_names(row: Cells, classes: dict[str, list[str]]) -> Cells | BadRow:
     """The names of the column `label` become the column `label_text`."""
     for column, names in classes.items():
-        if row[column] is None or row[column] < 0:  # This is how the hub marks a row that has no label.
+        if isinstance(row[column], list):
+            if not all(label in range(len(names)) for label in row[column]):
+                return BadRow(f"the {quoted(column)} cell has a label that is none of its {len(names)} classes")
+            row.setdefault(f"{column}_text", [names[label] for label in row[column]])
+        elif row[column] is None or row[column] < 0:  # This is how the hub marks a row that has no label.
             row[column] = None
         elif row[column] < len(names):
             row.setdefault(f"{column}_text", names[row[column]])
@@ -96,10 +100,13 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
     from pyarrow import types
 
     numbers = [field.name for field in schema if types.is_integer(field.type)]
+    lists = [field.name for field in schema if field.name in ("label", "labels") and types.is_list(field.type)]
     with suppress(ValueError, LookupError, TypeError, AttributeError):  # `datasets` did not write this table.
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        classes = [name for name in numbers if features.get(name, {}).get("_type") == "ClassLabel"]
-        return {name: list(features[name]["names"]) for name in classes}
+        kinds = {name: features.get(name, {}) for name in numbers}
+        # A list of classes is several labels a row. Under another name it may well be a tag for each token.
+        kinds |= {name: features[name].get("feature", {}) for name in lists if isinstance(features.get(name), dict)}
+        return {name: list(kind["names"]) for name, kind in kinds.items() if kind.get("_type") == "ClassLabel"}
     return {}
 
 

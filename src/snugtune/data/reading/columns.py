@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from snugtune.data.reading import two_texts
@@ -34,6 +34,9 @@ OTHER_NAMES = {
     "chosen": "chosen_response response_chosen chosen_messages preferred_output preferred response_j",
     "rejected": "rejected_response response_rejected rejected_messages non_preferred_output dispreferred response_k",
 }
+# Where the task says that the label is a number, or the rating of an answer.
+_VALUES = ("label", "labels", "value", "target", "score", "rating", "stars", "price")
+_RATINGS = ("label", "kto_tag", "desirable", "rating", "thumbs")
 CONTEXTS = ("input", "context", "passage", "article", "document", "paragraph")
 SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 _LIKE_A_LABEL = re.compile("(^|_)(labels?|sentiment|target)$")
@@ -87,6 +90,9 @@ class Columns:
         self.parts = {part: key for part, keys in NAMES.items() for key in reversed(keys) if key in free} | self.given
         if "ids" in self.parts and self.parts.get("label") == "labels" and job.task_spec.rows != "labels":
             del self.parts["label"]
+        task = job.task_spec
+        if "label" not in self.given and (task.head == "value" or task.rows == "rated"):
+            self._choose_label([key for key in (_VALUES if task.head == "value" else _RATINGS) if key in free])
         self._others = {
             part: key
             for part, keys in (OTHER_NAMES if job.run_format > 1 else {}).items()
@@ -94,6 +100,12 @@ class Columns:
             if key in free and (part in ("chosen", "rejected") or self.holds_text(key))
         }
         self.parts = {part: key for part, key in self._others.items() if part in ("chosen", "rejected")} | self.parts
+
+    def _choose_label(self, keys: list[str]) -> None:
+        """Of two such as "stars" and "price", neither is taken unasked."""
+        self.parts.pop("label", None)
+        if len(keys) == 1 or keys[:1] == ["label"]:
+            self.parts["label"] = keys[0]
 
     def _rewritten(self, records: list[tuple[int, dict[Any, Any]]]) -> list[Cells]:
         head, faults = [], []
@@ -164,7 +176,8 @@ class Columns:
         if "label" in parts and answered and not encoder:
             if parts["label"] == "category":  # Data sets of instructions sort their rows under this name.
                 return SFT
-            raise self._error("it has both answers and labels.", "Choose what to learn: --task sft or --task classify")
+            fix = "Choose what to learn: --task sft or --task classify, or --task kto if the labels rate the answers"
+            raise self._error("it has both answers and labels.", fix)
         outputs = self.values("output") if "instruction" in self.keys else []
         if outputs and all(isinstance(v, list) and list(map(type, v)) == [str, str] for v in outputs):
             fix = 'For pairs, put them in the columns "chosen" and "rejected". To train on the lists, give --task sft'
@@ -181,7 +194,12 @@ class Columns:
         parts = self.parts
         if self.job.pair_columns and task.rows != "labels":
             raise InputError(f"pair_columns names two texts to classify, and the task is {task}.\nLeave it out.")
-        if task.rows == "pairs":
+        if task.rows == "rated" and not ("chosen" in parts and "rejected" in parts):
+            if "label" not in parts:
+                fix = 'Name the column of true and false with --label-column, or give "chosen" and "rejected"'
+                raise self._error(f"{task} needs a rating of each answer, or pairs of answers.", fix)
+            return replace(self._answers(), label=parts["label"])
+        if task.rows in ("pairs", "rated"):
             if "chosen" not in parts or "rejected" not in parts:
                 raise self._error(f"{task} needs pairs of answers.", 'Name their columns "chosen" and "rejected"')
             return Layout(prompt=self._pairs_prompt(), answers=(parts["chosen"], parts["rejected"]))
@@ -199,8 +217,9 @@ class Columns:
             return Layout(body=parts["text"])
         prompt, answer = self._question_and_answer()
         finished = today and any(chat[-1] in ("assistant", "call") for chat in self.speakers())
+        rated = {"label"} if self.job.task_spec.rows == "rated" else set()
         answered_apart = "answer" in parts or (today and "chosen" in parts)
-        whole = None if self.given else self._first("ids", "messages")
+        whole = None if self.given.keys() - rated else self._first("ids", "messages")
         if whole and ("ids" in parts or finished or not answered_apart):
             return Layout(body=whole)
         if "answer" in parts:

@@ -1,4 +1,4 @@
-"""One cell as a part of a row: a text, a chat, token ids or a label."""
+"""One cell as a part of a row: a text, a chat or token ids."""
 
 import re
 from typing import Any
@@ -17,7 +17,6 @@ from snugtune.spec.tasks import Task
 
 _WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _WRITTEN_MESSAGE = re.compile(r"""\s*\{\s*["'](role|from)["']\s*:""")
-_NUMBER = re.compile(r"(-?(?:0|[1-9]\d{0,17}))(?:[.,](\d+))?")
 MASKS = ("completion_mask", "assistant_masks")  # beside input_ids, as TRL writes them
 
 
@@ -34,7 +33,7 @@ class PartReader:
     def named(self, key: str) -> str:
         return f"the {quoted(self._names.get(key, key))} cell"
 
-    def _empty(self, cells: Cells, key: str) -> BadRow:
+    def empty(self, cells: Cells, key: str) -> BadRow:
         if key in cells or not cells:
             return EmptyCell(f"{self.named(key)} is empty" if cells else "it is empty", "Fill it in")
         return BadRow(f"{self.named(key)} is missing", "Fill it in")
@@ -44,7 +43,7 @@ class PartReader:
         value: Any = cells.get(key)
         if isinstance(value, str):
             if not value.strip() and not self._allow_empty:
-                raise self._empty(cells, key)
+                raise self.empty(cells, key)
             value = self._written(value, key, is_answer)
             if isinstance(value, str):
                 return str(value)
@@ -52,7 +51,7 @@ class PartReader:
             value = value.tolist()
         value = list(value) if isinstance(value, tuple) else value
         if is_missing(value) or (value in ([], {}) and not (is_answer and key in self._data)):
-            raise self._empty(cells, key)
+            raise self.empty(cells, key)
         if key.endswith("_ids"):
             return self._ids(cells, key, value)
         first = value[0] if isinstance(value, list) and value else value
@@ -120,18 +119,3 @@ class PartReader:
         if not isinstance(part, str):
             raise BadRow(f"{self.named(key)} is not text", "Compose the input with --prompt-template")
         return part
-
-    def label(self, cells: Cells, key: str) -> int | str:
-        """1, 1.0 and "1" are one label, whatever the format made of it; "007" stays text."""
-        value = plain_value(cells.get(key))
-        if isinstance(value, list | dict):
-            raise BadRow(f"{self.named(key)} is {kind_of(value)}", "Give each row one label")
-        text = "" if is_missing(value) else str(value).strip()
-        if not text:
-            raise self._empty(cells, key)
-        number = _NUMBER.fullmatch(text)
-        if number and not (number[2] or "").strip("0") and text[-4:] != ",000":
-            return int(number[1])
-        if isinstance(value, float) or (number and "." in text):
-            raise BadRow(f"the label {quoted(text)} is not a whole number", "Use whole numbers or words for classes")
-        return text

@@ -8,11 +8,12 @@ from snugtune.data.dialects import format_1
 from snugtune.data.example import Span
 from snugtune.data.reading.cells import Cells, is_empty, structured
 from snugtune.data.reading.columns import NAMES, SYSTEMS, Columns, Layout
+from snugtune.data.reading.label_cells import LabelReader
 from snugtune.data.reading.meaning import BOOKKEEPING
 from snugtune.data.reading.messages import ChatReader
 from snugtune.data.reading.parts import MASKS, PartReader
 from snugtune.data.reading.unused import Unused
-from snugtune.data.records import BadRow, BlankRow, column_key, is_missing, listed, plain_value, quoted
+from snugtune.data.records import BadRow, BlankRow, column_key, listed, plain_value, quoted
 from snugtune.data.rows import Part, Row
 from snugtune.spec.tasks import Task
 
@@ -47,6 +48,7 @@ class RowReader:
         today = ChatReader(job.ignore_columns, job.train_on == "everything", self._unused.note)
         self._chats = today if self._today else format_1.ChatReader()
         self._parts = PartReader(columns, task, self._chats, allow_empty)
+        self._labels = layout.label and LabelReader(columns, task, layout.label, self._parts.named(layout.label))
         self._keys, self._contexts = layout.columns(), columns.contexts(layout)
         self._other_readers: dict[tuple[str, ...], RowReader | None] = {}
         # ms-swift writes a document to pre-train on as a chat of one assistant message.
@@ -64,6 +66,8 @@ class RowReader:
             notes.append(
                 f"classifying the two texts {listed(map(name, layout.columns()[:2]))} as a pair, in that order."
             )
+        if self.task.head == "value" and layout.label and layout.label not in columns.given.values():
+            notes.append(f"the value to learn is the column {quoted(name(layout.label))}.")
         if joined := [name(key) for key in self._contexts if key != "input" and columns.values(key)]:
             notes.append(f"{listed(joined)} follows the prompt, after an empty line.")
         if self._today and layout.prompt and columns.values("history"):
@@ -126,11 +130,14 @@ class RowReader:
                 options = self._options(cells, used) if _OPTIONS in cells and self._today else None
                 prompt, answers = self._arranged(prompt, answers, cells, used)
                 tools = None if tools and self._today and _lists_tools((prompt, *answers), tools) else tools
+            elif self.task.rows == "rated" and len(answers) == 1:
+                raise BadRow("it has no prompt for its answer", "Give a prompt and an answer, or messages")
             elif type(answers[0]) is not type(answers[-1]):
                 raise BadRow("one answer is a chat and the other is not")
-        if layout.label:
-            label, name = parts.label(cells, layout.label), cells.get(f"{layout.label}_text")
-            label_name = None if is_missing(name) else str(name).strip() or None
+        if layout.label and self._labels:
+            if (label := self._labels.read(cells)) is None:
+                raise self._unlabelled(cells, layout.label)
+            label_name = self._labels.name(cells, label)
             used += [f"{layout.label}_text"] * (f"{layout.label}_text" in cells)
         elif self.task.samples:
             skipped = {column_key(self._columns.names.get(self._keys[0])), *self._columns.rewriter.ignored}
@@ -139,6 +146,12 @@ class RowReader:
         if len(cells) > len(used) and self._today and self._notes is not None:
             self._unused.check(row, {key: cell for key, cell in cells.items() if key not in used}, layout)
         return row
+
+    def _unlabelled(self, cells: Cells, key: str) -> BadRow:
+        fault = self._parts.empty(cells, key)
+        if key in cells and self.task.head == "classes" and not self._columns.lenient:
+            fault.fix += ", give --multi-label if a row may have no label"
+        return fault
 
     def _prompt_and_answers(self, cells: Cells, used: list[str]) -> tuple[Part | None, tuple[Part, ...]]:
         layout, parts = self.layout, self._parts

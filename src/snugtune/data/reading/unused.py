@@ -74,6 +74,7 @@ class Unused:
         fixes = [f"To go on without {'them' if names[1:] else 'it'}, give --ignore-columns {ignored}."]
         if key == "label" or kind_named(key) == "flag":
             fixes.append("Every row is then learned alike, so first remove those that should not be.")
+            fixes += ["To learn from good answers and bad ones, give --task kto."] * (key in ("label", "kto_tag"))
         elif kind_named(key) == "media":
             fixes.append("snugtune trains on text only.")
         else:
