@@ -52,7 +52,7 @@ def check(source, longest=100):
 @pytest.mark.parametrize("family", DECODERS)
 def test_loss_and_gradients_equal_the_stock_model_row_by_row(family, tune, tiny_model, tmp_path):
     learner = tiny.learner(tiny_model(family), plan=Plan(chunk=16, recomputed=1), tune=tune, router_aux_loss_coef=0)
-    assert learner.network.blueprint.packed == (family != "lfm2")
+    assert learner.network.blueprint.packed
     assert learner.network.blueprint.chunked
     examples = tiny.rows("sft")
     metrics, gradients = tiny.gradient(learner, examples)
@@ -97,8 +97,8 @@ def test_longrope_packs_only_rows_that_leave_its_rotations_alone():
     assert not check(source, 65)[0].packed
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_next"])
-def test_sinks_and_recurrent_layers_are_caught(family):
+@pytest.mark.parametrize("family", ["falcon_mamba", "recurrent_gemma"])
+def test_unknown_recurrent_layers_are_caught(family):
     assert not check(Source(family, AutoConfig.for_model(family)))[0].packed
 
 

@@ -13,7 +13,7 @@ from snugtune.data.encode import RowEncoder
 from snugtune.data.example import Example, Sizes
 from snugtune.data.findings import SourceCount, findings, source_counts, source_notes
 from snugtune.data.format import PromptFormat, dialogue_format
-from snugtune.data.holding_out import hold_out, hold_out_in_format_1
+from snugtune.data.holding_out import hold_out, hold_out_before_format_3
 from snugtune.data.labels import Classes
 from snugtune.data.lengths import Lengths, Shape, largest
 from snugtune.data.limits import limits_of, stream_shape
@@ -118,7 +118,7 @@ def open_data(
     train: Split = StoredSplit(store, np.flatnonzero(~held), encode, weighted=True)
     notes.extend(source_notes(store, train.rows))
     tally = targets.tally(store, _weights(store) * ~held) if labels is None else Tally()
-    if labels is None and job.run_format > 1 and not job.objective:
+    if labels is None and job.run_format > 2 and not job.objective:
         job = targets.with_defaults(job, asked, tally, None if stream else train.rows, notes)
     # A row that an epoch sees twice may come twice in one batch.
     shapes = lengths.largest * min(ceil(max(source.weight for source in sources)), job.batch_size or 1)
@@ -206,8 +206,8 @@ def _weights(store: Store) -> NDArray[np.float64]:
 
 def _held(store: Store, labels: NDArray[np.int32], job: Job) -> NDArray[np.bool_]:
     fraction = 0 if job.eval_data is not None else job.eval_fraction
-    if job.run_format == 1:
-        return hold_out_in_format_1(labels, fraction, job.seed)
+    if job.run_format < 3:
+        return hold_out_before_format_3(labels, fraction, job.seed)
     return hold_out(labels, np.frombuffer(store.digests, np.uint64), fraction, job.seed)
 
 

@@ -1,5 +1,6 @@
 """How transformers' own model becomes the one that trains: an ordered list of transforms, applied on `meta`."""
 
+from collections import Counter
 from collections.abc import Callable
 
 from snugtune.adapters.experts import Experts
@@ -7,12 +8,14 @@ from snugtune.adapters.projection import Projection
 from snugtune.families.attention import use_packed_attention
 from snugtune.families.experts import active_experts, follows_interface, routers
 from snugtune.families.modules import expert_stacks, is_projection, pin_defaults
-from snugtune.fused.layer import FusedLayer
+from snugtune.families.recurrent import keep_to_torch, packed_forward
+from snugtune.fused.variants import fused_layer
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.forwards import dequantize_for_each_call, hold_quantized, replace_forward, run_grouped
 from snugtune.model.kinds import Kinds
 from snugtune.model.sharding import Sharding
 from snugtune.model.skeleton import Skeleton
+from snugtune.model.unloadable import unloadable
 from snugtune.ops.device import Device
 from snugtune.ops.joined import joined, lay
 from snugtune.spec.errors import InputError, nearest
@@ -73,11 +76,11 @@ def _targeted(skeleton: Skeleton) -> list[str]:
     job = skeleton.blueprint.job
     adapts_experts = job.run_format >= MIXTURES_FORMAT
     names = list(skeleton.adaptable() if adapts_experts else skeleton.projections)
-    refused = skeleton.family.unadapted if adapts_experts else ()  # Older runs have adapters on these.
-    names = [name for name in names if name.rpartition(".")[2] not in refused]
+    refused = unloadable(skeleton) if adapts_experts else set()  # Older runs have adapters on these.
+    names = [name for name in names if name not in refused]
     targets = [target for target in job.lora_targets if target != "all-linear"]
     for target in targets:
-        if target.rpartition(".")[2] in refused:
+        if {name in refused for name in skeleton.projections if name.endswith(f".{target}")} == {True}:
             raise InputError(f'lora_targets: PEFT could not load an adapter on this model\'s "{target}". Leave it out.')
     if not targets:
         frozen = routers(skeleton.layer_modules()) if adapts_experts else set()
@@ -102,19 +105,23 @@ def _targeted(skeleton: Skeleton) -> list[str]:
 
 
 def pack_attention(skeleton: Skeleton) -> None:
-    """Have every layer use the attention of the pass, which keeps packed rows apart."""
+    """Have every layer use the attention or recurrence of the pass, which keeps packed rows apart."""
     if skeleton.blueprint.packed:
         use_packed_attention(skeleton.model)
         for module in skeleton.model.modules():
             if forward := skeleton.family.attention_forward(module):
                 replace_forward(module, forward)
+        for mixer in (mixer for layer in skeleton.layers for mixer in layer.mixers):
+            replace_forward(mixer.module, packed_forward, mixer=mixer)
+    else:
+        keep_to_torch(skeleton.model)
 
 
 def fuse(skeleton: Skeleton) -> None:
     """Give each layer like Llama's a `FusedLayer`, with the weights of each fused linear laid end to end."""
     parts_of = skeleton.family.llama_parts if skeleton.blueprint.fused else None
     for layer in skeleton.layers:
-        if parts_of and (parts := parts_of(layer.module)) and (fused := FusedLayer(parts)).is_supported():
+        if parts_of and (parts := parts_of(layer.module)) and (fused := fused_layer(parts)).is_supported():
             skeleton.fused[layer.index] = fused
             for block in fused.weight_groups():
                 lay(block, joined(block))
@@ -123,7 +130,9 @@ def fuse(skeleton: Skeleton) -> None:
 def wrap(skeleton: Skeleton) -> None:
     """Run each layer through a `LayerWrapper`. Adapters being trained are small, so they are never streamed."""
     pin_defaults(skeleton.model)
-    resident = skeleton.adapters.trained_weights()
+    # A weight that several layers share could not be on the host for one of them and on the card for another.
+    users = Counter(weight for layer in skeleton.layers for weight in layer.module.parameters())
+    resident = skeleton.adapters.trained_weights() | {weight for weight, count in users.items() if count > 1}
     for layer in skeleton.layers:
         weights = [weight for weight in layer.module.parameters() if weight not in resident]
         skeleton.wrapped.add(layer, weights, skeleton.fused.get(layer.index))

@@ -26,7 +26,7 @@ from snugtune.ops.device import Device
 from snugtune.ops.fast import Fast
 from snugtune.ops.plain import Plain
 from snugtune.planner.tracer import Tracer
-from snugtune.private.torch import grouped_mm, read_scalar, schema_of, tree_leaves, unsafe_view
+from snugtune.private.torch import copy_to, grouped_mm, read_scalar, schema_of, tree_leaves, unsafe_view
 from snugtune.spec.abilities import Abilities
 from snugtune.spec.errors import InputError, SnugtuneError, first_line
 from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Kernels
@@ -112,6 +112,11 @@ class _StepTracer(Tracer):
             return args[0]  # Autograd sums a tied weight's two gradients in place, except under a tracer.
         if op is aten.nonzero.default and args[0].is_meta:  # The most that it could find.
             return args[0].new_empty(args[0].numel(), args[0].ndim, dtype=torch.long)
+        if op is copy_to and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
+            return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)  # As `tolist` reads them.
+        if op is aten.split_with_sizes.default and not any(args[1]):  # Such zeros counted each expert's tokens.
+            total, parts = args[0].shape[args[2] if args[2:] else 0], len(args[1])
+            args = (args[0], [(total + part) // parts for part in range(parts)], *args[2:])
         if op is grouped_mm:  # Its `meta` kernel insists on bfloat16 and aligned strides.
             a, b = args[:2]
             groups = (len(args[2]),) if a.ndim == b.ndim == 2 else ()
@@ -174,18 +179,21 @@ class _TracedDevice(Device):
 
 class _TracedNetwork(Network):
     def __init__(self, blueprint: Blueprint, device: Device, attending: Callable[..., None]) -> None:
-        """`attending` is told of each attention: its queries, keys, soft cap, and the pairs of tokens that attend."""
+        """`attending` is told of each attention: its queries, keys, soft cap, sinks, and the pairs that attend."""
         super().__init__(blueprint, device)
         self._attending = attending
 
-    def attention_over(self, forest: Forest, captured: bool = False) -> Attention:
-        attention = super().attention_over(forest, captured or self.plan.captured)
+    def attention_over(self, forest: Forest, size: int | None, altered: bool, captured: bool = False) -> Attention:
+        attention = super().attention_over(forest, size, altered, captured or self.plan.captured)
         seen = np.minimum(forest.positions + 1, forest.window or len(forest.ends)) * (2 - forest.causal)
         pairs = float(seen.sum())
 
-        def counted(q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float) -> Tensor:
-            self._attending(q, k, cap, pairs)
-            return attention(q, k, v, scale, cap, dropout)
+        def counted(
+            q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, dropout: float,
+            sinks: Tensor | None = None,
+        ) -> Tensor:  # fmt: skip
+            self._attending(q, k, cap, sinks, pairs)
+            return attention(q, k, v, scale, cap, dropout, sinks)
 
         return counted
 
@@ -219,10 +227,10 @@ class Profiler:
         self._gradients = Gradients(running, network.device, False, network.adapters.trained_weights())
         self.profile = cache(self._profile)
 
-    def _attending(self, q: Tensor, k: Tensor, cap: float | None, pairs: float) -> None:
+    def _attending(self, q: Tensor, k: Tensor, cap: float | None, sinks: Tensor | None, pairs: float) -> None:
         self._tracer.pairs = pairs
         if self._hear_attention:
-            self._hear_attention(q, k, cap)
+            self._hear_attention(q, k, cap, sinks)
 
     def stand_ins(self, shapes: Sequence[Shape]) -> list[Example]:
         return [self.objective.stand_in(shape) for shape in shapes]
