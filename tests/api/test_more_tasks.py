@@ -62,7 +62,10 @@ def test_several_labels(family, tiny_model, tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("family", "tune"),
-    [("llama", "lora"), *(pytest.param(*each, marks=EXHAUSTIVE) for each in (("distilbert", "full"), ("bert", "lora")))],
+    [
+        ("llama", "lora"),
+        *(pytest.param(*each, marks=EXHAUSTIVE) for each in (("distilbert", "full"), ("bert", "lora"))),
+    ],
 )
 def test_regression(family, tune, tiny_model, tmp_path, capsys):
     run = gone_all_the_way(job_of("regress", tiny_model(family), tmp_path, tune=tune, learning_rate=1e-4), tmp_path)

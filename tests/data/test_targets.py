@@ -60,6 +60,13 @@ def test_a_name_with_a_comma_is_one_class_with_a_note():
     assert any('"Arts, Crafts" is read as one class' in note for note in data.notes)
 
 
+def test_an_empty_cell_is_not_left_out_of_rows_that_turn_out_to_have_several_labels():
+    cells = ["a", "b"] * 60 + ["", "b,a"]
+    with pytest.raises(InputError, match="changes which rows are bad"):
+        opened(rows(cells), skip_bad_rows=True)
+    assert sets(opened([*rows(cells[::-1]), {"label": "a"}], skip_bad_rows=True))[:2] == [{"a", "b"}, set()]
+
+
 @pytest.mark.parametrize("run_format", [1, 2])
 def test_an_older_run_keeps_its_classes(run_format):
     assert opened(rows(["a,b", "b,a", "a", "1,0"]), run_format=run_format).label_values == (1, "a", "a,b", "b,a")
@@ -115,6 +122,11 @@ def test_values_are_read_as_people_write_them(cells, fields, expected):
 def test_values_that_cannot_be_learned_are_refused(cells, message):
     with pytest.raises(InputError, match=message):
         opened(rows(cells), task="regress")
+
+
+def test_a_table_with_decimal_commas_is_read(tmp_path):
+    (tmp_path / "stars.csv").write_text("Review;Stars\nGut, aber teuer;3,5\nSchlecht;1\n")
+    assert [row.label for row in opened(str(tmp_path / "stars.csv"), task="regress").whole] == [3.5, 1]
 
 
 def test_of_two_columns_of_numbers_neither_is_taken_unasked():

@@ -100,9 +100,6 @@ class LabelCensus:
         self._names[label] = name
 
     def classes(self, source: str, several: bool) -> Classes:
-        if not several and (row := next((row for row in self.firsts if isinstance(row.label, tuple)), None)):
-            fault = BadRow("it has a list of labels", "Give each row one label, or leave out --no-multi-label")
-            raise fault.at(source, row.number)
         whole = whole_names(self.seen)
         sets = {frozenset(labels_in(cell, whole) if several else [_one(cell)]) for cell in self.seen}
         values = tuple(sorted(frozenset().union(*sets), key=_natural))

@@ -21,6 +21,7 @@ UNEVEN = 3  # Classes and ratings are balanced where the commonest has over this
 LEAST_UPDATES, MOST_EPOCHS = 80, 10
 LEAST_UPDATES_FOR_SETS, MOST_EPOCHS_FOR_SETS = 240, 20  # Each label must cross a threshold, and not only lead.
 FARTHEST_MEAN = 20  # standard deviations from 0, for a head that has no bias
+_FIRST_ROWS = 50
 _PAIR = 2  # the kind of a rated row that has both a desirable answer and an undesirable one
 
 
@@ -104,7 +105,10 @@ class _Labels(Targets):
         choice = "Give --multi-label if they are several labels, or --no-multi-label if each is one class."
         if count == "unclear":
             raise InputError(f"{store.name}: labels such as {joined} could be several labels or one class.\n{choice}")
-        if count == "several" and any(part.dropped for part in store.parts):
+        # Only where a source's first rows show several labels was an empty cell read as none, and not left out.
+        kinds = list(cells)
+        starts = (store.labels[part.start : part.stop][:_FIRST_ROWS] for part in store.parts if part.dropped)
+        if count == "several" and any(how_many({kinds[kind] for kind in start}) != "several" for start in starts):
             raise InputError(
                 f"{store.name} seems to have several labels a row, and that changes which rows are bad.\n"
                 "Give --multi-label or --no-multi-label."

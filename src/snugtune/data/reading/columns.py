@@ -61,6 +61,7 @@ def known_names(job: Job) -> frozenset[str]:
     """Names by which a table's header is told from its other rows."""
     given = [*(getattr(job, f"{part}_column") for part in _CHOSEN_BY_JOB), *job.pair_columns]
     given += PromptTemplate(job.prompt_template).names if job.prompt_template else []
+    given += _VALUES if job.task_spec.head == "value" else _RATINGS if job.task_spec.rows == "rated" else ()
     return frozenset(name for names in NAMES.values() for name in names) | {column_key(n) for n in given if n}
 
 

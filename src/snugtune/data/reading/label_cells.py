@@ -38,13 +38,13 @@ class LabelReader:
         job, first = columns.job, columns.values(key)
         self._task, self._key, self._named = task, key, named
         self._numbers = NumberReader(first, job.decimal_mark)
-        self._has_sets = job.run_format >= LABEL_SETS_FORMAT
+        self._has_sets = job.run_format >= LABEL_SETS_FORMAT and job.multi_label is not False
         lists = [value for value in map(self._listed, first) if isinstance(value, list) and value]
         # As transformers takes them, the lists may have a 0 or a 1 for every label.
         flags = all(item in (0, 1) for each in lists for item in each) and len({*map(len, lists)}) == 1
         self._flags = len(lists[0]) if flags and len(lists[0]) > 1 else 0
         self._blank_is_none = False  # whether an empty cell is a row without labels
-        if task.head == "classes" and self._has_sets and job.multi_label is not False:
+        if task.head == "classes" and self._has_sets:
             self._blank_is_none = job.multi_label or how_many(self._readable(first)) == "several"
 
     def _readable(self, values: list[Any]) -> set[Cell]:

@@ -150,7 +150,7 @@ class RowReader:
     def _unlabelled(self, cells: Cells, key: str) -> BadRow:
         fault = self._parts.empty(cells, key)
         if key in cells and self.task.head == "classes" and not self._columns.lenient:
-            fault.fix += ", give --multi-label if a row may have no label"
+            fault.fix = f"Only with --multi-label can a row have no label. {fault.fix}"
         return fault
 
     def _prompt_and_answers(self, cells: Cells, used: list[str]) -> tuple[Part | None, tuple[Part, ...]]:
