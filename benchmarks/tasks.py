@@ -6,9 +6,11 @@ python benchmarks/tasks.py DATA_FOLDER CASE [FIELD=VALUE ...]
 import csv
 import json
 import random
+import re
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import yaml
@@ -34,16 +36,21 @@ def tagged(data):
     return [{"text": row["text"], "label": ",".join(tag for tag in TAGS if tag in row["category"])} for row in rows]
 
 
-def steps(data, scale=1, offset=0):
-    """GSM8K's shorter questions, each with the number of steps in its solution."""
+def prices(data):
+    """GSM8K's shorter questions, each priced at 100,000 and 25,000 more for each step of its solution."""
     rows = [row for row in lines(data / "gsm8k/train.jsonl") if len(row["question"]) < 220]
-    return [{"text": row["question"], "value": offset + scale * row["answer"].count("\n")} for row in rows]
+    return [{"text": row["question"], "value": 100_000 + 25_000 * row["answer"].count("\n")} for row in rows]
+
+
+def tag_counts(data, offset=10):
+    """The number of each query's tags, plus an offset that puts the values far from 0."""
+    return [{"text": row["text"], "value": offset + len(re.findall(r"\w+", row["label"]))} for row in tagged(data)]
 
 
 def replies(data):
     """A coffee order's first turn. Its own reply is chosen, and the last reply of another order is rejected."""
     chats = [row["messages"] for row in lines(data / "taskmaster4/chats.jsonl")]
-    pairs = zip(chats, chats[1:], strict=False)
+    pairs = pairwise(chats)
     return [{"prompt": a[0]["content"], "chosen": a[1]["content"], "rejected": b[-1]["content"]} for a, b in pairs]
 
 
@@ -58,10 +65,9 @@ def rated(data):
 # Each has its rows, how many of them are trained and evaluated on, and its job.
 CASES = {
     "labels": (tagged, 400, 500, {"model": ENCODER}),
-    "steps": (steps, 400, 300, {"model": ENCODER, "task": "regress"}),
-    "prices": (lambda data: steps(data, 25_000, 100_000), 400, 300, {"model": ENCODER, "task": "regress"}),
-    "years": (lambda data: steps(data, 1, 2000), 400, 300, {"model": ENCODER, "task": "regress"}),
-    "decoder": (lambda data: steps(data, 1, 15), 192, 100, {"model": DECODER, "task": "regress", "epochs": 2}),
+    "prices": (prices, 400, 300, {"model": ENCODER, "task": "regress"}),
+    "years": (lambda data: tag_counts(data, 2000), 400, 300, {"model": ENCODER, "task": "regress"}),
+    "decoder": (tag_counts, 640, 200, {"model": DECODER, "task": "regress", "epochs": 2}),
     "orpo": (replies, 96, 50, {"model": DECODER, "task": "orpo"}),
     "simpo": (replies, 96, 50, {"model": DECODER, "task": "simpo"}),
     "kto": (rated, 128, 50, {"model": DECODER, "task": "kto"}),

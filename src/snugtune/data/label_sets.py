@@ -24,6 +24,7 @@ def labels_in(cell: Cell, names: Container[object] = ()) -> tuple[Label, ...]:
     """A cell with a semicolon or a bar is split at those, and any other at commas, unless it is one of `names`."""
     if not isinstance(cell, str) or cell in names:
         return tuple(dict.fromkeys(cell)) if isinstance(cell, tuple) else (cell,)
+    cell = cell[1:-1] if cell[:1] + cell[-1:] == "[]" else cell  # as in [billing, card]
     parts = _STRONG.split(cell) if _STRONG.search(cell) else cell.split(",")
     return tuple(dict.fromkeys(label_of(part.strip()) for part in parts if part.strip()))
 
@@ -42,6 +43,10 @@ def _is_number(cell: str) -> bool:
     return _ONE_NUMBER.fullmatch(cell) is not None
 
 
+def _alone(cell: Cell) -> tuple[Cell, ...]:
+    return (cell,) if "," in str(cell) else labels_in(cell)
+
+
 def how_many(cells: Collection[Cell]) -> Literal["one", "several", "unclear"]:
     """How many labels a row has, going by a column's distinct cells.
 
@@ -52,7 +57,7 @@ def how_many(cells: Collection[Cell]) -> Literal["one", "several", "unclear"]:
         return "several"
     whole = whole_names(cells)
     joined = {cell: labels_in(cell, whole) for cell in compounds(cells)}
-    alone = {cell for cell in cells if cell not in joined}
+    alone = {label for cell in cells if cell not in joined for label in _alone(cell)}
     uses, places = Counter[Cell](alone), defaultdict[Label, set[int]](set)
     for parts in joined.values():
         uses.update(parts)
@@ -62,5 +67,5 @@ def how_many(cells: Collection[Cell]) -> Literal["one", "several", "unclear"]:
         moves = any(part in alone or len(places[part]) > 1 for part in parts)
         if len(parts) > 1 and moves and all(uses[part] > 1 for part in parts) and not _LIKE_A_NUMBER.fullmatch(cell):
             return "several"
-    named = not any(re.search(r"[;|]|,(?! )", cell) for cell in joined)
+    named = not any(re.search(r"[;|]|,(?! )|^\[", cell) for cell in joined)
     return "one" if named and all(uses[part] == 1 for part in places) else "unclear"

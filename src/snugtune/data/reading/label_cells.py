@@ -85,13 +85,17 @@ class LabelReader:
         """The list or object that a table holds as text, or else the value."""
         if isinstance(value, str) and self._has_sets and _WRITTEN_LIST.fullmatch(text := value.strip()):
             if "," not in text:  # NumPy prints an array without commas, which Python would take for one string.
-                text = re.sub(r"""(?<=['"\d.])\s+(?=['"\d])""", ", ", text)
+                text = re.sub(r"""(?<=['"])\s+(?=['"])""", ", ", text)
+            if not re.search("[\"',]", text):
+                text = f"[{', '.join(number.removesuffix('.') for number in text[1:-1].split())}]"
             with suppress(BadRow):
                 return decoded(text, self._named)
         return plain_value(value)
 
     def _cell(self, value: Any) -> Cell:
         value = self._listed(value)
+        if self._has_sets and isinstance(value, str) and _WRITTEN_LIST.fullmatch(value.strip()):
+            raise BadRow(f"{self._named} is not valid JSON")
         if not isinstance(value, list | dict):
             # Whether "1,0" is one label or two is known only once every row has been seen.
             return value.strip() if self._has_sets and isinstance(value, str) and "," in value else self._one(value)

@@ -71,7 +71,7 @@ def _mark_of(written: list[re.Match[str]]) -> str | None:
             return next(iter(readings))
     # Nobody writes both 950 and 1,200 for 1.2: those who keep a last zero give every number its decimals.
     grouped = {mark for digits in numbers for mark in ".," if mark in digits and digits.endswith("0")}
-    if len(grouped) == 1 and any(digits.isdecimal() for digits in numbers):
+    if len(grouped) == 1 and any(digits.isdecimal() and len(digits) == 3 for digits in numbers):
         return "," if "." in grouped else "."
     return (
         "." if any("." in digits for digits in numbers) or any(_unit(each) in ("$", "£") for each in written) else None
