@@ -157,6 +157,8 @@ def test_experts_wait_for_the_card_only_before_ampere_and_then_once(name, tmp_pa
         pytest.skip("a real card is tried once, as what it is")
     card = tiny.card()
     network = tiny.network(mixtures.in_mxfp4(tmp_path), "sft", Plan(kernels=True), card, dtype="float16")
+    assert network.can_capture() == card.abilities.triton_matmul
+    assert not tiny.network(tmp_path, "sft", Plan(kernels=True), card, dtype="float16", lora_dropout=0.1).can_capture()
     experts = next(iter(network.skeleton.experts.values()))
     hidden = torch.randn(40, 64, dtype=torch.float16, device=card.torch, requires_grad=True)
     weights, chosen = torch.rand(40, 4, device=card.torch).topk(2)

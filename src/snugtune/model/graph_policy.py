@@ -53,7 +53,9 @@ class GraphPolicy:
         attends &= all(scans.can_be_captured(device, mixer.heads) for layer in layers for mixer in layer.mixers)
         fused = all(layer.fused for layer in self.skeleton.wrapped) and attends and device.kernels.graphs != PLAIN
         steady = not rotation_switches(model.config, 2**62)  # Otherwise it reads the longest position back.
-        return adapters_alone and fused and steady and not (blueprint.job.task_spec.samples or self._experts_wait)
+        # A mixture's dropout draws by a pack's shape, which a graph changes, so no graph of it could be checked.
+        mixes = not (self._experts_wait or (self._has_experts and blueprint.job.lora_dropout))
+        return adapters_alone and fused and steady and mixes and not blueprint.job.task_spec.samples
 
     def allows_decoding(self, plan: Plan) -> bool:
         """Streamed layers, an embedding in host memory, and experts without their kernel all wait for the host."""
