@@ -111,7 +111,7 @@ def _recording() -> Iterator[list[Launch]]:
 
 
 def launches(case: str, abilities: Abilities) -> list[Launch]:
-    """Those of one training pass and one step of the optimizer."""
+    """Those of one training pass, one step of any delta rule, and one of the optimizer."""
     shape, *words = case.split()
     settings = {name: yaml.safe_load(value) for name, value in (word.split("=") for word in words)}
     only = settings.pop("only", "").split(",")
@@ -129,6 +129,11 @@ def launches(case: str, abilities: Abilities) -> list[Launch]:
     profiler._outputs = _Forgetful()
     with _recording() as found:
         profiler.profile(ROWS, Plan(chunk=4096), True)
+        for heads in {mixer.heads for layer in profiler.network.skeleton.layers for mixer in layer.mixers} - {None}:
+            state, qkv, gates = (
+                torch.empty(1, *shape, device="meta") for shape in (heads[1:], [heads.width], heads[1:2])
+            )
+            scans.step(choices, state, qkv.to(dtype), gates, gates, heads)
         weight, device = torch.nn.Parameter(max(profiler.trained.values(), key=torch.numel)), profiler.network.device
         stepper = optimizer.Optimizer({"": weight}, job, device, False)
         stepper.finish(stepper.begin(Gradients([weight], device, False), 0.1, 1.0), kernel=True)

@@ -42,6 +42,7 @@ HYBRID_KERNELS = {
     "per_head": {"heads.forward", "heads.backward"},
     "convolution": {"convolution.forward", "convolution.backward"},
     "delta_rule": {f"delta.{name}" for name in _DELTA},
+    "delta_step": {"delta.step"},
 }
 MATMULS = {"lora_down", "lora_up", "lora_gate", "experts", "attention"}  # the others must have no `tl.dot`
 

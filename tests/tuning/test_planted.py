@@ -63,6 +63,7 @@ KERNELS = {
     "delta.backward_pairs": (["delta_rule"], 3),
     "delta.backward_queries": (["delta_rule"], 2),
     "delta.backward_keys": (["delta_rule"], 3),
+    "delta.step": (["delta_step"], 2),
     "flash_varlen": (["row_attention"], 4),
     "cudnn_attention": (["even_attention", "decode_attention"], 4),
 }
@@ -103,7 +104,7 @@ def test_the_list_has_every_kernel():
 
 def sampled(kernel):
     """The delta rule's kernels are slow to simulate, so one stands for them all."""
-    slow = kernel.startswith("delta.") and kernel != "delta.backward_states"
+    slow = kernel.startswith("delta.") and kernel not in ("delta.backward_states", "delta.step")
     return pytest.param(kernel, marks=[pytest.mark.exhaustive] * slow)
 
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from snugtune.data.pack import Pack
+from snugtune.families.records import stand_ins
 from snugtune.model.context import PassContext
 from snugtune.model.graph_policy import MOST_GRAPHS, filled_size
 from snugtune.model.skeleton import Skeleton
@@ -37,6 +38,7 @@ class Captured:
         self.run, self.attention_over = run, attention_over
         self.device, self.most = self.layers.device, filled_size(self.layers.plan.tokens)
         self.recorder, self.passes = Recorder(), 0
+        self.repeats = {index for index, first in enumerate(stand_ins(skeleton.layers)) if first != index}
         self.graphs: dict[Any, _Graphs] = {}
         self.inputs = self.device.empty((2 * self.most,), torch.int64)  # It holds tokens, and then positions.
         self.keys = self.device.empty((self.most,), torch.int32).zero_()
@@ -98,16 +100,16 @@ class Captured:
         def backward() -> None:
             outputs.pop().backward(hidden)
 
-        def one_layer() -> None:
-            with self.layers.first_layer_alone():
+        def one_of_each() -> None:
+            with self.layers.skipping(self.repeats):
                 forward()
             if learning:
                 hidden.zero_()
                 backward()
 
-        one_layer()  # This compiles kernels, and has libraries make the handles and plans that a capture cannot.
+        one_of_each()  # This compiles kernels, and has libraries make the handles and plans that a capture cannot.
         if not self.graphs:
-            refuse_waiting(one_layer)
+            refuse_waiting(one_of_each)
         return _Graphs(self.recorder.record(forward), self.recorder.record(backward) if learning else None)
 
 

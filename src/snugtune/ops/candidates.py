@@ -35,6 +35,7 @@ def candidates(abilities: Abilities, dtype: torch.dtype) -> dict[str, list[str]]
         "convolution": (elementwise, ["triton"]),
         # The library's kernel comes last here, since it tunes itself on first use and no CUDA graph can hold it.
         "delta_rule": (matmul, [*tilings.delta_rule(abilities), *[fla.NAME] * fla.is_offered(abilities)]),
+        "delta_step": (elementwise, ["triton"]),
         "graphs": (abilities.card, ["graph"]),
         "decode_graphs": (abilities.card, ["graph"]),
     }

@@ -12,8 +12,8 @@ from snugtune.ops import fla, tilings
 from snugtune.ops.device import Device
 from snugtune.ops.failures import blaming
 from snugtune.ops.kernels import blocks, launch, padded
-from snugtune.ops.recurrence import NORM_EPS, Chunked, DeltaHeads, Indices
-from snugtune.spec.kernels import PLAIN
+from snugtune.ops.recurrence import NORM_EPS, Chunked, DeltaHeads, Indices, delta_step
+from snugtune.spec.kernels import PLAIN, Kernels
 
 SIZES = (16, 32, 64, 128)  # These are the sizes of keys and of values that the kernels take.
 ROWS, COLUMNS = 32, 128  # One program convolves this many tokens and channels.
@@ -104,6 +104,22 @@ def can_be_captured(device: Device, heads: DeltaHeads | None) -> bool:
     return ours and device.kernels.convolution != PLAIN
 
 
+def step(kernels: Kernels, states: Tensor, qkv: Tensor, decay: Tensor, beta: Tensor, heads: DeltaHeads) -> Tensor:
+    """`recurrence.delta_step`, through its kernel if that is among `kernels`."""
+    if kernels.delta_step == PLAIN or not takes(heads):
+        return delta_step(states, qkv, decay, beta, heads)
+    out, columns = qkv.new_empty(len(qkv), heads.values, heads.value_size), min(32, heads.value_size)
+    arguments = *(x.contiguous() for x in (qkv, decay, beta)), states, out, NORM_EPS, heads.key_size**-0.5
+    with blaming("delta_step"):
+        grid = len(qkv) * heads.values, heads.value_size // columns
+        launch("delta.step", grid, *arguments, COLUMNS=columns, **_head_constants(heads))
+    return out
+
+
+def _head_constants(heads: DeltaHeads) -> dict[str, int]:
+    return {"HEADS": heads.values, "GROUP": heads.values // heads.keys, "K": heads.key_size, "V": heads.value_size}
+
+
 def _convolution_launch(x: Tensor, weight: Tensor, chunks: Tensor) -> tuple[tuple[int, int], dict[str, int]]:
     constants = {"WIDTH": x.shape[1], "TAPS": weight.shape[1], "ROWS": ROWS, "COLUMNS": COLUMNS, "num_warps": 8}
     return (len(chunks), blocks(x.shape[1], COLUMNS)), constants
@@ -138,8 +154,7 @@ class _Convolution(torch.autograd.Function):
 
 def _delta_launch(name: str, heads: DeltaHeads, tiling: tilings.DeltaTiling, tables: Tables, *tensors: Any) -> None:
     """`tensors` are the kernel's arguments that come before the tables."""
-    constants = {"HEADS": heads.values, "GROUP": heads.values // heads.keys, "K": heads.key_size, "V": heads.value_size}
-    constants |= {"CHUNK": tiling.chunk, "num_warps": tiling.warps, "num_stages": tiling.stages}
+    constants = _head_constants(heads) | {"CHUNK": tiling.chunk, "num_warps": tiling.warps, "num_stages": tiling.stages}
     tokens, scale = len(tensors[0]), heads.key_size**-0.5
     if name in ("forward", "backward_states"):
         columns = min(tiling.carried, heads.value_size)

@@ -27,7 +27,7 @@ from snugtune.spec.kernels import PLAIN
 from snugtune.spec.plan import Plan
 from snugtune.tuning.cases import AdamWCase, AttentionCase, Case, DecodeCase, Heads, MethodCase
 from snugtune.tuning.expert_case import ExpertCase
-from snugtune.tuning.recurrent_cases import ConvolutionCase, DeltaCase
+from snugtune.tuning.recurrent_cases import ConvolutionCase, DeltaCase, StepCase
 
 # The small cases run a little past one tile of any kernel, so that each has a last tile that is partly empty.
 SMALL_TOKENS, SMALL_WINDOW = 70, 32
@@ -157,6 +157,7 @@ class Survey:
                 yield ConvolutionCase("convolution", large, trees, learning, width, taps, *options)
                 if mixer.heads and scans.takes(mixer.heads):
                     yield DeltaCase("delta_rule", large, trees, learning, mixer.heads)
+                    yield from [StepCase("delta_step", False, mixer.heads)] * (not network.blueprint.classifier)
 
     def _optimizer_cases(self) -> Iterator[Case]:
         job = self.profiler.network.blueprint.job

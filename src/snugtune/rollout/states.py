@@ -15,7 +15,9 @@ from torch.nn.functional import silu
 from snugtune.data.pack import Pack
 from snugtune.model.context import RecurrenceByLayer
 from snugtune.model.network import Network
-from snugtune.ops.recurrence import Chunked, DeltaHeads, delta_step
+from snugtune.ops import scans
+from snugtune.ops.recurrence import Chunked, DeltaHeads
+from snugtune.spec.kernels import Kernels
 
 # Given a tensor whose dtype and device it takes, and its shape in one slot, a layer's next store.
 NextStore = Callable[[Tensor, Sequence[int]], Tensor]
@@ -67,7 +69,7 @@ class States:
     def reading(self, positions: Tensor) -> RecurrenceByLayer:
         """For one new token in each of the first slots, at `positions`."""
         ring = cache(partial(_ring_at, positions))
-        return lambda layer: _Stepping(self._in_turn(layer.index), positions, ring)
+        return lambda layer: _Stepping(self._in_turn(layer.index), self.network.kernels, positions, ring)
 
 
 def _ring_at(positions: Tensor, taps: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -105,6 +107,7 @@ class _Stepping:
     """A step may run twice, as it does when a CUDA graph of it is tried, and then changes nothing the second time."""
 
     next_store: NextStore
+    kernels: Kernels
     positions: Tensor  # (rows,)
     ring: Callable[[int], tuple[Tensor, Tensor, Tensor]]
 
@@ -122,4 +125,4 @@ class _Stepping:
         absorbed = self.next_store(self.positions, ())[: len(qkv)]  # the position of the last token in each state
         new = (self.positions != absorbed)[:, None]
         absorbed.copy_(self.positions)
-        return delta_step(state, qkv, decay * new, beta * new, heads)
+        return scans.step(self.kernels, state, qkv, decay * new, beta * new, heads)

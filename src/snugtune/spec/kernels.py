@@ -35,6 +35,7 @@ class Kernels:
     decode_attention: str = PLAIN
     convolution: str = PLAIN
     delta_rule: str = PLAIN
+    delta_step: str = PLAIN
     graphs: str = PLAIN
     decode_graphs: str = PLAIN
 
@@ -75,6 +76,7 @@ IN_WORDS = {
     "decode_attention": "attention while sampling",
     "convolution": "short convolutions",
     "delta_rule": "the gated delta rule",
+    "delta_step": "the gated delta rule while sampling",
     "graphs": "CUDA graphs of training passes",
     "decode_graphs": "CUDA graphs while sampling",
     "compile": "compiled layers",

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from snugtune.ops.agreement import precision
 from snugtune.ops.recurrence import DeltaHeads
-from snugtune.ops.scans import Scans
+from snugtune.ops.scans import Scans, step
 from snugtune.tuning.cases import Case, Noise, Output, Prepared
 
 
@@ -82,3 +82,22 @@ class DeltaCase(_RecurrentCase):
             return scans.scan(qkv, decay, beta, heads, not self.large)[: 1 if self.large else 2]
 
         return self.prepared(work, inputs | {"beta": beta.sigmoid()}, grad, precision(noise.dtype))
+
+
+@dataclass(frozen=True)
+class StepCase(Case):
+    """One token of each of a few sequences through the gated delta rule."""
+
+    heads: DeltaHeads
+    rows: int = 3
+
+    def prepare(self, noise: Noise) -> Prepared:
+        heads, qkv = self.heads, noise.normal(self.rows, self.heads.width)
+        decay, beta = (noise.normal(self.rows, heads.values, dtype=torch.float32) for _ in range(2))
+        states = noise.normal(self.rows, *heads[1:], size=0.2, dtype=torch.float32)
+
+        def outputs(out: Tensor) -> dict[str, Output]:
+            exact = precision(torch.float32)
+            return {"the output": Output(out, precision(noise.dtype)), "the state": Output(states, exact)}
+
+        return Prepared(lambda: step(noise.device.kernels, states, qkv, -decay.abs(), beta.sigmoid(), heads), outputs)

@@ -126,8 +126,8 @@ def forward(
     trunk, resumed = tl.load(trunks + tree), tl.zeros([K, COLUMNS], tl.float32)
     for span in range(trunk, tl.load(trunks + tree + 1)):
         start, end, chunk, state = tl.load(bounds + span), tl.load(bounds + span + 1), tl.load(firsts + span), resumed
-        for step in range((end - start + CHUNK - 1) // CHUNK):
-            first = start + step * CHUNK
+        for taken in range((end - start + CHUNK - 1) // CHUNK):
+            first = start + taken * CHUNK
             rows, rounded = first + tl.arange(0, CHUNK), state.to(qkv.dtype.element_ty)
             sums, rate, of_q, of_k, last = _factors(factors + head * 4 * tokens, tokens, first, end, CHUNK)
             k = _rows(qkv + KEYS + head // GROUP * K, WIDTH, rows, end, K)
@@ -135,7 +135,7 @@ def forward(
             missing = (v - tl.dot(k, rounded) * (tl.exp(sums) * of_k)[:, None]) * rate[:, None]
             written = tl.dot(_rows(inverses + head * CHUNK, HEADS * CHUNK, rows, end, CHUNK), missing.to(k.dtype))
             if states is not None:
-                tl.store(_state(states + column, (chunk + step) * HEADS + head, K, V, K, COLUMNS), rounded)
+                tl.store(_state(states + column, (chunk + taken) * HEADS + head, K, V, K, COLUMNS), rounded)
                 result = written
             else:
                 q = _rows(qkv + head // GROUP * K, WIDTH, rows, end, K)
@@ -169,10 +169,10 @@ def backward_states(
         start, end, chunk = tl.load(bounds + span), tl.load(bounds + span + 1), tl.load(firsts + span)
         steps, d_state = (end - start + CHUNK - 1) // CHUNK, tl.where(span == trunk, gathered, 0.0)
         for back in range(steps):
-            step = steps - 1 - back
-            first = start + step * CHUNK
+            taken = steps - 1 - back
+            first = start + taken * CHUNK
             rows, rounded = first + tl.arange(0, CHUNK), d_state.to(qkv.dtype.element_ty)
-            tl.store(_state(d_states + column, (chunk + step) * HEADS + head, K, V, K, COLUMNS), rounded)
+            tl.store(_state(d_states + column, (chunk + taken) * HEADS + head, K, V, K, COLUMNS), rounded)
             sums, rate, of_q, of_k, last = _factors(factors + head * 4 * tokens, tokens, first, end, CHUNK)
             k = _rows(qkv + KEYS + head // GROUP * K, WIDTH, rows, end, K)
             d_out = _rows(grad + place, HEADS * V, rows, end, COLUMNS)
@@ -310,3 +310,23 @@ def backward_keys(
     d_lower = _rows(d_pairs + (2 * head + 1) * CHUNK, 2 * HEADS * CHUNK, rows, end, CHUNK)
     dk = tl.dot(d_lower.T, k, tl.dot(d_lower, k, dk))
     _put(d_qk + (HEADS + head) * K, 2 * HEADS * K, rows, end, _before_norm(dk, k, of_k), K)
+
+
+@triton.jit
+def step(
+    qkv: Pointer, decay: Pointer, beta: Pointer, states: Pointer, out: Pointer, eps: Number, scale: Number,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One token of each row, while sampling. It updates `states`, (rows, HEADS, K, V), in one pass over them."""
+    KEYS: tl.constexpr = HEADS // GROUP * K
+    number, first = tl.program_id(0), tl.program_id(1) * COLUMNS
+    head, qkv = number % HEADS, qkv + number // HEADS * (2 * KEYS + HEADS * V)
+    places, columns = head // GROUP * K + tl.arange(0, K)[:, None], first + tl.arange(0, COLUMNS)[None, :]
+    q, k = tl.load(qkv + places).to(tl.float32), tl.load(qkv + KEYS + places).to(tl.float32)
+    q, k = q * (scale * tl.rsqrt(tl.sum(q * q) + eps)), k * tl.rsqrt(tl.sum(k * k) + eps)
+    at = _state(states + first, number, K, V, K, COLUMNS)
+    state = tl.load(at) * tl.exp(tl.load(decay + number))
+    missing = tl.load(qkv + 2 * KEYS + head * V + columns) - tl.sum(k * state, 0)[None, :]
+    state += k * (missing * tl.load(beta + number))
+    tl.store(at, state)
+    tl.store(out + number * V + columns, tl.sum(q * state, 0)[None, :])
