@@ -31,20 +31,21 @@ def use_packed_attention(model: Any) -> None:
     set_attention(model.config, IMPLEMENTATION)
 
 
-def carrying(attention: Attention, recurrence: Recurrence | None, drops_keywords: bool) -> dict[str, Any]:
-    """The arguments that take `attention` into a layer. If that drops unknown keywords, it goes in the mask's place."""
-    if drops_keywords:
-        return {"attention_mask": attention}
-    mask = _NoMask(recurrence)  # Some recurrent modules are handed the layer's mask, and others only its keywords.
-    return {"attention_mask": mask, KEYWORD: attention} | ({f"{KEYWORD}_mask": mask} if recurrence else {})
+def carrying(attention: Attention | None, recurrence: Recurrence | None, drops_keywords: bool) -> dict[str, Any]:
+    """The arguments that take `attention` into a layer. If that drops unknown keywords, it goes in the mask's place.
+
+    `recurrence` goes both ways, since some recurrent modules are handed the layer's mask and others only its keywords.
+    """
+    mask = _NoMask(recurrence)
+    arguments: dict[str, Any] = {f"{KEYWORD}_mask": mask} if recurrence else {}
+    if not attention:
+        return arguments
+    return {"attention_mask": attention} if drops_keywords else arguments | {"attention_mask": mask, KEYWORD: attention}
 
 
-def recurrence_in(*arguments: Any) -> Recurrence:
-    """The recurrence that `carrying` sent, from among the arguments that have reached a module."""
-    for argument in arguments:
-        if isinstance(argument, _NoMask) and argument.recurrence:
-            return argument.recurrence
-    raise NotImplementedError("its layers cannot take packed rows")
+def recurrence_in(*arguments: Any) -> Recurrence | None:
+    """The recurrence that `carrying` sent, if it is among the arguments that have reached a module."""
+    return next((argument.recurrence for argument in arguments if isinstance(argument, _NoMask)), None)
 
 
 def _attend(

@@ -41,7 +41,7 @@ FAMILIES: dict[str, Family] = {
     **dict.fromkeys(_LLAMA_LIKE + _NEWER_LLAMA_LIKE, Family(llama_parts=llama.parts_of)),
     "gemma3_text": Family(llama_parts=llama.parts_of, overflows_float16=True),
     **dict.fromkeys(_QWEN3_5_LIKE, Family(llama_parts=llama.qwen3_5_parts, partial_rotary=True)),
-    "gemma4_text": Family(llama_parts=llama.gemma4_parts),
+    **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), Family(llama_parts=llama.gemma4_parts)),
     "falcon": Family(drops_keywords=True, attention_forward=attention.falcon_forward),
     **dict.fromkeys(("nemotron", "stablelm"), Family(drops_keywords=True)),
     **dict.fromkeys(_MAMBA_LIKE, Family(unadapted=("out_proj",))),

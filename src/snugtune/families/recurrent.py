@@ -92,9 +92,14 @@ def mixer_of(module: nn.Module) -> Mixer | None:
     return None
 
 
-def packed_forward(module: Any, hidden_states: Tensor, *others: Any, **options: Any) -> Tensor:
-    """The forward of a module whose `Mixer` is its `mixer`. hidden_states: (1, tokens, width)."""
-    return module.mixer(hidden_states.squeeze(0), recurrence_in(*others, *options.values()))[None]
+def mixer_forward(module: Any, hidden_states: Tensor, *others: Any, **options: Any) -> Tensor:
+    """The forward of a module whose `Mixer` is its `mixer`. hidden_states: (1, tokens, width).
+
+    A pass that brings no recurrence, as when the model generates with its own cache, goes to `own_forward`.
+    """
+    if recurrence := recurrence_in(*others, *options.values()):
+        return module.mixer(hidden_states.squeeze(0), recurrence)[None]
+    return module.own_forward(hidden_states, *others, **options)
 
 
 def keep_to_torch(model: nn.Module) -> None:

@@ -108,9 +108,10 @@ class Gemma4Layer(_Variant):
     def __init__(self, parts: LlamaParts) -> None:
         super().__init__(parts)
         self.layer = layer = parts.layer
-        if layer.hidden_size_per_layer_input:
+        self.embeds = hasattr(layer, "per_layer_input_gate")
+        if self.embeds:
             self.linears += [FusedLinear([layer.per_layer_input_gate]), FusedLinear([layer.per_layer_projection])]
-        self.mixture = layer.experts if layer.enable_moe_block else None
+        self.mixture = getattr(layer, "experts", None)
 
     def _mix(self, hidden: Tensor, call: Call) -> tuple[Tensor, Tensor]:
         attention, angles, shared = self.attention, call.angles(), call.options["shared_kv_states"]
@@ -129,9 +130,9 @@ class Gemma4Layer(_Variant):
     def _feed_forward(self, hidden: Tensor, call: Call, replayed: bool) -> Tensor:
         layer = self.layer
         # What follows the MLP reads its output on the way back, so even a replay must make that.
-        replayed &= not layer.hidden_size_per_layer_input
+        replayed &= not self.embeds
         hidden = self._with_experts(hidden, call) if self.mixture else super()._feed_forward(hidden, call, replayed)
-        if layer.hidden_size_per_layer_input:
+        if self.embeds:
             gate, projection = (self._bind(linear, hidden, call) for linear in self.linears[-2:])
             embedded = layer.act_fn(Linear(call.ops, gate)(hidden)) * call.options["per_layer_input"].flatten(0, -2)
             hidden = AfterAttention(call.ops, projection, norm_of(layer.post_per_layer_input_norm))(hidden, embedded)

@@ -31,6 +31,7 @@ class Blueprint:
     label_rows: tuple[float, ...] = ()  # how many training rows have each of the `labels`
     # The fast path, as far as the check at load allows it:
     packed: bool = True  # Otherwise rows go one at a time through the model's own attention.
+    recurs: bool = True  # Otherwise its recurrent modules run as they are, and then rows are not packed.
     chunked: bool = True  # Otherwise the model makes its own logits.
     fused: bool = False  # Its layers run as `FusedLayer`.
     # The rungs, as far as the check at load has proved them:

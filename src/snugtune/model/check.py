@@ -37,12 +37,13 @@ def _fastest(blueprint: Blueprint, longest: int) -> tuple[Blueprint, list[str]]:
     twin = _twin_of(blueprint)
     if twin is None:
         plainest = replace(blueprint, packed=False, chunked=blueprint.classifier, recomputes=False, tiles=False)
+        plainest = replace(plainest, recurs=False)
         why = "no small copy of it could be made to check"
         return plainest, [f"{name} takes the plain path, a row at a time and with no recomputation: {why}."]
     reason = f"rows of {longest:,} tokens change its rotations" if rotation_switches(config, longest) else None
     unfused = None
-    for path in _paths(blueprint, packs=not reason):
-        small = replace(twin.blueprint, packed=path.packed, chunked=path.chunked, fused=path.fused)
+    for path in _paths(blueprint, packs=not reason, recurs=any(layer.mixers for layer in twin.layers)):
+        small = replace(twin.blueprint, packed=path.packed, recurs=path.recurs, chunked=path.chunked, fused=path.fused)
         try:
             network = _network_like(twin, small)
             _compare(network, twin, _KEPT)
@@ -88,12 +89,15 @@ def _twin_of(blueprint: Blueprint) -> Twin | None:
     )
 
 
-def _paths(blueprint: Blueprint, packs: bool) -> Iterator[Blueprint]:
+def _paths(blueprint: Blueprint, packs: bool, recurs: bool) -> Iterator[Blueprint]:
     """From the fastest to the plainest."""
     if packs and can_fuse(blueprint.source.config):
         yield replace(blueprint, packed=True, chunked=True, fused=True)
     if packs:
         yield replace(blueprint, packed=True, chunked=True, fused=False)
+    if recurs:
+        yield replace(blueprint, packed=False, chunked=True, fused=False)
+        blueprint = replace(blueprint, recurs=False)
     yield replace(blueprint, packed=False, chunked=True, fused=False)
     if not blueprint.classifier:
         yield replace(blueprint, packed=False, chunked=False, fused=False)

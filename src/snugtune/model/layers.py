@@ -186,8 +186,7 @@ class LayerWrapper:
             seed, keys = context.seed_of(self.layer), context.dropout_keys
             call = Call(layers.ops, attention, recurrence, options, seed, keys, plan.tile, context.joined_adapters)
             return lambda hidden: fused(hidden, call, replayed=recomputed and torch.is_grad_enabled())
-        if attention:
-            options |= carrying(attention, recurrence, layers.drops_keywords)
+        options |= carrying(attention, recurrence, layers.drops_keywords)
         compiles = plan.compiled and context.may_compile and layers.device.torch.type != "meta"
         return partial(_compiled(self._stock_forward) if compiles else self._stock_forward, self.module, **options)
 

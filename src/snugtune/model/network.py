@@ -267,9 +267,9 @@ class Network:
             return choice.captured_attention(forest, device, dtype, size, altered)
         return choice.attention_over(forest, device, dtype, size, altered, traced=self.plan.compiled)
 
-    def recurrence_of(self, packed: Pack) -> Callable[[Layer], Chunked]:
+    def recurrence_of(self, trees: Sequence[Sequence[int]]) -> Callable[[Layer], Chunked]:
         """One recurrence serves every layer. It is made when the first asks for it."""
-        made = cache(lambda: (Scans if self.kernels.fast() else Chunked)(packed.trees, self.device))
+        made = cache(lambda: (Scans if self.kernels.fast() else Chunked)(trees, self.device))
         return lambda layer: made()
 
     def run(self, module: nn.Module, tokens: Tensor, positions: Tensor | None, context: PassContext) -> Any:
@@ -296,14 +296,20 @@ class Network:
         inputs = {} if types is None else {"token_type_ids": put(types)[None]}
         if not self.blueprint.packed:
             rows = [slice(tree[0], tree[-1]) for tree in packed.trees]
-            contexts = (PassContext(inputs={name: x[:, row] for name, x in inputs.items()}) for row in rows)
+            contexts = (
+                PassContext(
+                    recurrence=self.recurrence_of([[0, row.stop - row.start]]) if self.blueprint.recurs else None,
+                    inputs={name: x[:, row] for name, x in inputs.items()},
+                )
+                for row in rows
+            )
             return [self.run(module, tokens[:, row], None, each)[0] for row, each in zip(rows, contexts, strict=True)]
         positions = put(packed.positions)[None]
         seeds = {index: int(self._layer_seeds.integers(2**30)) for index in self.skeleton.fused if keys is None}
         context = PassContext(
             packed.trees,
             self.attention_of(packed),
-            recurrence=self.recurrence_of(packed),
+            recurrence=self.recurrence_of(packed.trees),
             dropout_seeds=seeds,
             dropout_keys=None if keys is None else put(keys),
             inputs=inputs,

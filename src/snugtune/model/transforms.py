@@ -8,7 +8,7 @@ from snugtune.adapters.projection import Projection
 from snugtune.families.attention import use_packed_attention
 from snugtune.families.experts import active_experts, follows_interface, routers
 from snugtune.families.modules import expert_stacks, is_projection, pin_defaults
-from snugtune.families.recurrent import keep_to_torch, packed_forward
+from snugtune.families.recurrent import keep_to_torch, mixer_forward
 from snugtune.fused.variants import fused_layer
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.forwards import dequantize_for_each_call, hold_quantized, replace_forward, run_grouped
@@ -105,16 +105,19 @@ def _targeted(skeleton: Skeleton) -> list[str]:
 
 
 def pack_attention(skeleton: Skeleton) -> None:
-    """Have every layer use the attention or recurrence of the pass, which keeps packed rows apart."""
+    """Have every layer use the attention of the pass, which keeps packed rows apart."""
     if skeleton.blueprint.packed:
         use_packed_attention(skeleton.model)
         for module in skeleton.model.modules():
             if forward := skeleton.family.attention_forward(module):
                 replace_forward(module, forward)
-        for mixer in (mixer for layer in skeleton.layers for mixer in layer.mixers):
-            replace_forward(mixer.module, packed_forward, mixer=mixer)
-    else:
-        keep_to_torch(skeleton.model)
+
+
+def recur(skeleton: Skeleton) -> None:
+    """Have the recurrent and convolution modules that are known use the recurrence of the pass, where it has one."""
+    keep_to_torch(skeleton.model)
+    for mixer in dict.fromkeys(mixer for layer in skeleton.layers for mixer in layer.mixers):
+        replace_forward(mixer.module, mixer_forward, mixer=mixer, own_forward=mixer.module.forward)
 
 
 def fuse(skeleton: Skeleton) -> None:
@@ -146,7 +149,7 @@ def shard(skeleton: Skeleton, sharding: Sharding, index: int) -> None:
 
 
 # `shard` comes last. It needs values, so `Network.allocating` applies it to each layer as soon as that is loaded.
-TRANSFORMS = (group_experts, quantize, adapt, pack_attention, fuse, wrap)
+TRANSFORMS = (group_experts, quantize, adapt, pack_attention, recur, fuse, wrap)
 
 
 def build(blueprint: Blueprint, device: Device | None = None, until: Callable[[Skeleton], None] = wrap) -> Skeleton:

@@ -149,7 +149,7 @@ class Survey:
 
     def _recurrent_cases(self) -> Iterator[Case]:
         network, learning, (row, branched) = self.profiler.network, self._learning, self._typical_row
-        mixers = [mixer for layer in network.skeleton.layers for mixer in layer.mixers] * network.blueprint.packed
+        mixers = [mixer for layer in network.skeleton.layers for mixer in layer.mixers] * network.blueprint.recurs
         for large, trees in (False, (*SMALL_TREES, (65, 1, 2))), (True, _ragged(row, self._tokens, branched)):
             for mixer in mixers:
                 (width, _, taps), biased = mixer.conv.weight.shape, mixer.conv.bias is not None

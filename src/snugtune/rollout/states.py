@@ -54,7 +54,7 @@ class States:
         """For a pack of prompts, which run as in training and leave what follows from them in `slots`."""
         put, recurrence, lasts = (
             self.network.device.put,
-            self.network.recurrence_of(packed),
+            self.network.recurrence_of(packed.trees),
             packed.lasts - packed.firsts,
         )
         seats = cache(lambda: (put(np.array(slots)), put(lasts)))
