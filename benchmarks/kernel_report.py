@@ -99,7 +99,7 @@ class _Forgetful(dict[Any, Any]):
 def _recording() -> Iterator[list[Launch]]:
     found: list[Launch] = []
 
-    def launch(name: str, grid: tuple[int, ...], *arguments: Any, flops: float = 0.0, **constants: Any) -> None:
+    def launch(name: str, grid: tuple[int, ...], *arguments: Any, work: Any = None, **constants: Any) -> None:
         found.append(Launch(name, arguments, constants))
 
     with ExitStack() as stack:

@@ -279,11 +279,12 @@ class Fast(Plain):
             share = len(dense) / every
             # There are programs for twice these experts' share of the rows. If they have more, a program takes several.
             bands = blocks(int(len(routing) * min(1, 2 * share)), rows) + min(len(dense), len(routing))
+            work = dense.nbytes + int(share * (x.nbytes + out.nbytes)), 2 * share * len(routing) * inputs * outputs
             launch(
                 "experts.matmul", (bands * blocks(outputs, columns),), x, dense, out, low, up, routing.bounds, *places,
                 first, len(dense), inputs, outputs, rank, TRANSPOSED=stack.transposed, EVEN=inputs % summed == 0,
                 EXPERTS=padded(len(dense), 256), ROWS=rows, COLUMNS=columns, SUMMED=summed, RANKS=16 * blocks(rank, 16),
-                num_warps=warps, num_stages=stages, flops=2 * share * len(routing) * inputs * outputs,
+                num_warps=warps, num_stages=stages, work=work,
             )  # fmt: skip
         return out.unflatten(0, (-1, routing.active)).sum(1) if sums else out
 
@@ -292,10 +293,11 @@ class Fast(Plain):
         height, width = left.shape[1], right.shape[1]
         rows, columns, summed, warps, stages = tilings.experts_outer(height)
         out = left.new_empty(len(routing.bounds) - 1, height, width)
+        work = left.nbytes + right.nbytes + out.nbytes, 2 * len(routing) * height * width
         launch(
             "experts.outer", (blocks(height, rows) * blocks(width, columns), len(out)), left, right, out,
             routing.bounds, *(routing.tokens if each else None for each in gathers), height, width, ROWS=rows,
-            COLUMNS=columns, SUMMED=summed, num_warps=warps, num_stages=stages, flops=2 * len(routing) * height * width,
+            COLUMNS=columns, SUMMED=summed, num_warps=warps, num_stages=stages, work=work,
         )  # fmt: skip
         return out
 

@@ -12,10 +12,15 @@ _LIBRARY.define("launched(Tensor first, int touched, float flops) -> ()")
 _LIBRARY.impl("launched", lambda first, touched, flops: None, "Meta")
 
 
-def launch(name: str, grid: tuple[int, ...], *arguments: Any, flops: float = 0.0, **constants: Any) -> None:
-    """Run the kernel `module.function`. On `meta`, only tell the planner's trace its bytes and its `flops`."""
+def launch(name: str, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    """Run the kernel `module.function`. On `meta`, only tell the planner's trace what it would cost.
+
+    That is its tensors' bytes, unless the keyword `work` gives the bytes and the FLOPs.
+    """
+    work = constants.pop("work", None)
     if arguments[0].is_meta:
-        torch.ops.snugtune.launched(arguments[0], sum(x.nbytes for x in arguments if isinstance(x, Tensor)), flops)
+        touched, flops = work or (sum(x.nbytes for x in arguments if isinstance(x, Tensor)), 0.0)
+        torch.ops.snugtune.launched(arguments[0], touched, flops)
     else:
         _kernel(name)[grid](*arguments, **constants)
 
