@@ -20,6 +20,10 @@ def _llama3(hidden, mlp, layers, heads, factor=8.0, **more):
 
 
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+_GPT_OSS = {"head_dim": 64, "num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128}
+_GPT_OSS |= {"quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}}
+_QWEN3_5_MOE = {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 32, "num_experts": 256}
+_QWEN3_5_MOE |= {"num_experts_per_tok": 8, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
 _FALCON = {"hidden_size": 4544, "num_hidden_layers": 32, "num_attention_heads": 71, "vocab_size": 65024}
 _DELTA = {"linear_num_key_heads": 16, "linear_num_value_heads": 48, "head_dim": 256}
 _PER_LAYER = {"hidden_size_per_layer_input": 256, "num_kv_shared_layers": 18, "sliding_window": 512}
@@ -34,6 +38,8 @@ SHAPES = {
     "Qwen3-0.6B": _decoder("qwen3", 1024, 3072, 28, 16, 8, 151936, 40960, head_dim=128, tie_word_embeddings=True),
     "Qwen3-8B": _decoder("qwen3", 4096, 12288, 36, 32, 8, 151936, 40960, head_dim=128),
     "Qwen3-30B-A3B": _decoder("qwen3_moe", 2048, 6144, 48, 32, 4, 151936, 40960, head_dim=128, **_EXPERTS),
+    "Qwen3.5-35B-A3B": _decoder("qwen3_5_moe_text", 2048, 512, 40, 16, 2, 248320, 262144, **_QWEN3_5_MOE),
+    "gpt-oss-20b": _decoder("gpt_oss", 2880, 2880, 24, 64, 8, 201088, 131072, **_GPT_OSS),
     "dictalm2.0": _decoder("mistral", 4096, 14336, 32, 32, 8, 33152, 32768, sliding_window=4096),
     "gemma-2b": _decoder("gemma", 2048, 16384, 18, 8, 1, 256000, 8192, head_dim=256, hidden_act="gelu"),
     "gemma-2-2b": _decoder("gemma2", 2304, 9216, 26, 8, 4, 256000, 8192, head_dim=256, dtype="float32"),

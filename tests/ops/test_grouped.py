@@ -1,7 +1,6 @@
 """The experts' kernels and their twins, against the formulas written out; and whole mixtures on a card."""
 
 import warnings
-from dataclasses import replace
 
 import mixtures
 import pytest
@@ -9,10 +8,13 @@ import simcard
 import tiny
 import torch
 
+from snugtune.engine.rehearsal import Rehearsal
 from snugtune.ops import quantized, tilings
 from snugtune.ops.device import Device
+from snugtune.ops.fast import Fast
 from snugtune.ops.plain import ExpertGate, LinearWeight
 from snugtune.ops.routing import Routing, Stack
+from snugtune.spec.kernels import Kernels
 from snugtune.spec.plan import Plan
 
 EXPERTS, ACTIVE = 6, 3
@@ -107,29 +109,41 @@ def test_the_card_unpacks_published_weights_to_the_cpus_bits(kind):
     assert tiny.distance(card.operations(False).dequantize(weight, user), expected) < 1e-2
 
 
+# Every token goes to every expert, in its own order. Otherwise rounding could change a choice, and with it a tenth of
+# so small a model's gradient. The clamp's slope jumps too, so gpt-oss gets its usual limit, which is seldom reached.
+_QWEN = {"num_experts": 3, "num_experts_per_tok": 3}
+_OSS = {"num_local_experts": 3, "num_experts_per_tok": 3, "swiglu_limit": 7.0}
 MODELS = {
-    "lora": (lambda folder: mixtures.save("qwen3_moe", folder), {}),
-    "nf4": (lambda folder: mixtures.save("qwen3_moe", folder), {"quantize": "nf4"}),
-    "full": (lambda folder: mixtures.save("qwen3_moe", folder), {"tune": "full"}),
-    "mxfp4": (mixtures.in_mxfp4, {}),
-    "fp8": (lambda folder: mixtures.in_fp8("qwen3_moe", folder, [32, 32]), {}),
+    "lora": (lambda folder: mixtures.save("qwen3_moe", folder, **_QWEN), {}),
+    "nf4": (lambda folder: mixtures.save("qwen3_moe", folder, **_QWEN), {"quantize": "nf4"}),
+    "full": (lambda folder: mixtures.save("qwen3_moe", folder, **_QWEN), {"tune": "full"}),
+    "mxfp4": (lambda folder: mixtures.in_mxfp4(folder, **_OSS), {}),
+    "fp8": (lambda folder: mixtures.in_fp8("qwen3_moe", folder, [32, 32], **_QWEN), {}),
+}
+UNFUSED = {
+    "unfused": (lambda folder: mixtures.save("qwen2_moe", folder, **_QWEN), {}),
+    "unfused, full": (lambda folder: mixtures.save("qwen2_moe", folder, **_QWEN), {"tune": "full"}),
 }
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.real_card)])
-@pytest.mark.parametrize("name", MODELS)
-def test_a_mixture_on_the_card_gives_the_cpus_gradient(name, compiled, tmp_path, monkeypatch):
-    """It runs in float16, where rounding seldom changes a router's choice."""
-    (make, fields), rows, card = MODELS[name], tiny.rows("sft", (60, 41)), tiny.card()
-    if compiled and not card.abilities.triton_matmul:
-        pytest.skip("cards before Ampere run uncompiled")
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [
+        *((name, {"recomputed": 1, "streamed": 1}) for name in MODELS),
+        pytest.param("mxfp4", {"captured": True}, marks=pytest.mark.real_card),
+        *(pytest.param(name, {"compiled": True}, marks=pytest.mark.real_card) for name in ("unfused", "unfused, full")),
+    ],
+)
+def test_a_mixture_on_the_card_gives_the_cpus_gradient(name, how, tmp_path, monkeypatch):
+    (make, fields), rows, card = (MODELS | UNFUSED)[name], tiny.rows("sft", (30, 21)), tiny.card()
+    if "streamed" not in how and not card.abilities.triton_matmul:
+        pytest.skip("before Ampere, a mixture is neither compiled nor captured")
     monkeypatch.setattr("snugtune.ops.plain.UNPACKED", 2 * 64 * 64)
-    model, plan = make(tmp_path), Plan(128, kernels=True, compiled=compiled)
+    model, plan = make(tmp_path), Plan(128, kernels=True, **how)
     learners = tiny.learner(model, "sft", plan, card, dtype="float16", **fields), tiny.learner(model, **fields)
-    learners[0].runner.follow(plan := replace(plan, recomputed=1, streamed=1))
     found, expected = (torch.cat([*map(torch.flatten, tiny.gradient(each, rows)[1].values())]) for each in learners)
-    assert tiny.distance(found, expected) < 0.05
+    assert tiny.distance(found, expected) < 0.02
     assert learners[0].network.plan == plan and not card.fallbacks
     torch.compiler.reset()
 
@@ -143,6 +157,8 @@ def test_experts_wait_for_the_card_only_before_ampere_and_then_once(name, tmp_pa
         pytest.skip("a real card is tried once, as what it is")
     card = tiny.card()
     network = tiny.network(mixtures.in_mxfp4(tmp_path), "sft", Plan(kernels=True), card, dtype="float16")
+    assert network.can_capture() == card.abilities.triton_matmul
+    assert not tiny.network(tmp_path, "sft", Plan(kernels=True), card, dtype="float16", lora_dropout=0.1).can_capture()
     experts = next(iter(network.skeleton.experts.values()))
     hidden = torch.randn(40, 64, dtype=torch.float16, device=card.torch, requires_grad=True)
     weights, chosen = torch.rand(40, 4, device=card.torch).topk(2)
@@ -156,3 +172,22 @@ def test_experts_wait_for_the_card_only_before_ampere_and_then_once(name, tmp_pa
             torch.cuda.set_sync_debug_mode("default")
     waits = sum("called a synchronizing" in str(each.message) for each in caught)
     assert waits == (not card.abilities.triton_matmul)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scale", [1, 2])
+def test_the_rehearsal_allows_for_changed_choices_but_not_for_wrong_experts(scale, tmp_path, monkeypatch):
+    """With so many experts, some token's choice may be a close race."""
+    card, matmul = tiny.card(), Fast.grouped_matmul
+    if card.kernels.experts == "plain":
+        pytest.skip("needs Ampere or newer")
+
+    def scaled(ops, x, *rest):
+        return matmul(ops, x if ops.kernels.experts == "plain" else scale * x, *rest)
+
+    monkeypatch.setattr(Fast, "grouped_matmul", scaled)
+    card.kernels = Kernels(norm="triton", experts="triton")
+    model = mixtures.save("qwen3_moe", tmp_path, num_experts=12, num_hidden_layers=1)
+    learner = tiny.learner(model, "sft", Plan(kernels=True), card, nudged=False, dtype="bfloat16")
+    Rehearsal(learner.runner, learner.gradients).check(lambda tokens: [(100,)])
+    assert [each.operation for each in card.fallbacks] == ["experts"] * (scale != 1)

@@ -80,6 +80,12 @@ class Weights(Names):
     def is_quantized(self, name: str) -> bool:
         return name in self and all(map(self._packed.kind, self._sources(name)))
 
+    def is_read_whole(self, name: str) -> bool:
+        """Whether reading this weight holds all of it in memory at once."""
+        if name in self._keys:
+            return self._packed.kind(self._keys[name]) not in (None, quantized.MXFP4)
+        return not self._by_expert(name)
+
     def slices(self, name: str) -> Iterator[Tensor]:
         shape = self.expected[name].shape
         if name in self._keys and not self._is_turned(name):
@@ -105,7 +111,9 @@ class Weights(Names):
             scales = self._converted(name, lambda key: packed.fp8_scales(key, (1, 1)))
             rows, columns = quantized.fp8_block(scales.shape, kind)
             grid = scales[..., ::rows, ::columns]
-            if not grid.repeat_interleave(rows, -2).equal(scales[..., ::columns]):
+            lasts = (torch.arange(grid.shape[-1]) * columns + columns - 1).clamp(max=scales.shape[-1] - 1)
+            spread = grid.repeat_interleave(rows, -2)
+            if not (spread.equal(scales[..., ::columns]) and spread.equal(scales[..., lasts])):
                 raise packed.refusal(keys[0], "is rearranged by transformers across the blocks of its scales")
             yield self._converted(name, packed.fp8_codes), grid
         else:
