@@ -80,6 +80,8 @@ _SCALED = {
 RELATIVES = {
     "qwen3_next": _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 32},
     "qwen3_5_moe_text": _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 32},
+    "mixtral": _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2},  # It is a mixture that is not fused.
+    "olmo_hybrid": _DECODER | {"layer_types": _DELTA["layer_types"]},  # Its rows go one at a time.
     "ministral3": _GEMMA | {"rope_parameters": _SCALED},
 }
 ENCODERS = ("bert", "roberta", "distilbert", "modernbert")

@@ -127,7 +127,7 @@ def test_a_compiler_that_fails_or_is_silently_wrong_is_dropped(broken, tiny_mode
     assert len(said) == 1 and "compiled layers" in said[0]
 
 
-@pytest.mark.parametrize(("family", "fields"), [("falcon", {}), ("qwen3_moe", {"quantize": "nf4"})])
+@pytest.mark.parametrize(("family", "fields"), [("falcon", {}), ("mixtral", {"quantize": "nf4"})])
 def test_all_layers_share_their_graphs(family, fields, tiny_model, monkeypatch):
     def graphs(layers):
         made, compile_ = [], torch.compile

@@ -49,10 +49,10 @@ def check(source, longest=100):
 
 
 @pytest.mark.parametrize("tune", ["lora", "full"])
-@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize("family", [*DECODERS, "olmo_hybrid"])
 def test_loss_and_gradients_equal_the_stock_model_row_by_row(family, tune, tiny_model, tmp_path):
     learner = tiny.learner(tiny_model(family), plan=Plan(chunk=16, recomputed=1), tune=tune, router_aux_loss_coef=0)
-    assert learner.network.blueprint.packed
+    assert learner.network.blueprint.packed == (family != "olmo_hybrid")
     assert learner.network.blueprint.chunked
     examples = tiny.rows("sft")
     metrics, gradients = tiny.gradient(learner, examples)

@@ -38,7 +38,7 @@ def later_step(learner, model, folder):
     return examples, old, reference, advantages.flatten()
 
 
-@pytest.mark.parametrize(("family", "tune"), [("gemma2", "lora"), ("llama", "full"), ("lfm2", "lora")])
+@pytest.mark.parametrize(("family", "tune"), [("gemma2", "lora"), ("llama", "full"), ("olmo_hybrid", "lora")])
 def test_the_loss_equals_the_papers_on_a_stock_model(family, tune, tiny_model, tmp_path):
     learner = rollouts.learner(tiny_model(family), "grpo", Plan(tokens=30), tune=tune, beta=0.5, ppo_epochs=2)
     examples, *earlier = later_step(learner, tiny_model(family), tmp_path)

@@ -32,6 +32,7 @@ def trl_loss(trainer, rows):
         ("gemma2", {}, {}),
         ("gemma2", {"tune": "full"}, {}),
         ("lfm2", {}, {}),
+        ("olmo_hybrid", {}, {}),
         ("llama", {"dpo_loss": "ipo"}, {"loss_type": ["ipo"]}),
         ("llama", {"sft_weight": 0.3}, {"loss_type": ["sigmoid", "sft"], "loss_weights": [1.0, 0.3]}),
     ],

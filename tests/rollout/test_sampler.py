@@ -65,7 +65,8 @@ def test_greedy_equals_generate(family, tiny_model, tmp_path):
         ("llama", Plan(), {"quantize": "nf4"}),
         ("llama", Plan(recomputed=3, streamed=3, host_embeddings=True, sequences=2), {"tune": "full"}),
         ("gemma2", Plan(chunk=3), {}),
-        ("lfm2", Plan(sequences=2), {}),
+        ("qwen3_5_text", Plan(sequences=2), {}),
+        ("olmo_hybrid", Plan(sequences=2), {}),
     ],
 )
 def test_logprobs_agree_with_the_training_pass(family, plan, fields, tiny_model):
@@ -107,7 +108,7 @@ def test_each_distinct_prompt_is_prefilled_once(windowed, sequences, monkeypatch
     assert sorted(seen) == [6, 11]
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "lfm2"])
+@pytest.mark.parametrize("family", ["gemma3_text", "lfm2", "olmo_hybrid"])
 def test_running_out_of_memory_lowers_the_sequences_and_loses_none(family, tiny_model):
     network = tiny.learner(tiny_model(family), plan=Plan(sequences=8)).network
     expected, calls, streamed = tokens(run(network, copies=3)), iter(range(10**6)), [[] for _ in range(12)]
@@ -233,14 +234,14 @@ def test_compiled_layers_give_the_same_answers_and_compile_once_for_all_layers(t
     "plan",
     [Plan(sequences=5), pytest.param(Plan(compiled=True), marks=pytest.mark.real_card), Plan(recomputed=2, streamed=2)],
 )
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3_text", "falcon", "qwen3_moe", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3_text", "falcon", "mixtral", "olmo_hybrid"])
 def test_the_card_samples_what_the_cpu_does(family, plan, tiny_model):
     card, said, plan = tiny.card(torch.float32), [], replace(plan, kernels=True)
     card.kernels = Kernels(decode_attention="sdpa", decode_graphs="graph")  # the rest have tests of their own
-    if plan.compiled and (not card.abilities.triton_matmul or family not in ("falcon", "qwen3_moe")):
+    if plan.compiled and (not card.abilities.triton_matmul or family not in ("falcon", "mixtral")):
         pytest.skip("this runs uncompiled")
     on_cpu, network = (tiny.learner(tiny_model(family), "sft", *how).network for how in ((), (plan, card)))
-    long = Sampling(20 if family == "lfm2" else 300, (4,), 0.8)  # past the reach of the first graph, if it has any
+    long = Sampling(20 if family == "olmo_hybrid" else 300, (4,), 0.8)  # past the reach of the first graph, if it has any
     answers = run(network, long, runner=Runner(network, tell=said.append), copies=3)
     # Rounding may tip a close race, and all that follows it in that answer.
     assert np.mean([a == b for a, b in zip(tokens(answers), tokens(run(on_cpu, long, copies=3)), strict=True)]) > 0.7
