@@ -60,6 +60,7 @@ class Network:
         self.value_head = None
         if blueprint.job.task_spec.value_head and blueprint.trainable:
             self.value_head = nn.Linear(self.model.get_output_embeddings().in_features, 1, device="meta")
+        self.bias_to_fit: np.ndarray | None = None  # (outputs,): where a new head that has no bias should start
         self.tokenizer: Any = None
         self.end_tokens: tuple[int, ...] = ()
         self.sharding: Sharding | None = None
@@ -267,9 +268,9 @@ class Network:
             return choice.captured_attention(forest, device, dtype, size, altered)
         return choice.attention_over(forest, device, dtype, size, altered, traced=self.plan.compiled)
 
-    def recurrence_of(self, packed: Pack) -> Callable[[Layer], Chunked]:
+    def recurrence_of(self, trees: Sequence[Sequence[int]]) -> Callable[[Layer], Chunked]:
         """One recurrence serves every layer. It is made when the first asks for it."""
-        made = cache(lambda: (Scans if self.kernels.fast() else Chunked)(packed.trees, self.device))
+        made = cache(lambda: (Scans if self.kernels.fast() else Chunked)(trees, self.device))
         return lambda layer: made()
 
     def run(self, module: nn.Module, tokens: Tensor, positions: Tensor | None, context: PassContext) -> Any:
@@ -296,14 +297,20 @@ class Network:
         inputs = {} if types is None else {"token_type_ids": put(types)[None]}
         if not self.blueprint.packed:
             rows = [slice(tree[0], tree[-1]) for tree in packed.trees]
-            contexts = (PassContext(inputs={name: x[:, row] for name, x in inputs.items()}) for row in rows)
+            contexts = (
+                PassContext(
+                    recurrence=self.recurrence_of([[0, row.stop - row.start]]) if self.blueprint.recurs else None,
+                    inputs={name: x[:, row] for name, x in inputs.items()},
+                )
+                for row in rows
+            )
             return [self.run(module, tokens[:, row], None, each)[0] for row, each in zip(rows, contexts, strict=True)]
         positions = put(packed.positions)[None]
         seeds = {index: int(self._layer_seeds.integers(2**30)) for index in self.skeleton.fused if keys is None}
         context = PassContext(
             packed.trees,
             self.attention_of(packed),
-            recurrence=self.recurrence_of(packed),
+            recurrence=self.recurrence_of(packed.trees),
             dropout_seeds=seeds,
             dropout_keys=None if keys is None else put(keys),
             inputs=inputs,
@@ -343,10 +350,14 @@ class Network:
             between=self.device.trim_heap,
         )
 
+    def last_hidden(self, packed: Pack) -> Tensor:
+        """What a decoder's head reads, (sequences, width), in float32."""
+        return self._rows(packed, packed.lasts).float()
+
     def scores(self, packed: Pack) -> Tensor:
         """A classifier's logits, (sequences, labels), in float32."""
         if not self.blueprint.encoder:
-            return self.model.score(self._rows(packed, packed.lasts).float())
+            return self.model.score(self.last_hidden(packed))
         base = self.model.base_model
 
         def one_token_each(module: nn.Module, inputs: Any, output: Any) -> None:
