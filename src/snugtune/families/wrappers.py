@@ -41,8 +41,8 @@ def towers_of(model: Any) -> list[str]:
         if not name or in_tower(name, found) or _holds(module, decoder) or _holds(module, head):
             continue
         if name.startswith(f"{path}."):
-            is_tower = isinstance(module, transformers.PreTrainedModel) and hasattr(decoder.config, "vision_config")
-            is_tower = is_tower and module.config is not decoder.config
+            media = [getattr(decoder.config, part, None) for part in ("vision_config", "audio_config", "vq_config")]
+            is_tower = isinstance(module, transformers.PreTrainedModel) and type(module.config) in map(type, media)
         else:
             beside = f"{path}.".startswith(name[: name.rfind(".") + 1]) and name not in HEADS
             is_tower = beside and model.config.get_text_config() is not model.config and not _embeds_tokens(module)

@@ -82,6 +82,8 @@ def _targeted(skeleton: Skeleton) -> list[str]:
     for target in targets:
         if {name in refused for name in skeleton.projections if name.endswith(f".{target}")} == {True}:
             raise InputError(f'lora_targets: PEFT could not load an adapter on this model\'s "{target}". Leave it out.')
+    if not names:
+        raise InputError(f"The layers of {job.model} have nothing that PEFT could load LoRA on. Use --tune full.")
     if not targets:
         frozen = routers(skeleton.layer_modules()) if adapts_experts else set()
         return [name for name in names if name not in frozen]

@@ -14,4 +14,4 @@ def unloadable(skeleton: Skeleton) -> set[str]:
     keys |= {name: name.rpartition(".")[0] + A for name in skeleton.stacks}
     lost = {name for name, key in keys.items() if not key.endswith(loading.rename_source_key(key, renamings, [])[0])}
     refused = {name for name in keys if name.rpartition(".")[2] in skeleton.family.unadapted}
-    return refused | (lost if len(lost) < len(keys) else set())  # A rule that matches them all only moves a prefix.
+    return refused | lost
