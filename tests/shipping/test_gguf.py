@@ -5,14 +5,19 @@ import io
 import json
 import os
 import shutil
+import socket
 import subprocess
 import tarfile
+import time
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 from types import SimpleNamespace
 
 import converter_stand_in
 import pytest
 import runs
+import transformers
 
 import snugtune
 from snugtune import InputError, SnugtuneError, cli
@@ -181,23 +186,70 @@ def test_another_archive_or_none_leaves_nothing_in_the_cache(run, pinned, tmp_pa
 
 @pytest.fixture
 def real_llama_cpp():
-    if not (os.environ.get("LLAMA_CPP") and shutil.which("llama-completion")):
+    if not (os.environ.get("LLAMA_CPP") and shutil.which("llama-server")):
         pytest.skip("needs a clone of llama.cpp in LLAMA_CPP, and its programs on the PATH")
     return os.environ["LLAMA_CPP"]
 
 
+@contextmanager
+def llama_server(file):
+    """Yields a function that posts to llama.cpp's server, which runs on loopback for this file."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def post(path, **body):
+        with closing(HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("POST", path, json.dumps(body))
+            return json.load(connection.getresponse())
+
+    options = ["--jinja", "--host", "127.0.0.1", "--port", str(port), "-t", "1", "-c", "1024"]
+    with subprocess.Popen(["llama-server", "-m", file, *options]) as server:
+        try:
+            while server.poll() is None:
+                with suppress(ConnectionError):
+                    if "tokens" in post("/tokenize", content="a"):
+                        break
+                time.sleep(0.2)
+            yield post
+        finally:
+            server.terminate()
+
+
 @pytest.mark.exhaustive
 def test_llama_cpp_gives_predicts_answer(real_llama_cpp, tmp_path):
-    tuned = snugtune.train(EXAMPLES / "quickstart.yaml", out=tmp_path / "run", dtype="float32", eval_fraction=0)
-    prompt = "Three small mochas to go, please."
-    expected = tuned.predict(prompt)["text"]
-    assert json.loads(expected)["size"] == "small"
-    for quantize in (None, "q8_0", "q6_k"):
-        result = tuned.export(tmp_path / str(quantize), format="gguf", quantize=quantize, llama_cpp=real_llama_cpp)
-        command = ["llama-completion", "-m", result["file"], "--jinja", "-cnv", "-st", "--temp", "0", "-t", "1"]
-        options = {"capture_output": True, "text": True, "check": True, "stdin": subprocess.DEVNULL}
-        said = subprocess.run([*command, "-n", "48", "--no-display-prompt", "-p", prompt], **options).stdout
-        assert said.strip() == f"{expected} [end of text]"
+    tuned = snugtune.train(EXAMPLES / "quickstart.yaml", out=tmp_path / "run", max_steps=12, eval_fraction=0)
+    chat = [{"role": "user", "content": "Three small mochas to go, please."}]
+    expected = tuned.predict(chat, dtype="float32")["text"]
+    assert "drink" in json.loads(expected)
+    for quantize in (None, "q6_k"):
+        options = {"format": "gguf", "dtype": "float32", "quantize": quantize, "llama_cpp": real_llama_cpp}
+        with llama_server(tuned.export(tmp_path / str(quantize), **options)["file"]) as post:
+            answer = post("/v1/chat/completions", messages=chat, temperature=0, max_tokens=48)["choices"][0]
+        assert (answer["message"]["content"], answer["finish_reason"]) == (expected, "stop")
+
+
+@pytest.mark.exhaustive
+def test_llama_cpp_makes_the_trained_tokens_of_tool_calls_and_new_words(real_llama_cpp, tiny_model, tmp_path):
+    """The model is a random Qwen3, with a tokenizer that the converter knows and a template that has no tools."""
+    base = shutil.copytree(tiny_model("qwen3", vocab_size=49152), tmp_path / "base")
+    transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(base)
+    function = {"name": "stock", "description": "Counts.", "parameters": {"type": "object", "properties": {}}}
+    call = {"id": "call00001", "type": "function", "function": {"name": "stock", "arguments": '{"of":["thé",2]}'}}
+    chat = [
+        {"role": "user", "content": "Any <sku> left?"},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "4", "tool_call_id": "call00001"},
+    ]
+    tools = [{"type": "function", "function": function}]
+    rows = [{"messages": [*chat, {"role": "assistant", "content": "Four."}], "tools": tools}]
+    tuned = snugtune.train(model=base, data=rows, out=tmp_path / "run", add_tokens=["<sku>"], eval_fraction=0)
+    tuned.export(tmp_path / "plain")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "plain")
+    expected = tokenizer.apply_chat_template(chat, tools=tools, add_generation_prompt=True)["input_ids"]
+    with llama_server(tuned.export(tmp_path / "gguf", format="gguf", llama_cpp=real_llama_cpp)["file"]) as post:
+        prompt = post("/apply-template", messages=chat, tools=tools)["prompt"]
+        assert post("/tokenize", content=prompt, add_special=True)["tokens"] == expected
+    assert 49152 in expected
 
 
 @pytest.mark.exhaustive

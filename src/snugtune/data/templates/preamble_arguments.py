@@ -4,7 +4,8 @@ Jinja has no JSON parser, and its macros return only text, so this parses in a l
 Every escape is first spelt as a code point, after which the text splits at its quotes into structure and strings.
 """
 
-# `parsed.messages` is the result. A string that is not a JSON object is passed on as it is.
+# `parsed.messages` is the result. A string that is not a JSON object is passed on as it is. Arguments that came
+# as a dict are not compared, since to some builds of llama.cpp equal dicts differ, and those builds have no `dict()`.
 ARGUMENTS = r"""
 {%- macro adapted_unescaped(text) -%}
     {%- set pair = namespace(high=0) -%}
@@ -66,7 +67,7 @@ ARGUMENTS = r"""
         {%- if base_has.string_arguments and json.value is mapping -%}
             {%- set json.value = json.value | tojson -%}
         {%- endif -%}
-        {%- if json.value == function['arguments'] -%}
+        {%- if (json.value is mapping and function['arguments'] is mapping) or json.value == function['arguments'] -%}
             {%- set parsed.calls = parsed.calls + [item] -%}
         {%- else -%}
             {%- set parsed.changed = true -%}
