@@ -32,6 +32,7 @@ from snugtune.ops.device import Cuda
 from snugtune.planner.estimate import CARD_WORKSPACE, HOST_PROCESS
 from snugtune.spec.cards import CARDS
 from snugtune.spec.errors import TrainingStopped
+from snugtune.spec.kernels import OPERATIONS
 from snugtune.spec.plan import Plan
 from snugtune.spec.sizes import MiB
 
@@ -409,7 +410,8 @@ def test_check_reports_every_operation_and_rung_and_fails_on_a_planted_fault(sim
     with simcard.planted("quantize.dequantize_4bit", 1.1):
         report = snugtune.check()
     assert [fault.partition(":")[0] for fault in report.faults] == ["unpack (triton)"]
-    assert len(report.operations) == 18 and len(report.rungs) == len(checking.RUNGS) - 1  # Inductor needs a real card
+    assert {each["operation"] for each in report.operations} == set(OPERATIONS)
+    assert len(report.rungs) == len(checking.RUNGS) - 1  # Inductor needs a real card
     assert all(rung["losses"] == pytest.approx(rung["cpu_losses"], rel=0.01) for rung in report.rungs)
     assert report.memory["measured_bytes"] <= report.memory["predicted_bytes"]
     monkeypatch.setattr(snugtune, "check", lambda: report)
