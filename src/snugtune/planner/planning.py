@@ -97,6 +97,8 @@ class Planning:
             and earlier.kernels == bool(self.kernels.fast())
             and (not earlier.captured or estimator.profiler.network.can_capture())
             and (self.search.may_compile or not earlier.compiled)
+            and (self.blueprint.recomputes or not earlier.recomputed)
+            and (self.blueprint.tiles or not earlier.tile)
             and self.budget.allows(estimator(earlier))
         ):
             return estimator(earlier, every_phase=True)
