@@ -3,6 +3,7 @@
 import copy
 import re
 import warnings
+from functools import partial
 
 import numpy as np
 import peft
@@ -137,7 +138,8 @@ def check_rungs(architecture, base, folder):
     """The loss and the adapters' gradients under each rung, and the log-probabilities of a sample."""
     learner, examples = tiny.learner(base, plan=Plan(chunk=16)), _examples()
     network, depth = learner.network, len(learner.network.layers)
-    model = _adapted(architecture, base, stock.saved(network, folder))
+    load = partial(_adapted, architecture, base, stock.saved(network, folder))
+    model = load()
     loss = _loss(model, examples)
     loss.backward()
     expected, rounded = _gradients(model, network), False
@@ -150,10 +152,8 @@ def check_rungs(architecture, base, folder):
         metrics, gradients = tiny.gradient(learner, examples)
         _assert_close(f"the loss, {rung}", metrics["loss"], loss.item())
         if (gap := _gap(gradients, expected)) > TOLERANCE:
-            # Some random models magnify rounding so much that transformers' own two attentions differ by more.
-            other = _adapted(architecture, base, folder, None)
-            _loss(other, examples).backward()
-            if not (rounded := gap <= 3 * _gap(_gradients(other, network), expected)):
+            # Some random models magnify rounding so much that transformers differs from itself by more.
+            if not (rounded := any(gap <= 3 * _gap(other, expected) for other in _rounded_otherwise(load, network))):
                 raise Wrong(f"the gradients, {rung}, differ by {gap:.1e}")
     prompt = examples[0].trunk.tokens
     (answer,) = sample(network, [prompt], Sampling(4, (), 0.0), learner.runner)
@@ -237,6 +237,14 @@ def _gradients(model, network):
     """Experts without a gate have an up_proj in the place of the gate_up_proj."""
     found, ours = stock.gradients(model), network.trained()
     return {name if name in ours else name.replace("gate_up_proj_", "up_proj_"): x for name, x in found.items()}
+
+
+def _rounded_otherwise(load, network):
+    """The stock gradients with transformers' default attention, and then in float64."""
+    for attention, dtype in ((None, torch.float32), ("eager", torch.float64)):
+        model = load(attention).to(dtype)
+        _loss(model, _examples()).backward()
+        yield _gradients(model, network)
 
 
 def _gap(found, expected):

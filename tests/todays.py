@@ -50,6 +50,7 @@ CONFIGS = {
     "mistral3": _wrapped(_TEXT | {"model_type": "ministral3"}, _PICTURES | {"model_type": "pixtral", "head_dim": 16}),
     "llama4": _wrapped(_TEXT | {"intermediate_size_mlp": 64, "num_local_experts": 4}, _LLAMA4_TOWER),
     "mllama": _wrapped(_PLAIN | {"num_hidden_layers": 3, "cross_attention_layers": [1]}, _MLLAMA_TOWER),
+    "falcon_h1": _TEXT | {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16},
     "lfm3": _TEXT | {"num_hidden_layers": 3, "layer_types": ["conv", *_WINDOWS["layer_types"]], "sliding_window": 7},
     "granitemoehybrid": _PLAIN | _GRANITE | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 32},
     "nemotron_h": {name: value for name, value in _TEXT.items() if name != "num_hidden_layers"}

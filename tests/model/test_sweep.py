@@ -18,7 +18,7 @@ from snugtune.families.config import model_class
 from snugtune.model import blueprint, check, shared_state
 from snugtune.spec.plan import Plan
 
-IN_CI = ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_moe", "gemma3", "gemma4", "gpt_oss", "mistral3", "nemotron_h")
+IN_CI = ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_moe", "gemma3", "gemma4", "gpt_oss", "mistral3", "falcon_h1")
 RUN_IN_CI = ("qwen3_5", "gemma4", "llama4")
 JOB = {"data": sweep.CHATS, "eval_fraction": 0, "batch_size": 3, "learning_rate": 0.01, "dtype": "float32"}
 

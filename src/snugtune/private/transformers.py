@@ -16,11 +16,13 @@ def has_fused_attention(model: Any) -> bool:
 def init_weights(model: Any, *modules: Any) -> None:
     """Initialize these modules' own parameters and buffers, as `model` would if it were new.
 
-    In a wrapper, only the innermost model around a module knows how.
+    In a wrapper, only the innermost model around a module knows how. That model is initialized too if the module has
+    buffers, since some models fill their layers' buffers themselves.
     """
     models = (each for each in model.modules() if hasattr(each, "_init_weights"))
     owners = {part: each for each in models for part in each.modules()}
-    for module in modules:
+    fillers = [owners[module] for module in modules if list(module.buffers(recurse=False))]
+    for module in dict.fromkeys((*modules, *fillers)):
         owners[module]._init_weights(module)
 
 
