@@ -42,6 +42,8 @@ MORE_JOBS = {
     "kto": ("kto", "llama", {"tune": "full"}),
     "orpo": ("orpo", "llama", {}),
     "simpo": ("simpo", "llama", {}),
+    "hybrid": ("grpo", "qwen3_5_text", {"tune": "full"}),
+    "shared keys": ("dpo", "gemma4_text", {"tune": "full"}),
 }
 RUNGS = {"recomputed": 2, "offloaded": 1, "streamed": 1, "tile": 16, "host_gradients": True, "host_optimizer": True}
 EXHAUSTIVE = pytest.mark.exhaustive
@@ -111,6 +113,15 @@ def alone(tiny_model, tmp_path_factory):
         pytest.param(forked, 2, 2, [{"shards": 2}], ["sft", "reward"], id="sharded within each of two machines"),
         pytest.param(torchrun, 3, 1, [{}, {"shards": 3}], list(JOBS), id="every task on three", marks=EXHAUSTIVE),
         pytest.param(forked, 2, 1, [{}, {"shards": 2}], list(MORE_JOBS), id="more tasks", marks=EXHAUSTIVE),
+        pytest.param(
+            forked,
+            2,
+            1,
+            [{"shards": 2} | RUNGS],
+            ["hybrid", "shared keys", "balanced"],
+            id="variants",
+            marks=EXHAUSTIVE,
+        ),
         pytest.param(torchrun, 2, 2, [{"shards": 2}], ["sft", "reward"], id="two of torchrun", marks=EXHAUSTIVE),
     ],
 )

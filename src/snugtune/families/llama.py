@@ -73,10 +73,11 @@ def _children(module: Any, *names: str) -> list[nn.Module]:
 
 
 def query_scaling(config: Any) -> tuple[float, int] | None:
-    """Ministral 3 scales a query by 1 + beta * log(1 + position // length). Returns those two, if it has them."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    beta = rope.get("llama_4_scaling_beta")
-    return (beta, rope["original_max_position_embeddings"]) if beta else None
+    """Ministral 3 scales a query by 1 + beta * log(1 + position // length). Returns those two."""
+    if config.model_type != "ministral3":  # A Llama converted from one may still have the setting, and ignores it.
+        return None
+    rope = config.rope_parameters
+    return rope["llama_4_scaling_beta"], rope["original_max_position_embeddings"]
 
 
 def final_norm(model: nn.Module, last_layer: str) -> nn.Module:

@@ -52,11 +52,8 @@ class States:
 
     def filling(self, packed: Pack, slots: Sequence[int]) -> RecurrenceByLayer:
         """For a pack of prompts, which run as in training and leave what follows from them in `slots`."""
-        put, recurrence, lasts = (
-            self.network.device.put,
-            self.network.recurrence_of(packed.trees),
-            packed.lasts - packed.firsts,
-        )
+        put, lasts = self.network.device.put, packed.lasts - packed.firsts
+        recurrence = self.network.recurrence_of(packed.trees)
         seats = cache(lambda: (put(np.array(slots)), put(lasts)))
 
         @cache
