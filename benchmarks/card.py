@@ -97,7 +97,7 @@ def grpo_side(name, arguments):
 
 
 def make_room(folder, shape):
-    """The models take 60 GB in all, so on a small disk others give way. They are written again when next needed."""
+    """The models take 135 GB in all, so on a small disk others give way. They are written again when next needed."""
     written = [path for name in SHAPES if (path := Path(folder, f"{name}-all")).is_dir()]
     if not Path(folder, f"{shape}-all", "config.json").exists():
         for path in sorted(written, key=os.path.getmtime):
