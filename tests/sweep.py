@@ -151,10 +151,11 @@ def check_rungs(architecture, base, folder):
         learner.runner.follow(plan)
         metrics, gradients = tiny.gradient(learner, examples)
         _assert_close(f"the loss, {rung}", metrics["loss"], loss.item())
-        if (gap := _gap(gradients, expected)) > TOLERANCE:
-            # Some random models magnify rounding so much that transformers differs from itself by more.
-            if not (rounded := any(gap <= 3 * _gap(other, expected) for other in _rounded_otherwise(load, network))):
-                raise Wrong(f"the gradients, {rung}, differ by {gap:.1e}")
+        if (gap := _gap(gradients, expected)) <= TOLERANCE:
+            continue
+        # Some random models magnify rounding so much that transformers differs from itself by more.
+        if not (rounded := any(gap <= 3 * _gap(other, expected) for other in _rounded_otherwise(load, network))):
+            raise Wrong(f"the gradients, {rung}, differ by {gap:.1e}")
     prompt = examples[0].trunk.tokens
     (answer,) = sample(network, [prompt], Sampling(4, (), 0.0), learner.runner)
     tokens = torch.from_numpy(np.concatenate([prompt, answer.tokens]))[None]

@@ -156,7 +156,14 @@ class ExportCheck:
         _compare_settings(run.model.config.to_dict(), export.model.config.to_dict())
         if self._task.rows == "answers":
             self._compare_stops(folder, export)
-        return _compare_losses(self._losses(run, ours), self._losses(export, theirs), dtype)
+        try:
+            losses = self._losses(run, ours), self._losses(export, theirs)
+        except (AttributeError, LookupError, RuntimeError, TypeError) as error:  # A family may not take padded rows.
+            raise SnugtuneError(
+                f"The merged model could not be checked, so nothing was exported ({first_line(error)}).\n"
+                "Pass --no-check to keep it unchecked."
+            ) from error
+        return _compare_losses(*losses, dtype)
 
     def _compare_stops(self, folder: Path, export: Streamed) -> None:
         settings = transformers.GenerationConfig.from_model_config(export.model.config)

@@ -50,6 +50,8 @@ def _fastest(blueprint: Blueprint, longest: int) -> tuple[Blueprint, list[str]]:
             if path.packed:
                 compare_windows(network, twin, longest)
             path, lost = _with_proven_rungs(path, network, twin)
+        except InputError:
+            raise
         except Exception as error:  # Whatever goes wrong in an unknown family, the answer is a plainer path.
             failure = first_line(error)
             if path.fused:
