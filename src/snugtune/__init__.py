@@ -3,6 +3,7 @@
 torch is imported on first use, so that `import snugtune` and `snugtune --help` are quick.
 """
 
+from collections.abc import Iterable
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -62,11 +63,14 @@ def check() -> "CheckReport":
     return imported("snugtune.api.checking").check()
 
 
-def compare(*runs: "str | PathLike[str] | Run", page: str | PathLike[str] | None = None) -> "Compared":
-    """What differs between runs, and their scores. With `page`, their curves are written to that HTML file."""
+def compare(*runs: Any, page: str | PathLike[str] | None = None) -> "Compared":
+    """What differs between runs, and their scores. Give folders, Runs or a list of them. `page` gets the curves."""
     from snugtune.api import comparing
 
-    return comparing.compare([getattr(run, "path", run) for run in runs], page)
+    listed = [
+        each for run in runs for each in (run if isinstance(run, Iterable) and not isinstance(run, str) else [run])
+    ]
+    return comparing.compare([getattr(run, "path", run) for run in listed], page)
 
 
 def _job(job: Job | str | PathLike[str] | None, fields: dict[str, Any]) -> Job:

@@ -107,7 +107,7 @@ def _predict(arguments: argparse.Namespace) -> Outcome:
 
 def _chat(arguments: argparse.Namespace) -> Outcome:
     chat = snugtune.Run(arguments.folder).chat(arguments.system, arguments.tools, **_fields(arguments, CHATTING))
-    return Outcome(lambda: talk(chat, None), lambda console: list(talk(chat, console.file)))
+    return Outcome(lambda: list(talk(chat, None)), lambda console: list(talk(chat, console.file)))
 
 
 def _compare(arguments: argparse.Namespace) -> Outcome:

@@ -305,8 +305,14 @@ def test_a_mean_is_refused(tiny_model, tmp_path):
             loss = super().terms(pack)["loss"]
             return {"loss": loss._replace(total=loss.total / len(pack.examples))}
 
-    with pytest.raises(InputError, match="is not a sum"):
-        snugtune.train(**simpo_job(tiny_model(), tmp_path, objective=Mean))
+    class MeanMetric(SimPO):
+        def terms(self, pack):
+            terms = super().terms(pack)
+            return terms | {"accuracy": terms["accuracy"]._replace(total=terms["accuracy"].total / len(pack.examples))}
+
+    for objective, name in ((Mean, "loss"), (MeanMetric, "accuracy")):
+        with pytest.raises(InputError, match=f'"{name}" is not a sum'):
+            snugtune.train(**simpo_job(tiny_model(), tmp_path, objective=objective))
 
 
 class Anchored(Objective):

@@ -142,8 +142,10 @@ def test_compare_shows_what_differs_and_draws_every_run(learned, tiny_model, tmp
     with pytest.raises(InputError, match="so it stays"):
         snugtune.compare(learned, other, page=page)
     assert page.read_text() == "mine"
-    reseeded = snugtune.train(**job(tiny_model(), tmp_path / "c", seed=1, max_steps=1))
-    assert "may not have been scored on the same rows" in " ".join(str(snugtune.compare(learned, reseeded)).split())
+    reseeded = snugtune.train(**job(learned.path, tmp_path / "c", seed=1, max_steps=1, train_on="everything"))
+    assert "It has seen rows that are held out now" in capsys.readouterr().err
+    said = " ".join(str(snugtune.compare([learned, reseeded.path])).split())
+    assert "may not have been scored on the same rows" in said and "differ in train_on" in said
 
 
 def test_compare_does_not_wait_for_torch(learned):

@@ -1,6 +1,7 @@
 """`chat`, and `predict` on what people hand it and into the files that they want."""
 
 import csv
+import datetime
 import io
 import json
 
@@ -47,8 +48,11 @@ def test_a_base_model_answers_messages_in_every_form_as_transformers_does(base, 
     shared = [
         {"from": {"user": "human", "assistant": "gpt"}.get(m["role"], "system"), "value": m["content"]} for m in TURNS
     ]
-    for given in (TURNS, tuple(TURNS), {"messages": TURNS}, shared):
+    for given in (TURNS, tuple(TURNS), {"messages": TURNS}, shared, [tuple(turn.values()) for turn in TURNS]):
         assert base.predict(given, **FEW)["text"] == expected
+    assert base.predict(TURNS[1], **FEW)["text"] == stock_answer(tiny_model(), TURNS[1:2])
+    with pytest.raises(InputError, match="A pair of texts"):
+        base.predict([("Translate this.", "Bonjour")])
     both = base.predict([TURNS, TURNS[:2]], **FEW)
     assert [each["text"] for each in both] == [expected, stock_answer(tiny_model(), TURNS[:2])]
 
@@ -124,6 +128,25 @@ def test_a_file_of_predictions_has_the_inputs_columns_and_runs_no_formula(ending
     assert [row[:3] for row in found] == rows
     assert found[1][found[0].index("predicted_label_new")] == classifier.predict("=1+1")["label"]
     assert {"probability_1", "probability_4", "probability_7"} < set(found[0])
+
+
+def test_a_sheets_values_and_its_repeated_and_unnamed_columns_all_come_back(classifier, tmp_path):
+    book, row = openpyxl.Workbook(), ["a", 1234.5678, 0.12345, datetime.datetime(2024, 2, 29), True, "stray"]
+    book.active.append(["text", "note", "note", "when", "paid"])
+    book.active.append(row)
+    book.active["B2"].number_format, book.active["C2"].number_format = "#,##0.00", "0%"
+    book.save(tmp_path / "in.xlsx")
+    classifier.write_predictions(tmp_path / "in.xlsx", tmp_path / "out.xlsx")
+    header, found = (list(each[:6]) for each in openpyxl.load_workbook(tmp_path / "out.xlsx").active.values)
+    assert header == ["text", "note", "note_2", "when", "paid", "Unnamed: 5"] and found == row
+    with pytest.raises(InputError, match='Row 2: the "note" cell has over 32,767'):
+        classifier.write_predictions([{"text": "a"}, {"text": "b", "note": "x" * 40_000}], tmp_path / "long.xlsx")
+
+
+def test_a_base_model_is_not_left_to_write_the_users_turn():
+    chat, shown = Chat(lambda row, on_text: {"text": "Paris.\n\nUser: And", "ended": False}, None, None, True), []
+    assert chat.say("The capital?", shown.append) == {"text": "Paris.", "ended": True, "tool_calls": []}
+    assert shown == ["Paris."]
 
 
 def test_predictions_replace_no_file_unasked_and_never_their_input(classifier, tmp_path):

@@ -32,6 +32,7 @@ def test_the_built_in_metrics(metric, answer, expected, score):
 def test_a_function_gets_the_prompt_only_if_it_asks():
     assert Metric(lambda answer, expected: len(answer) - len(expected))("abc", "a", "?") == 2
     assert Metric(lambda answer, expected, prompt: len(prompt))("abc", "a", "four") == 4
+    assert Metric(lambda expected, answer: expected in answer)("It is Paris.", "Paris", "?") == 1
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def test_another_machines_host_memory_is_stated_and_not_judged(job, monkeypatch)
     report = snugtune.plan(**job, gpu="rtx4060")
     assert report.fits and report.host_bytes > 8 * GiB and report.to_json()["host_budget_bytes"] is None
     assert [option.gpu for option in report.roomier] == ["rtx4060", "rtx4090"]
-    assert not any(option.streams for option in report.roomier) and "no streaming on" in str(report)
+    assert report.roomier[0].gpus >= 4 and "room for all its weights on" in str(report)  # They take 15 GiB.
 
 
 def test_a_job_that_does_not_fit_is_told_of_more_cards_and_a_larger_one(job):

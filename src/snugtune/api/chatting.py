@@ -20,8 +20,11 @@ _CALL_MARKS = re.compile(r"</?tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|```(?:j
 class Chat:
     """What `Run.chat` returns. `messages` is the conversation so far, and may be edited between turns."""
 
-    def __init__(self, predict: Callable[..., dict[str, Any]], system: str | None, tools: Any) -> None:
-        self._predict, self._tools = predict, _tools_of(tools)
+    def __init__(
+        self, predict: Callable[..., dict[str, Any]], system: str | None, tools: Any, plain: bool = False
+    ) -> None:
+        """`plain`: turns are written as "User: ...", so a base model may go on to write the user's next one."""
+        self._predict, self._tools, self._plain = predict, _tools_of(tools), plain
         self._opening: Messages = [{"role": "system", "content": system}] if system else []
         self.messages = list(self._opening)
 
@@ -48,12 +51,17 @@ class Chat:
             return None
         try:
             row = {"messages": self.messages} | ({"tools": self._tools} if self._tools else {})
-            result = self._predict(row, on_text=on_text)
+            result = self._predict(row, on_text=None if self._plain else on_text)
             if "error" in result:
                 raise InputError(f"There is nothing to answer: {result['error']}.")
         except BaseException:
             self.messages = before  # The turn can then be tried again.
             raise
+        if self._plain:
+            own, other_turn, _ = result["text"].partition("\nUser:")
+            result = {"text": own.rstrip(), "ended": result["ended"] or bool(other_turn)}
+            if on_text:
+                on_text(result["text"])
         words, calls = _calls_in(result["text"], {tool["function"]["name"] for tool in self._tools})
         answer = {"content": words, "tool_calls": calls} if calls else {"content": result["text"].strip() or "..."}
         self.messages = [*self.messages, {"role": "assistant"} | answer]

@@ -79,7 +79,8 @@ def _base_of(trained: Trained, job: Job, display: Display) -> Trained | None:
     try:
         return replace(trained, weights=started_from(trained.folder, trained.record))
     except InputError as error:
-        display.say(f"The base model is not shown. {first_line(error)}")
+        why = "An export does not keep it; evaluate the run." if trained.record.get("exported") else first_line(error)
+        display.say(f"The base model is not shown. {why}")
         return None
 
 

@@ -93,7 +93,8 @@ class Predictor:
                 place = ({"file": query.file} if query.file else {}) | {"row": query.row}
                 yield query.columns, place | (next(results) if isinstance(query, Example) else self._no_answer(query))
         if cut:
-            self.display.say(f"Cut {counted(cut, 'row')} to the length that this model takes.")
+            oldest = " A chat loses its oldest exchanges first." * (self.trained.format.kind != "text")
+            self.display.say(f"Cut {counted(cut, 'row')} to the length that this model takes.{oldest}")
 
     def _without_overflow(self, answer: Callable[[], list[dict[str, Any]]]) -> list[dict[str, Any]]:
         try:

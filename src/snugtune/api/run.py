@@ -92,7 +92,7 @@ class Run:
     def predict(self, inputs: Any, **options: Any) -> list[Result]: ...
     def predict(self, inputs: Any, **options: Any) -> Result | list[Result]:
         """For a text, a row or a chat's messages, its result; for a list, a frame or a file's Path, a list of them."""
-        inputs = {"messages": list(inputs)} if _is_chat(inputs) else inputs
+        inputs = _as_row(inputs)
         results = list(self.predictions([inputs] if _is_one(inputs) else inputs, **options))
         return results[0] if _is_one(inputs) else results
 
@@ -116,14 +116,16 @@ class Run:
         """A conversation. `tools` is a list or a JSON file of them, and `options` are those of `predict`."""
         if not self._job(_known(options, PREDICTING, "chat") | {"temperature": None}).task_spec.generates:
             raise InputError(f"{self.path} gives scores and writes no text, so it cannot chat. Use `snugtune predict`.")
-        return Chat(partial(self.predict, **options), system, tools)
+        return Chat(partial(self.predict, **options), system, tools, plain=self._trained.format.kind != "chat")
 
     def _answered(
         self, rows: Any, on_text: Callable[[str], None] | None, options: dict[str, Any]
     ) -> Iterator[tuple[Mapping[str, Any], Result]]:
         options = _known(options, PREDICTING, "predict")
         if isinstance(rows, list | tuple):
-            rows = [{"messages": list(row)} if _is_chat(row) else row for row in rows]
+            rows = list(map(_as_row, rows))
+            if any(isinstance(row, tuple) for row in rows[:100]) and self._trained.job.task_spec.generates:
+                raise InputError('A pair of texts is for a classifier. Give one prompt, or messages with a "role".')
         narrowed = any(options.get(name) is not None for name in ("top_p", "top_k"))
         greedy = options.get("temperature") == 0 or (options.get("temperature") is None and not narrowed)
         asked = {name: value for name, value in options.items() if value is not None}
@@ -191,10 +193,19 @@ def _is_hub_id(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not (slash and Path(owner).exists())
 
 
+def _as_row(given: Any) -> Any:
+    """A chat becomes a row of "messages". It may also be one message, or (role, text) pairs as LangChain has them."""
+    turns = [given] if isinstance(given, dict) and given.keys() == {"role", "content"} else given
+    if isinstance(turns, list | tuple) and all(isinstance(each, tuple | list) and len(each) == 2 for each in turns):
+        turns = [{"role": "assistant" if role == "ai" else role, "content": text} for role, text in turns]
+        turns = turns if all(isinstance(turn["role"], str) and role_of(turn) for turn in turns) else None
+    return {"messages": list(turns)} if _is_chat(turns) else given
+
+
 def _is_chat(given: Any) -> bool:
     """Whether it is a list of messages. Rows with a column named "role" have other speakers than these."""
     are_dicts = isinstance(given, list | tuple) and bool(given) and all(isinstance(each, dict) for each in given)
-    return are_dicts and all(map(is_message, given)) and "user" in map(role_of, given)
+    return are_dicts and all(map(is_message, given)) and not {"user", "system"}.isdisjoint(map(role_of, given))
 
 
 def _is_one(given: Any) -> bool:

@@ -77,6 +77,7 @@ def train_here(job: Job, group: Group, plan: Plan | None = None) -> Path:
     check_same_template(job, inputs.borrowed)
     _check_same_loss(job)
     judge = _judge_for(inputs)
+    inputs.data.notes.extend(_seen_before(inputs))
     for callback in filter(is_unsaved, job.callbacks):
         display.say(f"The callback {code_name(callback)} was a Python function, so the run goes on without it.")
     folder = (RunFolder if group.leads else FollowedFolder)(job.out or ".")
@@ -97,6 +98,18 @@ def train_here(job: Job, group: Group, plan: Plan | None = None) -> Path:
             inputs, plan = replace(inputs, source=replace(inputs.source, overflowed=True)), None
             job = job.but(overwrite=job.overwrite and not training.began)  # The old run is discarded only once.
     return folder.path
+
+
+def _seen_before(inputs: Inputs) -> Iterator[str]:
+    """A note, if the run that this one starts from has trained on rows that this one holds out."""
+    data, record = inputs.data, inputs.source.record
+    if data.held_out and data.job.eval_data is None and record.get("data_fingerprint") == data.fingerprint:
+        before = {name: record["job"].get(name) for name in ("seed", "eval_fraction")}
+        if any(getattr(data.job, name) != value for name, value in before.items()):
+            yield (
+                f"{data.job.model} was trained on the same data, with another seed or eval_fraction. It has seen "
+                "rows that are held out now, so their figures flatter. Give the same two, or new rows as eval_data."
+            )
 
 
 def _judge_for(inputs: Inputs) -> Judge | None:
@@ -153,7 +166,14 @@ def _prepared(
         )
     cut_short = state and state["progress"].get("cut_short")
     if schedule.updates in (done, cut_short) and group.gather(folder.finished())[0]:
-        display.say(f"The run in {folder.path} is finished. Raise epochs or max_steps to extend it.")
+        how = (
+            "Raise epochs or max_steps to extend it."
+            if done == schedule.updates
+            else "Change epochs or max_steps to go on."
+        )
+        display.say(
+            f"The run in {folder.path} is finished{f', early, at update {done:,}' * (done < schedule.updates)}. {how}"
+        )
         return None
     overflowed = inputs.source.overflowed or bool(state and state["progress"].get("overflowed"))
     inputs = replace(inputs, source=replace(inputs.source, overflowed=overflowed))

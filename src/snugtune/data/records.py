@@ -96,6 +96,12 @@ class Reading:
         return not self.for_eval and not self.every_row
 
 
+class Shown(str):
+    """A sheet's cell as it is shown, which is what a model reads. `stored` is its value, for writing it back."""
+
+    stored: Any = None
+
+
 def numbered(name: str, rows: Iterable[Any]) -> Records:
     return ((name, number, as_cells(row)) for number, row in enumerate(rows, 1))
 

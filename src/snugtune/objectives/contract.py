@@ -126,18 +126,27 @@ def _fault_in(terms: Any, counts: Counter[str]) -> str | None:
 @torch.no_grad()
 def check_sums(objective: Objective, passes: Passes) -> None:
     """A row that comes twice must count twice. A mean would make the update depend on how it is split into passes."""
-    example = objective.stand_in((4, 3, 5) if objective.task.rows in ("pairs", "rated") else (8,))
+    pairs = objective.task.rows in ("pairs", "rated")
 
-    def totals(copies: int) -> Counter[str]:
+    weighted: set[str] = set()
+
+    def totals(example: Example, copies: int) -> Counter[str]:
         found: Counter[str] = Counter()
         for _, terms in passes.over([example] * copies, objective.terms):
-            found.update({name: term.total.item() for name, term in terms.items() if term.weight})
+            found.update({name: term.total.item() for name, term in terms.items() if term.per or term.weight})
+            weighted.update(name for name, term in terms.items() if term.weight)
         return found
 
-    once, twice = passes.jointly(lambda: (totals(1), totals(2)))[0]
-    for name, total in once.items():
-        if abs(twice[name] - 2 * total) > 0.25 * abs(total) + 1e-2:
-            raise InputError(
-                f'{type(objective).__name__}.terms: "{name}" is not a sum over the rows of a pass, so the result would '
-                "depend on the memory at hand. Use .sum() in place of .mean(); snugtune divides by the whole update."
-            )
+    # There are several rows because a term that counts, such as accuracy, may be zero on one.
+    for first, second in ((3, 5), (5, 3), (2, 6), (6, 2), (4, 3), (3, 4)):
+        example = objective.stand_in((4, first, second) if pairs else (first + second + first // 4,))
+        once, twice = passes.jointly(lambda example=example: (totals(example, 1), totals(example, 2)))[0]  # type: ignore[misc]
+        for name, total in once.items():
+            # Rounding may tip a count over, so a term that is only reported is refused only if it stays as it was.
+            stays = name in weighted or abs(twice[name] - total) < 0.25 * abs(total)
+            if stays and abs(twice[name] - 2 * total) > 0.25 * abs(total) + 1e-2:
+                raise InputError(
+                    f'{type(objective).__name__}.terms: "{name}" is not a sum over the rows of a pass, so the result '
+                    "would depend on the memory at hand. Use .sum() in place of .mean(); snugtune divides by the "
+                    "whole update."
+                )

@@ -15,6 +15,7 @@ from snugtune.spec.errors import InputError
 _FORM = "It is called as metric(answer, expected), also with prompt= if it takes that, and returns a number or a bool."
 _FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL | re.IGNORECASE)
 _NOT_JSON = object()
+_EXPECTED = ("expected", "reference", "target", "gold", "label", "truth", "y_true")  # These come first in scikit-learn.
 
 
 def exact(answer: str, expected: str) -> bool:
@@ -61,7 +62,9 @@ class Metric:
             signature.bind("", "", **{"prompt": ""} if self._takes_prompt else {})
         except (TypeError, ValueError):
             raise InputError(f"{self.title} cannot take an answer and the expected one.\n{_FORM}") from None
-        if next(iter(signature.parameters)) in ("prompt", "query"):
+        first = next(iter(signature.parameters))
+        self._order = -1 if first in _EXPECTED else 1
+        if first in ("prompt", "query"):
             raise InputError(f"{self.title} takes the prompt first, as a reward does.\n{_FORM}")
 
     @property
@@ -78,7 +81,7 @@ class Metric:
     def __call__(self, answer: str, expected: str, prompt: str) -> float:
         with blamed(self.title):
             keywords = {"prompt": prompt} if self._takes_prompt else {}
-            score = self.function(_without_reasoning(answer), _without_reasoning(expected), **keywords)
+            score = self.function(*map(_without_reasoning, (answer, expected)[:: self._order]), **keywords)
         if isinstance(score, str) or not hasattr(score, "__float__") or not isfinite(score):
             raise InputError(f"{self.title} returned {repr(score)[:80]}.\n{_FORM}")
         return float(score)

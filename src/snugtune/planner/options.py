@@ -28,9 +28,12 @@ class Option:
         return self.planning.best if self.planning else None
 
     @property
-    def streams(self) -> bool:
-        """Whether some layers' weights must wait in host memory."""
-        return bool(self.best and self.best.plan.streamed)
+    def holds_the_weights(self) -> bool:
+        """Whether the job fits without streaming weights from the host, even if streaming some is faster."""
+        if not (self.planning and self.best and self.best.plan.streamed):
+            return self.best is not None
+        budget = replace(self.planning.budget, host=HOST_PROCESS * self.planning.group.per_machine)
+        return self.planning.search.fastest(budget) is not None
 
     @property
     def tokens_per_second(self) -> float:
@@ -54,22 +57,14 @@ def options_on(planning: Planning, card: Card, counts: Iterable[int]) -> Iterato
     return (Option(card.name, count, planning.on(card, count)) for count in counts)
 
 
-def _all_on_the_cards(option: Option) -> Option:
-    if option.planning is None:
-        return option
-    budget = replace(option.planning.budget, host=HOST_PROCESS * option.planning.group.per_machine)
-    return replace(option, planning=replace(option.planning, budget=budget))
-
-
 def roomier(planning: Planning) -> list[Option]:
     """The fewest of the same card, and the smallest larger card, on which the job fits better than it does.
 
-    Better means at all, or else with nothing in host memory. Failing both, it tries several of the largest card.
+    Better means at all, or else with room for the weights. Failing both, it tries several of the largest card.
     """
 
     def first(options: Iterable[Option]) -> list[Option]:
-        tried = map(_all_on_the_cards, options) if planning.best else options
-        return next(([each] for each in tried if each.best), [])
+        return next(([each] for each in options if (each.holds_the_weights if planning.best else each.best)), [])
 
     card, count = planning.card, planning.group.size
     more = [] if card.is_cpu else options_on(planning, card, (n for n in COUNTS if n > count))

@@ -15,6 +15,10 @@ from snugtune.report.text import as_printed, plain, public_name
 
 MARK = "<!-- written by snugtune compare -->"  # A page that has it may be replaced.
 _IDLE = ("out", "overwrite", "run_format")  # Fields that tell nothing of what was learned.
+_MEASURING = (  # Fields that change what the loss is taken over, or how.
+    *("train_on", "chat_template", "template_options", "prompt_template", "max_length", "max_prompt_length"),
+    *("add_tokens", "objective", "beta", "dpo_loss", "sft_weight", "reward", "reward_weights", "max_new_tokens"),
+)
 _UNSCORED = (*BASELINES, "cut_fraction")
 
 
@@ -69,6 +73,8 @@ class Compared:
             )
         if len({record.job.get("model") for record in scored}) > 1:
             notes.append("The losses of models with different tokenizers cannot be compared.")
+        if measuring := [name for name in self.differing if name in _MEASURING]:
+            notes.append(f"The runs differ in {', '.join(measuring)}, so their losses may not measure the same thing.")
         fewest = min((record.summary.get("rows_held_out") or FEW_ROWS for record in scored), default=FEW_ROWS)
         return notes + [f"With as few as {fewest} held-out rows, a small difference may be chance."] * (
             fewest < FEW_ROWS
@@ -101,9 +107,16 @@ class Compared:
             updates = (
                 f"{record.steps:,}" + f", scored at {at:,}" * (at != record.steps) + " so far" * (not record.summary)
             )
-            settings = (_setting(record.job.get(field), public) for field in self.differing)
+            settings = (
+                _setting(record.job.get(field), public or self._names_suffice(field)) for field in self.differing
+            )
             rows.append([name, *settings, updates, *(figure(found[n]) if n in found else "" for n in scores)])
         return rows
+
+    def _names_suffice(self, field: str) -> bool:
+        """Whether the field's values can be told apart without their folders."""
+        short, whole = ({_setting(each.job.get(field), public) for each in self.records} for public in (True, False))
+        return len(short) == len(whole)
 
     def _names(self, public: bool) -> list[str]:
         names = [public_name(record.name) if public else record.name for record in self.records]
@@ -126,7 +139,8 @@ class Compared:
         return rendered("compare.html", mark=MARK, charts=charts, runs=names, table=table, notes=self.notes)
 
     def __rich__(self) -> RenderableType:
-        headings, *rows = self.table()
+        cells = self.table()
+        headings, *rows = zip(*cells, strict=True) if len(cells[0]) > len(cells) else cells  # The long side goes down.
         table = Table(box=None, pad_edge=False)
         for heading in headings:
             table.add_column(plain(heading), overflow="fold")

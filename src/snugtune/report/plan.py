@@ -95,7 +95,7 @@ class PlanReport:
         if not self.roomier:
             return []
         offers = " or on ".join(f"{each} (about {each.tokens_per_second:,.0f} tokens/s)" for each in self.roomier)
-        return [f"It would need no streaming on {offers}." if self.fits else f"As it is, it fits on {offers}."]
+        return [f"There is room for all its weights on {offers}." if self.fits else f"As it is, it fits on {offers}."]
 
     def _least_in_words(self) -> list[str]:
         host = "" if self.planning.card.is_cpu else f", beside {show_size(self._least.host)} on the host"

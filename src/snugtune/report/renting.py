@@ -55,8 +55,8 @@ class OptionsReport:
         shown = []
         for _, counts in groupby(self.found, lambda option: option.gpu):
             fitting = [option for option in counts if option.best]
-            resident = [option for option in fitting if not option.streams]
-            shown += fitting[:1] + [option for option in resident[:1] if option is not fitting[0]]
+            roomy = next((option for option in fitting if option.holds_the_weights), None)
+            shown += [option for option in fitting if option is fitting[0] or option is roomy]
         return sorted(shown, key=self._rank)
 
     def __rich__(self) -> RenderableType:

@@ -1,8 +1,10 @@
 """Predictions as a file: each row's own cells, and then its result. What was text stays text in a spreadsheet."""
 
 import csv
+import datetime
 import json
 import os
+import pickle
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,13 +12,15 @@ from math import isfinite
 from pathlib import Path
 from typing import Any
 
+from snugtune.data.records import Shown, quoted
 from snugtune.spec.errors import InputError
 
 Cells = dict[str, Any]
 MOST_SHEET_ROWS, MOST_SHEET_COLUMNS, MOST_SHEET_TEXT = 1_048_575, 16_384, 32_767
 _NAMES = {"row": "input_row", "file": "input_file", "error": "prediction_error", "ended": "prediction_ended"}
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?")
+_NUMBER = re.compile(r"-|[-+]?\d[\d.,]*([eE][-+]?\d+)?%?")
+_MOMENTS = (datetime.datetime, datetime.date, datetime.time, datetime.timedelta)
 
 
 def with_result(cells: Mapping[Any, Any], result: Mapping[str, Any]) -> Cells:
@@ -47,13 +51,15 @@ def write_table(path: Path, rows: Iterable[Cells]) -> int:
     try:
         with tempfile.TemporaryDirectory(prefix=".predicting-", dir=path.parent) as folder:
             waiting, whole = Path(folder, "rows"), Path(folder, path.name)
-            with waiting.open("w", encoding="utf-8") as file:
+            with waiting.open("wb") as file:
                 for row in rows:
                     names |= dict.fromkeys(row)
                     count += 1
-                    print(json.dumps(_plain(row)), file=file)
-            with waiting.open(encoding="utf-8") as file:
-                _WRITERS[path.suffix.lower()](whole, list(names), map(json.loads, file))
+                    pickle.dump(cells := _plain(row), file)
+                    if path.suffix.lower() == ".xlsx":
+                        _check_fits_a_sheet(cells, count, len(names))
+            with waiting.open("rb") as file:
+                _WRITERS[path.suffix.lower()](whole, list(names), (pickle.load(file) for _ in range(count)))
             whole.replace(path)
     except OSError as error:
         raise InputError(f"{path} could not be written ({error.strerror}).") from None
@@ -61,7 +67,10 @@ def write_table(path: Path, rows: Iterable[Cells]) -> int:
 
 
 def _plain(value: Any) -> Any:
-    """As JSON can hold it. A missing number is an empty cell."""
+    """As JSON or a sheet can hold it. A missing number is an empty cell."""
+    value = value.stored if isinstance(value, Shown) else value
+    if type(value) in _MOMENTS and not getattr(value, "tzinfo", None):
+        return value
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
         return {str(name): _plain(item) for name, item in value.items()}
@@ -69,7 +78,22 @@ def _plain(value: Any) -> Any:
         return list(map(_plain, value))
     if isinstance(value, float) and not isfinite(value):
         return None
-    return value if isinstance(value, str | int | float | None) else str(value)
+    return value if isinstance(value, int | float | None) else str(value)
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _check_fits_a_sheet(cells: Cells, number: int, columns: int) -> None:
+    if number > MOST_SHEET_ROWS or columns > MOST_SHEET_COLUMNS:
+        raise InputError("There are more rows or columns than a sheet holds. Write a .csv file.")
+    for name, cell in cells.items():
+        if len(_as_json(cell) if isinstance(cell, list | dict) else str(cell)) > MOST_SHEET_TEXT:
+            raise InputError(
+                f"Row {cells.get('input_row', number)}: the {quoted(name)} cell has over {MOST_SHEET_TEXT:,} "
+                "characters, more than a sheet holds. Write a .csv file."
+            )
 
 
 def _flat(names: list[str], rows: Iterable[Cells]) -> Iterator[list[Any]]:
@@ -77,12 +101,12 @@ def _flat(names: list[str], rows: Iterable[Cells]) -> Iterator[list[Any]]:
     yield list(names)
     for row in rows:
         cells = map(row.get, names)
-        yield [json.dumps(cell, ensure_ascii=False) if isinstance(cell, list | dict) else cell for cell in cells]
+        yield [_as_json(cell) if isinstance(cell, list | dict) else cell for cell in cells]
 
 
 def _write_lines(path: Path, names: list[str], rows: Iterable[Cells]) -> None:
     with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+        file.writelines(_as_json(row) + "\n" for row in rows)
 
 
 def _write_separated(path: Path, names: list[str], rows: Iterable[Cells]) -> None:
@@ -109,8 +133,6 @@ def _write_sheet(path: Path, names: list[str], rows: Iterable[Cells]) -> None:
             value = str(value)
         if not isinstance(value, str):
             return value
-        if len(value) > MOST_SHEET_TEXT:
-            raise InputError(f"A cell has {len(value):,} characters, more than a sheet holds. Write a .csv file.")
         cell = WriteOnlyCell(
             sheet,
             re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]", lambda found: ascii(found[0])[1:-1], value),
@@ -118,9 +140,7 @@ def _write_sheet(path: Path, names: list[str], rows: Iterable[Cells]) -> None:
         cell.data_type = "s"
         return cell
 
-    for number, row in enumerate(_flat(names, rows)):
-        if number > MOST_SHEET_ROWS or len(row) > MOST_SHEET_COLUMNS:
-            raise InputError("There are more rows or columns than a sheet holds. Write a .csv file.")
+    for row in _flat(names, rows):
         sheet.append(list(map(typed, row)))
     book.save(path)
 

@@ -46,9 +46,16 @@ def talk(chat: Any, out: IO[str] | None) -> Iterator[dict[str, Any]]:
                 yield answer
 
 
+def _line() -> str:
+    try:
+        return sys.stdin.readline().encode().decode()
+    except UnicodeError:
+        raise InputError("A line of the input is not UTF-8. Convert it, as iconv does.") from None
+
+
 def _turn() -> str | None:
     lines = []
-    while line := sys.stdin.readline():
+    while line := _line():
         line = line.rstrip("\r\n")
         lines.append(line.removesuffix("\\"))
         if not line.endswith("\\"):

@@ -16,7 +16,7 @@ from snugtune.data.files import sources_format_1
 from snugtune.data.files.number_formats import shown_moment, shown_number, shown_text
 from snugtune.data.files.split_names import reasons_to_pass_over, splits_of
 from snugtune.data.files.tables import HEADER_WITHIN, Line, header_of, table_records
-from snugtune.data.records import EmptyCell, Reading, Records, Source, WithFaults, column_key, listed, quoted
+from snugtune.data.records import EmptyCell, Reading, Records, Shown, Source, WithFaults, column_key, listed, quoted
 from snugtune.private.openpyxl import open_sheet_xml
 from snugtune.spec.errors import InputError, nearest
 
@@ -95,9 +95,15 @@ def _records(path: Path, title: str, name: str, reading: Reading) -> Records:
         lines = _lines(path, book[title], reading, reading.every_row)
         for _, number, cells in table_records(name, lines, reading, pad=True):
             if isinstance(cells, dict) and (faults := [key for key in cells if isinstance(cells[key], _Fault)]):
-                cells = WithFaults({key: str(cell) for key, cell in cells.items()})
+                cells = WithFaults({key: _without_fault(cell, reading) for key, cell in cells.items()})
                 cells.faults = {key: _explained(key, cells[key]) for key in faults}
             yield name, number, cells
+
+
+def _without_fault(cell: str, reading: Reading) -> str:
+    if not reading.every_row:
+        return str(cell)
+    return Shown(cell) if cell == _NO_VALUE else str(cell) if isinstance(cell, _Fault) else cell
 
 
 def _explained(column: str, shown: str) -> EmptyCell:
@@ -111,7 +117,7 @@ def _lines(path: Path, sheet: Any, reading: Reading, every_row: bool = False) ->
     rows = (
         (list(map(sources_format_1.cell_text, row)) for row in _rows(sheet))
         if reading.format_1
-        else _merged_down(sheet, _shown(path, sheet))
+        else _merged_down(sheet, _shown(path, sheet, every_row))
     )
     for number, cells in enumerate(rows, 1):
         if "".join(cells).strip():
@@ -126,12 +132,12 @@ def _rows(sheet: Any) -> Iterator[Any]:
     return sheet.iter_rows()
 
 
-def _shown(path: Path, sheet: Any) -> Iterator[list[str]]:
+def _shown(path: Path, sheet: Any, with_values: bool) -> Iterator[list[str]]:
     """openpyxl gives values or formulas, so a second reading, begun only if needed, tells a blank from a formula."""
     with ExitStack() as stack:
         formulas = None
         for number, row in enumerate(_rows(sheet)):
-            cells = list(map(_as_shown, row))
+            cells = list(map(_with_value if with_values else _as_shown, row))
             # A cell that the file lacks has no coordinate, and a formula that gave empty text has the type "str".
             blank = [at for at, c in enumerate(row) if c.value is None and c.data_type != "str" and hasattr(c, "row")]
             if blank:
@@ -168,6 +174,15 @@ def _merges(sheet: Any) -> dict[int, list[tuple[int, int]]]:
                 column, first, _, last = range_boundaries(found.decode())
                 tops[first].append((column - 1, last))
     return tops
+
+
+def _with_value(cell: Any) -> str:
+    text = _as_shown(cell)
+    if isinstance(cell.value, str | None):
+        return text
+    shown = Shown(text)
+    shown.stored = cell.value
+    return shown
 
 
 def _as_shown(cell: Any) -> str:

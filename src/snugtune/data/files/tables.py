@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice, pairwise
+from itertools import chain, count, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -158,6 +158,19 @@ def _every_row(rows: Iterable[Line], width: int) -> Iterator[Line]:
             yield number, [""] * width
 
 
+def _distinct(names: list[str]) -> list[str]:
+    """The names with a number after any that is repeated, so that no column takes another's place."""
+    found: dict[str, None] = {}
+    taken = set(names)
+    for at, name in enumerate(names):
+        if name in found:
+            numbered = (f"{name}_{number}" for number in count(2)) if name else [f"Unnamed: {at}"]
+            name = next((each for each in numbered if each not in taken), f"Unnamed: {at}{at}")
+            taken.add(name)
+        found[name] = None
+    return list(found)
+
+
 def table_records(name: str, rows: Iterator[Line], reading: Reading, pad: bool = False) -> Records:
     head = list(islice(rows, HEADER_WITHIN))
     if not head:
@@ -184,12 +197,17 @@ def table_records(name: str, rows: Iterator[Line], reading: Reading, pad: bool =
         if times > 1 and key in reading.known:
             raise InputError(f"{name}, row {number}: {times} columns are named {quoted(key)}.\nRename all but one.")
     width = max(i for i, cell in enumerate(names) if cell) + 1
+    names = names if reading.format_1 else _distinct(names)
     body = chain(head[first:], rows)
     for number, cells in _every_row(body, width) if reading.every_row else body:
         if isinstance(cells, BadRow):
             yield name, number, cells
         elif cells == header and not reading.every_row:
             continue  # files that were joined repeat it
+        elif reading.every_row and (pad or len(cells) <= len(names)) and "".join(cells[width:]).strip():
+            # A cell under no name is only carried along. Past a text file's header, it may be a text that was split.
+            unnamed = {f"Unnamed: {at}": cells[at] for at in range(width, len(cells)) if cells[at].strip()}
+            yield name, number, dict(zip(names[:width], cells, strict=False)) | unnamed
         elif (len(cells) < width and not pad) or (len(cells) > width and "".join(cells[width:]).strip()):
             cause = f"it has {counted(len(cells), 'cell')}, but the header has {width}"
             fix = "Add the missing cells" if len(cells) < width else "Put quotes around a cell that holds the separator"
