@@ -235,7 +235,7 @@ def test_a_slip_in_an_objective_is_told_with_its_place(methods, message, tiny_mo
 def test_plan_says_that_its_tensors_have_no_values(tiny_model):
     class Reads(SimPO):
         def terms(self, pack):
-            return self.logprobs(pack).tolist()
+            return self.logprobs(pack).detach().numpy()
 
     with pytest.raises(InputError, match=r"(?s)Reads.terms raised .*test_extending.py, line.*no values"):
         snugtune.plan(model=tiny_model(), objective=Reads, max_length=32)
