@@ -21,9 +21,9 @@ def init_weights(model: Any, *modules: Any) -> None:
     """
     models = (each for each in model.modules() if hasattr(each, "_init_weights"))
     owners = {part: each for each in models for part in each.modules()}
-    fillers = [owners[module] for module in modules if list(module.buffers(recurse=False))]
+    fillers = [owners.get(module, model) for module in modules if list(module.buffers(recurse=False))]
     for module in dict.fromkeys((*modules, *fillers)):
-        owners[module]._init_weights(module)
+        owners.get(module, model)._init_weights(module)
 
 
 def reference_function(value: Any) -> Any:
