@@ -67,6 +67,8 @@ def on_the_cpu(model, tmp_path_factory):
         *product(TASKS, ["t4", "h100"]),
         *product(["sft", "grpo"], ["rtx4090"]),
         *(pytest.param(task, "rtx4090", marks=pytest.mark.exhaustive) for task in ("classify", "reward", "dpo", "ppo")),
+        *(pytest.param(task, "t4", marks=pytest.mark.exhaustive) for task in ("labels", "regress")),
+        *(pytest.param(task, "h100", marks=pytest.mark.exhaustive) for task in ("kto", "orpo", "simpo")),
     ],
 )
 def test_every_task_has_the_cpus_losses_on_its_tuned_path(task, card, simulate, model, on_the_cpu, tmp_path):

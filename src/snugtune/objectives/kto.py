@@ -45,14 +45,15 @@ class Kto(Objective):
     def prepare(self, rows: Sequence[Example], passes: Passes, update: int | None) -> Sequence[Example]:
         mismatched = self._mismatched(rows)
         with self.network.reference():
-            references = self._scored([*rows, *mismatched], passes)
+            # Each is packed as the policy will pack it, so that rounding does not pass for a difference.
+            references, baseline = self._scored(rows, passes), self._scored(mismatched, passes) if mismatched else []
         kl = 0.0
         if mismatched:
-            ratios = np.concatenate(self._scored(mismatched, passes)) - np.concatenate(references[len(rows) :])
+            ratios = np.concatenate(self._scored(mismatched, passes)) - np.concatenate(baseline)
             kl = max(0.0, float(ratios.mean()))
         return [
             replace(row, given={"reference": reference, "kl": np.full_like(reference, kl)})
-            for row, reference in zip(rows, references, strict=False)
+            for row, reference in zip(rows, references, strict=True)
         ]
 
     def _mismatched(self, rows: Sequence[Example]) -> list[Example]:
