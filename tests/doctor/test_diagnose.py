@@ -88,6 +88,17 @@ def test_the_job_keeps_the_update_and_spares_other_files(tmp_path):
     assert (tmp_path / "rows.csv").read_text() == "text\nHello\n"
 
 
+def test_an_orpo_script_gives_an_orpo_job(tiny_model, tmp_path):
+    (tmp_path / "orpo.py").write_text(
+        "import transformers, trl\n"
+        "model = transformers.AutoModelForCausalLM.from_pretrained('a/b')\n"
+        "trl.ORPOTrainer(model, args=trl.ORPOConfig(max_length=64, beta=0.2)).train()\n"
+    )
+    diagnose(tmp_path / "orpo.py", model=tiny_model(), gpu="t4", write_job=tmp_path / "job.yaml")
+    job = Job.read(tmp_path / "job.yaml")
+    assert (job.task, job.beta) == ("orpo", 0.2)
+
+
 def test_a_notebooks_findings_name_the_cell_and_its_saved_error_is_read(tmp_path):
     diagnosis = examine(CASES["logits-of-a-small-model"], tmp_path)
     assert diagnosis.to_json()["findings"][0]["place"] == "cell 3, line 5"

@@ -16,7 +16,7 @@ from snugtune.data.store import Store
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import LABEL_SETS_FORMAT, Job
 
-# docs/benchmarks.md has the experiments that chose these.
+# docs/benchmarks.md has the experiments that chose the balance of classes and these lengths of run.
 UNEVEN = 3  # Classes and ratings are balanced where the commonest has over this many times the rows of the rarest.
 LEAST_UPDATES, MOST_EPOCHS = 80, 10
 LEAST_UPDATES_FOR_SETS, MOST_EPOCHS_FOR_SETS = 240, 20  # Each label must cross a threshold, and not only lead.

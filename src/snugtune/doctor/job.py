@@ -128,6 +128,8 @@ def write_job(case: Case, path: Path, model: str | None) -> list[str]:
     """Returns what the user must still do."""
     script, setup, machine = case.script, case.setup, case.machine
     task = _TASKS.get(setup.net.head) if setup.objective == "plain" else setup.objective
+    if script.trainer and script.trainer.name == "ORPOTrainer":  # Its memory is traced as DPO's, but its loss is not.
+        task = "orpo"
     name = model or model_of(case).name
     if not task or not isinstance(name, str):
         why = "name the model with --model" if task else "snugtune has no task for this kind of model"
