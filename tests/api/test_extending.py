@@ -235,7 +235,7 @@ def test_a_slip_in_an_objective_is_told_with_its_place(methods, message, tiny_mo
 def test_plan_says_that_its_tensors_have_no_values(tiny_model):
     class Reads(SimPO):
         def terms(self, pack):
-            return self.logprobs(pack).tolist()
+            return self.logprobs(pack).detach().numpy()
 
     with pytest.raises(InputError, match=r"(?s)Reads.terms raised .*test_extending.py, line.*no values"):
         snugtune.plan(model=tiny_model(), objective=Reads, max_length=32)
@@ -305,8 +305,14 @@ def test_a_mean_is_refused(tiny_model, tmp_path):
             loss = super().terms(pack)["loss"]
             return {"loss": loss._replace(total=loss.total / len(pack.examples))}
 
-    with pytest.raises(InputError, match="is not a sum"):
-        snugtune.train(**simpo_job(tiny_model(), tmp_path, objective=Mean))
+    class MeanMetric(SimPO):
+        def terms(self, pack):
+            terms = super().terms(pack)
+            return terms | {"accuracy": terms["accuracy"]._replace(total=terms["accuracy"].total / len(pack.examples))}
+
+    for objective, name in ((Mean, "loss"), (MeanMetric, "accuracy")):
+        with pytest.raises(InputError, match=f'"{name}" is not a sum'):
+            snugtune.train(**simpo_job(tiny_model(), tmp_path, objective=objective))
 
 
 class Anchored(Objective):
