@@ -144,7 +144,7 @@ def test_several_rewards_from_the_command_line(task, judges, tiny_model, tmp_pat
     assert "progress 1.0000" in capsys.readouterr().err
     if task == "ppo":
         return
-    again = {f"eval_{name}": value for name, value in run.evaluate().items() if name != "rows"}
+    again = {f"eval_{name}": value for name, value in run.evaluate(base=False).items() if name != "rows"}
     assert again | {"step": 2} == pytest.approx(last)
     assert run.evaluate(reward=rewards[1])["reward"] == 1  # The run's weights are not another reward's.
     with pytest.raises(InputError, match="is an input of this run"):
