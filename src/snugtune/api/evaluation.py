@@ -77,7 +77,8 @@ def _base_of(trained: Trained, job: Job, display: Display) -> Trained | None:
     if not trained.source.record or not task.generates or (task.reference and job.metric is None):
         return None
     try:
-        return replace(trained, weights=started_from(trained.folder, trained.record))
+        start = started_from(trained.folder, trained.record)
+        return replace(trained, weights=replace(start, overflowed=start.overflowed or trained.source.overflowed))
     except InputError as error:
         why = "An export does not keep it; evaluate the run." if trained.record.get("exported") else first_line(error)
         display.say(f"The base model is not shown. {why}")
