@@ -1,6 +1,7 @@
 """Label cells as several labels, as numbers and as ratings."""
 
 import datasets
+import openpyxl
 import pytest
 from data.samples import assistant, opened, sequences, user
 
@@ -29,6 +30,8 @@ BOTH, CARD, BILLING = {"billing", "card"}, {"card"}, {"billing"}
         ([[1.0, 0.0, 1.0], [0, 1, 0], [0, 0, 0]], {}, [{"0", "2"}, {"1"}, set()]),
         (["[1. 0. 1.]", "[0. 1. 0.]"], {}, [{"0", "2"}, {"1"}]),
         (["[billing, card]", "[card]", "[billing]"], {}, [BOTH, CARD, BILLING]),
+        (["('billing', 'card')", "('card',)", "()", "{billing,card}", "set()"], {}, [BOTH, CARD, set(), BOTH, set()]),
+        (["1,0,1", "0,1,0", ["1", "0", "0"]], {}, [{"0", "2"}, {"1"}, {"0"}]),
         ([[0, 1], [1], [3, 27]], {}, [{"0", "1"}, {"1"}, {"3", "27"}]),
         (["1,0", "1", "0,1,2", "0,2,1"], {}, [{"0", "1"}, {"1"}, {"0", "1", "2"}, {"0", "1", "2"}]),
         (["A, B; C", "A, B", "C"], {}, [{"A, B", "C"}, {"A, B"}, {"C"}]),
@@ -166,3 +169,35 @@ def test_very_uneven_ratings_are_weighted_to_count_the_same():
     assert opened(rated, task="kto", desirable_weight=1).job.undesirable_weight is None
     with pytest.raises(InputError, match=r"row 1.*neither good nor bad"):
         opened([row | {"label": 4} for row in rated], task="kto")
+
+
+@pytest.mark.parametrize(
+    ("cells", "task", "said"),
+    [
+        (["1.200 €", "12.500 €"], "regress", "row 1: .* two ways"),
+        (["950", "1.200"], "regress", "row 2: .* two ways"),
+        (["1", "2"] * 50 + ["1.234", "1.234,50"], "regress", "row 102: .* decimal mark is"),
+        ([[1, 0, 1], [0, 1, 0], [1]], "classify", "row 3: .* for each of 3 labels"),
+        ([[1, 0, 1], [-1, -1, -1]], "classify", "row 2: .* other than 0, 1"),
+        ([[]] * 100 + [[1, 0, 1]], "classify", "row 101: .* which the first rows do not"),
+    ],
+)
+def test_a_cell_that_could_be_misread_is_refused(cells, task, said):
+    with pytest.raises(InputError, match=said):
+        opened(rows(cells), task=task)
+
+
+def test_a_neutral_rating_is_not_taken_for_a_bad_one():
+    with pytest.raises(InputError, match=r"row 2: .* beside -1"):
+        opened([{"prompt": "a", "completion": "b", "label": rating} for rating in (1, 0, -1)], task="kto")
+
+
+def test_a_value_is_the_sheets_own_number_and_a_percentage_is_never_in_the_thousands(tmp_path):
+    book, formats = openpyxl.Workbook(), {-950: "#,##0;[Red]#,##0", 1.26: "0", 1_200_000: "#,##0,", 0.194: "0%"}
+    book.active.append(["text", "label"])
+    for number, (value, shown_as) in enumerate(formats.items(), 2):
+        book.active.append([f"row {number}", value])
+        book.active.cell(number, 2).number_format = shown_as
+    book.save(tmp_path / "values.xlsx")
+    assert [each.label for each in opened(tmp_path / "values.xlsx", task="regress").whole] == [-950, 1.26, 1.2e6, 19.4]
+    assert [each.label for each in opened(rows(["87.500%", "100%"]), task="regress").whole] == [87.5, 100]

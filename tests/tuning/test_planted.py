@@ -245,7 +245,7 @@ def test_eval_and_predict_are_checked_too(healthy, tmp_path, monkeypatch, capsys
 
     def used(**options):
         run = snugtune.Run(path, **options)
-        return run.evaluate(rows)["loss"], run.predict("1 plus 2?", max_new_tokens=4)["text"]
+        return run.evaluate(rows, base=False)["loss"], run.predict("1 plus 2?", max_new_tokens=4)["text"]
 
     with simcard.planted("norms.rotate", -1):
         loss, text = used(plain=True)

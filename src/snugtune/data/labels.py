@@ -122,5 +122,7 @@ def doubts(classes: Classes, rows: dict[Any, float]) -> Iterator[str]:
         yield f"Among labels that are numbers, these are words, and each is a class: {listed(words)}."
     if len(classes.values) > 3 and classes.values == tuple(range(-1, len(classes.values) - 1)):
         yield "The label -1 is a class of its own. If it marks rows that have no label, remove those rows."
+    if missing := [name for name in classes.names if name in ("None", "nan", "NaN", "N/A", "NULL", "<NA>")]:
+        yield f"These are labels like any other. If they mark a missing label, empty those cells: {listed(missing)}."
     if lone := [label for label, count in rows.items() if count == 1]:
         yield f"These labels have only one row: {listed(lone)}."

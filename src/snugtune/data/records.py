@@ -86,6 +86,7 @@ class Reading:
     option: str = "data"  # what the user calls these rows
     for_eval: bool = False
     every_row: bool = False  # each is to get a result, so an empty one counts, and only a sure header is taken for one
+    values: bool = False  # a sheet's numbers come with their stored values
     documents: bool = False  # a file of plain text is one row, and not a row a line
     encoding: str | None = None
     streaming: bool = False
@@ -97,7 +98,7 @@ class Reading:
 
 
 class Shown(str):
-    """A sheet's cell as it is shown, which is what a model reads. `stored` is its value, for writing it back."""
+    """A sheet's cell as it is shown, which is what a model reads. `stored` is its value, to learn or write back."""
 
     stored: Any = None
 

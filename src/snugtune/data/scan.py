@@ -27,7 +27,7 @@ def reading_for(job: Job, **how: Any) -> Reading:
     reading = Reading(
         known_names(job), documents=documents, encoding=job.encoding, streaming=job.streaming, format_1=old
     )
-    return replace(reading, **how)
+    return replace(reading, values=bool(how.get("every_row")) or job.task_spec.head == "value", **how)
 
 
 def sources_of(job: Job, reading: Reading) -> list[Source]:

@@ -93,6 +93,8 @@ class _Labels(Targets):
         if job.multi_label is None and job.run_format >= LABEL_SETS_FORMAT and self._has_several(store, notes):
             job = job.but(multi_label=True)
         self.classes = self._census.classes(store.name, bool(job.multi_label))
+        if job.multi_label and all(len(indices) < 2 for indices in self._indices()):
+            notes.append("No row has more than one label. Labels are told apart by commas, semicolons or bars.")
         rows = self._rows_by_label(store)
         notes.extend(doubts(self.classes, dict(zip(self.classes.values, rows.tolist(), strict=True))))
         if (number := self._census.seen.get(())) is not None:

@@ -18,6 +18,7 @@ _IDLE = ("out", "overwrite", "run_format")  # Fields that tell nothing of what w
 _MEASURING = (  # Fields that change what the loss is taken over, or how.
     *("train_on", "chat_template", "template_options", "prompt_template", "max_length", "max_prompt_length"),
     *("add_tokens", "objective", "beta", "dpo_loss", "sft_weight", "reward", "reward_weights", "max_new_tokens"),
+    *("simpo_gamma", "desirable_weight", "undesirable_weight", "multi_label"),
 )
 _UNSCORED = (*BASELINES, "cut_fraction")
 

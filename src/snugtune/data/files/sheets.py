@@ -101,7 +101,7 @@ def _records(path: Path, title: str, name: str, reading: Reading) -> Records:
 
 
 def _without_fault(cell: str, reading: Reading) -> str:
-    if not reading.every_row:
+    if not reading.values:
         return str(cell)
     return Shown(cell) if cell == _NO_VALUE else str(cell) if isinstance(cell, _Fault) else cell
 
@@ -117,7 +117,7 @@ def _lines(path: Path, sheet: Any, reading: Reading, every_row: bool = False) ->
     rows = (
         (list(map(sources_format_1.cell_text, row)) for row in _rows(sheet))
         if reading.format_1
-        else _merged_down(sheet, _shown(path, sheet, every_row))
+        else _merged_down(sheet, _shown(path, sheet, reading.values))
     )
     for number, cells in enumerate(rows, 1):
         if "".join(cells).strip():
