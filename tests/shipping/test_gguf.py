@@ -1,13 +1,10 @@
 """`export --format gguf`: around a stand-in for llama.cpp's processes, and with the real ones if they are here."""
 
-import hashlib
-import io
 import json
 import os
 import shutil
 import socket
 import subprocess
-import tarfile
 import time
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
@@ -143,20 +140,24 @@ def test_only_an_untouched_export_is_replaced_and_only_by_a_whole_one(run, llama
 
 @pytest.fixture
 def pinned(tmp_path, monkeypatch):
-    """A release in a local file, with members that must not be unpacked, and an empty cache."""
-    archive, script = tmp_path / "release.tar.gz", Path(converter_stand_in.__file__).read_bytes()
-    with tarfile.open(archive, "w:gz") as members:
-        for name in ("r/convert_hf_to_gguf.py", "r/conversion/../../../../up.py", "r/src/a.cpp", "conversion/b.py"):
-            member = tarfile.TarInfo(name)
-            member.size = len(script)
-            members.addfile(member, io.BytesIO(script))
-        link = tarfile.TarInfo("r/conversion/link")
-        link.type, link.linkname = tarfile.SYMTYPE, str(tmp_path)
-        members.addfile(link)
-    digest = hashlib.sha256(archive.read_bytes()).hexdigest()
-    monkeypatch.setattr(release, "PINNED", release.Release("c", archive.as_uri(), archive.stat().st_size, digest, "r/"))
+    """A release in a local repository, with files that must not be unpacked and a later commit, and an empty cache."""
+    repository = tmp_path / "repository"
+    (repository / "conversion").mkdir(parents=True)
+    for name in ("convert_hf_to_gguf.py", "a.cpp"):
+        shutil.copy(converter_stand_in.__file__, repository / name)
+    (repository / "conversion/link").symlink_to(tmp_path)
+
+    def git(*words):
+        author = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+        return subprocess.check_output(["git", "-C", repository, *author, *words], text=True).strip()
+
+    for words in (("init", "-q"), ("add", "."), ("commit", "-qm", "pinned")):
+        git(*words)
+    monkeypatch.setattr(release, "PINNED", release.Release("c", git("rev-parse", "HEAD"), repository.as_uri()))
+    (repository / "convert_hf_to_gguf.py").write_text("raise SystemExit('A later commit was run.')")
+    git("commit", "-qam", "later")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return archive
+    return repository
 
 
 def test_the_converter_is_fetched_only_on_a_yes_and_only_once(run, pinned, tmp_path, monkeypatch):
@@ -170,15 +171,12 @@ def test_the_converter_is_fetched_only_on_a_yes_and_only_once(run, pinned, tmp_p
     assert export("y\n", True) == 0
     unpacked = [path for path in (tmp_path / "cache").rglob("*") if path.is_symlink() or not path.is_dir()]
     assert unpacked == [tmp_path / "cache/snugtune/llama.cpp/c/convert_hf_to_gguf.py"]
-    pinned.unlink()
+    shutil.rmtree(pinned)
     assert export("", False) == 0
 
 
-def test_another_archive_or_none_leaves_nothing_in_the_cache(run, pinned, tmp_path, no_merging):
-    pinned.write_bytes(pinned.read_bytes() + b"\0")
-    with pytest.raises(InputError, match="does not have the pinned checksum"):
-        run.export(tmp_path / "out", format="gguf", fetch_converter=True)
-    pinned.unlink()
+def test_a_repository_without_the_commit_leaves_nothing_in_the_cache(run, pinned, tmp_path, no_merging, monkeypatch):
+    monkeypatch.setattr(release, "PINNED", release.Release("c", "1" * 40, pinned.as_uri()))
     with pytest.raises(InputError, match="could not be fetched"):
         run.export(tmp_path / "out", format="gguf", fetch_converter=True)
     assert names(tmp_path / "cache/snugtune/llama.cpp") == []
