@@ -11,7 +11,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
-from huggingface_hub import cached_assets_path, constants, get_repo_discussions, hf_hub_download, model_info
+from huggingface_hub import (
+    cached_assets_path,
+    constants,
+    get_repo_discussions,
+    hf_hub_download,
+    model_info,
+    try_to_load_from_cache,
+)
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import validate_repo_id
@@ -172,6 +179,12 @@ def _download(name: str, file: str, revision: str | None) -> Path | None:
             return Path(hf_hub_download(name, file, revision=revision))
         except hub_errors.RemoteEntryNotFoundError:
             return None
+        except hub_errors.HTTPError as error:
+            # Before its version 2, the client does not turn to its cache when a connection is dropped.
+            cached = try_to_load_from_cache(name, file, revision=revision)
+            if isinstance(error, hub_errors.HfHubHTTPError) or not isinstance(cached, str):
+                raise
+            return Path(cached)
 
     return _ask(name, revision, fetch, file)
 
