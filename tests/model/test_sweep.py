@@ -148,6 +148,15 @@ def test_a_model_whose_own_cache_is_wrong_is_sampled_without_one(tmp_path):
     assert sweep.check_rungs("RobertaForCausalLM", tmp_path / "base", tmp_path / "adapter")
 
 
+@pytest.mark.parametrize("kind", ["blenderbot", "bart"])
+def test_a_decoder_that_is_deeper_than_its_former_encoder_is_sampled_from(kind, tmp_path):
+    sizes = {"d_model": 32, "decoder_attention_heads": 2, "decoder_ffn_dim": 64, "vocab_size": tiny.VOCABULARY}
+    config = transformers.AutoConfig.for_model(kind, encoder_layers=1, decoder_layers=5, dropout=0.0, **sizes)
+    architecture = sweep.model_types()[kind]
+    sweep.save(architecture, config, tmp_path / "base")
+    assert sweep.check_rungs(architecture, tmp_path / "base", tmp_path / "adapter")
+
+
 @pytest.mark.gpu
 def test_per_layer_embeddings_wait_in_host_memory(base):
     rows, plan = tiny.rows("sft", (12, 31)), Plan(64, 16, 5, 5, 5, host_embeddings=True)

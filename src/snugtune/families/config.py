@@ -77,6 +77,12 @@ def per_layer_vocabulary(config: Any) -> int | None:
     return text.vocab_size_per_layer_input if getattr(text, "hidden_size_per_layer_input", 0) else None
 
 
+def outgrows_own_cache(config: Any) -> bool:
+    """transformers sizes its KV cache by `num_hidden_layers`, which for BART's relatives is the encoder's depth."""
+    text = config.get_text_config(decoder=True)
+    return hasattr(text, "num_hidden_layers") and getattr(text, "decoder_layers", 0) > text.num_hidden_layers
+
+
 def has_token_types(config: Any) -> bool:
     return getattr(config, "type_vocab_size", 0) > 1
 

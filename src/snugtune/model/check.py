@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from snugtune.families.config import model_class
+from snugtune.families.config import model_class, outgrows_own_cache
 from snugtune.families.records import can_fuse, rotation_switches
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.network import Network
@@ -62,8 +62,10 @@ def _fastest(blueprint: Blueprint, longest: int) -> tuple[Blueprint, list[str]]:
         notes = [] if path.packed else [f"{name} takes the plain path, a row at a time: {reason}."]
         if path.packed and unfused:
             notes = [f"{name} runs transformers' own layers, which are slower than the fused ones: {unfused}."]
-        # The cache of packed rows has room for one call of each layer.
-        caches = not twin.loops if path.packed else path.classifier or twin.generates_as_it_trains()
+        if path.packed:
+            caches = not twin.loops  # The cache of packed rows has room for one call of each layer.
+        else:
+            caches = path.classifier or (not outgrows_own_cache(config) and twin.generates_as_it_trains())
         if not caches and blueprint.job.task_spec.samples:
             notes.append(f"{name} is sampled from without a KV cache, which is slow.")
         return replace(path, caches=caches, loops=twin.loops), notes + lost
