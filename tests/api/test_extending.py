@@ -132,6 +132,20 @@ def test_a_loss_and_callbacks_from_a_file_stay_behind_when_the_run_is_used(tiny_
         assert "own.py" not in text
 
 
+@pytest.mark.parametrize("built_in", [False, True])
+def test_an_export_names_its_metric_without_a_path(built_in, tiny_model, tmp_path):
+    own = tmp_path / "own.py"
+    own.write_text("def longer(answer, expected):\n    return len(answer) > len(expected)\n")
+    rows, metric = jobs.rows("sft", 4), "exact" if built_in else f"{own}:longer"
+    fields = {"data": rows, "eval_data": rows[:2], "max_steps": 1, "max_new_tokens": 2, "dtype": "float32"}
+    run = snugtune.train(model=str(tiny_model()), out=str(tmp_path / "run"), metric=metric, **fields)
+    run.export(tmp_path / "export", check=False)
+    for name in ("snugtune.json", "README.md"):
+        assert str(tmp_path) not in (tmp_path / "export" / name).read_text()
+    assert ("exact" if built_in else "longer") in (tmp_path / "export/snugtune.json").read_text()
+    assert ("exact" in snugtune.Run(tmp_path / "export").evaluate(rows)) == built_in
+
+
 def test_a_record_cannot_have_its_objective_run(simpo, tmp_path):
     (tmp_path / "own.py").write_text("raise SystemExit('This file was run.')")
     model = shutil.copytree(simpo.path / "model", tmp_path / "downloaded")

@@ -18,6 +18,7 @@ from snugtune.report.card import model_card
 from snugtune.report.text import public_name
 from snugtune.spec.entries import PYTHON_OBJECT, code_name
 from snugtune.spec.errors import InputError
+from snugtune.spec.job import CODE, METRICS
 from snugtune.spec.run_files import RECORD
 from snugtune.spec.sizes import show_size
 
@@ -86,8 +87,8 @@ def _public(record: dict[str, Any]) -> dict[str, Any]:
     """What lets snugtune use the export as it does the run, without a path of this machine."""
     job = record["job"] | dict.fromkeys(("data", "eval_data", "reward", "out"))
     job |= {"model": public_name(job["model"]), "quantize": "none"}
-    job |= {name: PYTHON_OBJECT + code_name(job[name]) for name in ("loss", "objective") if job.get(name)}
     job.pop("callbacks", None)
+    job |= {name: PYTHON_OBJECT + code_name(job[name]) for name in CODE if job.get(name) not in (None, *METRICS)}
     if job.get("chat_template"):
         job["chat_template"] = public_name(job["chat_template"])
     kept = {name: value for name, value in record.items() if name in _PUBLIC}
