@@ -1,5 +1,6 @@
 """The same jobs done by stock transformers and PEFT, a row at a time."""
 
+import pytest
 import tiny
 import torch
 import transformers
@@ -57,3 +58,13 @@ def gradients(model):
                 name = name.replace(theirs, ours)
             found[name] = torch.zeros_like(weight) if weight.grad is None else weight.grad
     return found
+
+
+def assert_same_update(learner, examples, folder):
+    """The learner's SFT loss and gradients are those of the stock model that it saves to `folder`."""
+    metrics, ours = tiny.gradient(learner, examples)
+    model = twin(learner.network, folder)
+    loss = sft_loss(model, examples)
+    loss.backward()
+    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    tiny.assert_same(ours, gradients(model))

@@ -17,6 +17,7 @@ from rich.console import Console
 
 import snugtune
 from snugtune.api.importing import imported
+from snugtune.data.records import counted
 from snugtune.engine.streams import lasting_stderr, open_standard_streams
 from snugtune.flags import Parser, Several, Switch, take_back
 from snugtune.private.argparse import flags_of
@@ -97,7 +98,7 @@ def _predict(arguments: argparse.Namespace) -> Outcome:
     run, options = snugtune.Run(arguments.folder), _fields(arguments, PREDICTING)
     if arguments.file:
         count = run.write_predictions(rows, arguments.file, overwrite=arguments.overwrite, **options)
-        said = plain(f"Wrote {count:,} row{'s' * (count != 1)} to {arguments.file}.")
+        said = plain(f"Wrote {counted(count, 'row')} to {arguments.file}.")
         return Outcome(
             lambda: {"out": arguments.file, "rows": count}, lambda console: console.print(said, soft_wrap=True)
         )

@@ -54,14 +54,7 @@ def test_loss_and_gradients_equal_the_stock_model_row_by_row(family, tune, tiny_
     learner = tiny.learner(tiny_model(family), plan=Plan(chunk=16, recomputed=1), tune=tune, router_aux_loss_coef=0)
     assert learner.network.blueprint.packed == (family != "olmo_hybrid")
     assert learner.network.blueprint.chunked
-    examples = tiny.rows("sft")
-    metrics, gradients = tiny.gradient(learner, examples)
-
-    model = stock.twin(learner.network, tmp_path)
-    loss = stock.sft_loss(model, examples)
-    loss.backward()
-    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-5)
-    tiny.assert_same(gradients, stock.gradients(model))
+    stock.assert_same_update(learner, tiny.rows("sft"), tmp_path)
 
 
 @pytest.mark.parametrize("name", ON_THE_FAST_PATH)

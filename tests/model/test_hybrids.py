@@ -37,13 +37,7 @@ def check(source):
 
 
 def assert_equals_stock(learner, folder):
-    examples = tiny.rows("dpo", (2, 70, 9))
-    metrics, gradients = tiny.gradient(learner, examples)
-    model = stock.twin(learner.network, folder)
-    loss = stock.sft_loss(model, examples)
-    loss.backward()
-    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-5)
-    tiny.assert_same(gradients, stock.gradients(model))
+    stock.assert_same_update(learner, tiny.rows("dpo", (2, 70, 9)), folder)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,8 @@ def hold_out(
     room = _quotas(np.bincount(labels), np.bincount(classes, minlength=labels.max() + 1), wanted).tolist()
     spare = np.ones(len(sizes), bool)
     spare[groups[_last_of_each(labels[order])]] = False
-    drawn = np.argsort(firsts)[spare[np.argsort(firsts)]]
+    drawn = np.argsort(firsts)
+    drawn = drawn[spare[drawn]]
     chosen, left = [], sum(room)
     for group, label, size in zip(drawn.tolist(), classes[drawn].tolist(), sizes[drawn].tolist(), strict=True):
         if size <= room[label]:

@@ -92,36 +92,50 @@ class Normed(Step):
 
 
 @dataclass
-class BeforeAttention(Step):
-    """The norm, `qkv_proj` and rotary embeddings. The residual passes through, so that its gradient returns here."""
+class Projected(Step):
+    """linear(norm(hidden)), (tokens, out). The residual passes through, so that its gradient returns here."""
 
     norm: Norm
-    qkv_proj: LinearCall
+    linear: LinearCall
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, ...]:
+        x, x_fp8 = self.ops.norm(hidden, self.norm, as_fp8=self.linear.fp8)
+        low = self.linear.lora_down(x)
+        self.saved = hidden, low
+        return hidden, self.linear.forward(x_fp8 or x, low)
+
+    def backward(self, residual: Tensor, *grads: Tensor) -> Sequence[Tensor]:
+        (grad,), (hidden, low) = grads, self.take_saved()
+        d_low = self.linear.lora_up_backward(grad)
+        d_x, x = self.norm_backward(self.linear.backward(grad, d_low), hidden, self.norm, residual, recompute=True)
+        self.linear.add_grads(x, grad, low, d_low, self.weight_grads)
+        return [d_x]
+
+
+@dataclass
+class BeforeAttention(Projected):
+    """`Projected`, whose linear is `qkv_proj`, and then rotary embeddings."""
+
     rotation: Rotation
+    unrotated: Tensor | None = field(init=False, default=None)  # QK-norm's backward pass needs the linear's output.
 
     def parts(self) -> list[Any]:
-        return [self.norm, self.qkv_proj, *(self.rotation.norms or ())]
+        return [self.norm, self.linear, *(self.rotation.norms or ())]
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, ...]:
         """Returns `hidden`, q as (tokens, heads, head_dim), and k and v as (tokens, kv_heads, head_dim)."""
-        x, x_fp8 = self.ops.norm(hidden, self.norm, as_fp8=self.qkv_proj.fp8)
-        low = self.qkv_proj.lora_down(x)
-        qkv, rotation = self.qkv_proj.forward(x_fp8 or x, low), self.rotation
-        del x, x_fp8
+        (hidden, qkv), rotation = super().forward(hidden), self.rotation
         qk = self.ops.rotate(qkv, rotation)
-        self.saved = hidden, low, qkv if rotation.norms else None
+        self.unrotated = qkv if rotation.norms else None
         values = qkv.unflatten(1, (-1, qk.shape[2]))[:, -rotation.kv_heads :]
         return hidden, qk[:, : rotation.heads], qk[:, rotation.heads :], values
 
-    def backward(self, residual: Tensor, dq: Tensor, dk: Tensor, dv: Tensor) -> Sequence[Tensor]:
-        hidden, low, qkv = self.take_saved()
-        grad, d_weights = self.ops.rotate_backward((dq, dk, dv), qkv, self.rotation)
+    def backward(self, residual: Tensor, *grads: Tensor) -> Sequence[Tensor]:
+        dq, dk, dv = grads
+        grad, d_weights = self.ops.rotate_backward((dq, dk, dv), self.unrotated, self.rotation)
         for norm, d_weight in zip(self.rotation.norms or (), d_weights, strict=False):
             add_grad(self.weight_grads, norm.weight, d_weight)
-        d_low = self.qkv_proj.lora_up_backward(grad)
-        d_x, x = self.norm_backward(self.qkv_proj.backward(grad, d_low), hidden, self.norm, residual, recompute=True)
-        self.qkv_proj.add_grads(x, grad, low, d_low, self.weight_grads)
-        return [d_x]
+        return super().backward(residual, grad)
 
 
 @dataclass

@@ -8,29 +8,8 @@ from torch import Tensor
 from snugtune.families.llama import LlamaParts, norm_numbers
 from snugtune.fused.layer import Call, FusedLayer, norm_of, normed
 from snugtune.fused.linear import FusedLinear, LinearCall, add_grad
-from snugtune.fused.steps import AfterAttention, Step
+from snugtune.fused.steps import AfterAttention, Projected, Step
 from snugtune.ops.plain import Norm, PerHead
-
-
-@dataclass
-class Projected(Step):
-    """linear(norm(hidden)), (tokens, out). The residual passes through, so that its gradient returns here."""
-
-    norm: Norm
-    linear: LinearCall
-
-    def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        x, x_fp8 = self.ops.norm(hidden, self.norm, as_fp8=self.linear.fp8)
-        low = self.linear.lora_down(x)
-        self.saved = hidden, low
-        return hidden, self.linear.forward(x_fp8 or x, low)
-
-    def backward(self, residual: Tensor, grad: Tensor) -> Sequence[Tensor]:
-        hidden, low = self.take_saved()
-        d_low = self.linear.lora_up_backward(grad)
-        d_x, x = self.norm_backward(self.linear.backward(grad, d_low), hidden, self.norm, residual, recompute=True)
-        self.linear.add_grads(x, grad, low, d_low, self.weight_grads)
-        return [d_x]
 
 
 @dataclass
