@@ -52,7 +52,7 @@ def test_metadata_passes_with_a_note(extra):
         ({"my notes": {"first": [PROSE]}}, "--ignore-columns 'my notes'"),
         ({"source": PROSE * 5}, "--ignore-columns source"),
         ({"history": "They met."}, "--ignore-columns history"),
-        ({"images": ["a.png"]}, "text only"),
+        ({"images": ["a.png"]}, "takes no images|cannot be read here"),
         ({"kto_tag": False}, "first remove"),
         ({"weight": 0.5}, "first remove"),
         ({"label": False}, "first remove"),
@@ -99,7 +99,7 @@ def test_columns_feed_a_reward_but_pictures_do_not():
     row = QA | {"solution": PROSE, "context": "A pen."}
     found = only(row, task="grpo", reward=len, max_new_tokens=4)
     assert (found.query, set(found.columns)) == ("How many goats?\n\nA pen.", {"answer", "solution", "context"})
-    with pytest.raises(InputError, match="text only"):
+    with pytest.raises(InputError, match="takes no images|cannot be read here"):
         only(row | {"image": "a.png"}, task="grpo", reward=len, max_new_tokens=4)
 
 

@@ -345,7 +345,7 @@ def test_masks_beside_token_ids():
         (assistant([{"text": SAID, "lang_style": "x", "tone": "dry"}]), 'a part of message 2 has the key "tone"'),
         (assistant("", tool_calls=[CALL | {"retries": 2}]), 'the tool call of message 2 has the key "retries"'),
         (assistant(["a", "b"]), "parts or JSON"),
-        (nova("user", {"image": {"format": "png"}}), 'a part of type "image"'),
+        (nova("user", {"image": {"format": "png"}}), "has an image, but"),
         (gemini("user", {"fileData": {"fileUri": "a.png"}}), 'a part of type "file_data"'),
         (assistant([{"type": "redacted_thinking", "data": "x"}]), 'a part of type "redacted_thinking"'),
         (user({"headline": "Goats"}), 'a part of type "headline"'),

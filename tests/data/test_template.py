@@ -166,7 +166,7 @@ def test_special_token_text_in_a_cell_stays_text(make):
         ([user("q")], "no assistant message"),
         ([user("q"), {"role": "narrator", "content": "a"}], 'message 2 has the unknown role "narrator"'),
         ([user("q"), assistant(" ")], r"message 2 \(assistant\) is empty"),
-        ([user([{"type": "image_url", "image_url": "a.png"}]), assistant("a")], 'type "image_url"'),
+        ([user([{"type": "image_url", "image_url": "a.png"}]), assistant("a")], "has an image, but"),
         ([user("q"), assistant("a")] * 501, "over the limit of 1,000"),
     ],
 )

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from snugtune.data.example import Example
+from snugtune.data.example import Example, Span
 from snugtune.data.format import PromptFormat
 from snugtune.data.pack import Pack
 from snugtune.engine.runner import Runner
@@ -49,7 +49,7 @@ def text_of(
 def generate(
     runner: Runner,
     format: PromptFormat,
-    prompts: Sequence[NDArray[np.int32]],
+    prompts: Sequence[Span],
     sampling: Sampling,
     key: tuple[int, ...] = (),
     on_text: Callable[[str], None] | None = None,
@@ -59,7 +59,7 @@ def generate(
     shown = 0
 
     def text(index: int, tokens: Sequence[int]) -> str:
-        return text_of(runner.network.tokenizer, format, tokens, sampling.end_tokens, prompts[index])
+        return text_of(runner.network.tokenizer, format, tokens, sampling.end_tokens, prompts[index].tokens)
 
     def show(so_far: str) -> None:
         nonlocal shown
@@ -72,7 +72,9 @@ def generate(
             written.append(token)
             show(text(0, written).rstrip("\ufffd"))  # a character may have bytes still to come
 
-    answers = sample(runner.network, prompts, sampling, runner, key=key, on_token=on_token if on_text else None)
+    tokens, images = [prompt.tokens for prompt in prompts], [prompt.images for prompt in prompts]
+    told = on_token if on_text else None
+    answers = sample(runner.network, tokens, sampling, runner, key=key, images=images, on_token=told)
     results = [{"text": text(n, answer.tokens.tolist()), "ended": answer.ended} for n, answer in enumerate(answers)]
     show(str(results[0]["text"]))
     return results

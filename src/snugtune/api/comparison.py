@@ -10,6 +10,7 @@ from snugtune.data import cuts
 from snugtune.data.dataset import Data
 from snugtune.data.encode import flat, whole_chats
 from snugtune.data.example import Example, Span
+from snugtune.data.images.marks import with_tags
 from snugtune.data.labels import label_in_words
 from snugtune.data.rows import Row
 from snugtune.engine.runner import Runner
@@ -36,7 +37,9 @@ class Comparison:
         split = data.held_out or data.whole
         rows = [] if data.job.eval_fraction == 0 else islice(zip(split, split.each_row(), strict=True), AMONG)
         chosen = sorted(sorted(rows, key=lambda pair: len(pair[0]))[:ROWS], key=lambda pair: pair[0].row)
-        self.examples = [replace(example, query=_conversation(row) or example.query) for example, row in chosen]
+        self.examples = [
+            replace(example, query=with_tags(_conversation(row) or example.query)) for example, row in chosen
+        ]
 
     def rows(self) -> list[dict[str, str]]:
         """Each row's `prompt`, and what is `expected` of it where the data says."""
@@ -67,9 +70,10 @@ class Comparison:
 
     def _generated(self, runner: Runner) -> list[str]:
         network, report = self.network, self.report
-        prompts = [self._parts(example)[0].tokens for example in self.examples]
+        prompts = [self._parts(example)[0] for example in self.examples]
         longest = max(map(len, prompts))
         new = DISK_TOKENS if network.plan.on_disk else STREAMED_TOKENS if network.plan.streamed else NEW_TOKENS
+        new = min(new, DISK_TOKENS) if self.data.images else new  # With an image, every token takes a whole pass.
         new = min(new, self.data.job.max_new_tokens or new)
         new = min(new, context_of(network.config) - longest)
         room = max(report.peak_bytes - report.phases["evaluate"], _SPARE)

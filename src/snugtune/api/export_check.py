@@ -228,11 +228,11 @@ class ExportCheck:
         head = list(islice(source.read(), _READ))
         if any(isinstance(cells, dict) for *_, cells in head):
             columns = Columns(source.name, head, job, True)
-            reader = reader_for(columns, self._read_as, [])
+            reader = reader_for(columns, self._read_as, [], self._trained.processor.obstacle)
             for _, number, cells in head:
                 with suppress(BadRow):
-                    if isinstance(cells, dict):
-                        yield reader.read(number, cells)
+                    if isinstance(cells, dict) and not (row := reader.read(number, cells)).images:
+                        yield row  # The tower is carried over as it is, so text shows whatever an export could change.
 
     def _spare_rows(self) -> Iterator[Row]:
         for number, (prompt, answer) in enumerate(_SPARE):

@@ -127,7 +127,7 @@ class Judge:
             rooms = [max(1, min(self.new_tokens, context - len(question.prompt))) for question in own]
             for room in sorted(set(rooms)):
                 places = [place for place, each in enumerate(rooms) if each == room]
-                prompts = [own[place].prompt.tokens for place in places]
+                prompts = [own[place].prompt for place in places]
                 found |= zip(
                     places, answers.generate(runner, self.format, prompts, Sampling(room, self.ends, 0.0)), strict=True
                 )

@@ -11,6 +11,8 @@ import torch
 
 from snugtune.api.card import this_card, tuned
 from snugtune.api.setup import Inputs, open_to_inspect
+from snugtune.data.images.image import Image
+from snugtune.data.images.placing import ImageLoad
 from snugtune.engine import hardware
 from snugtune.engine.launch import processes_for
 from snugtune.families.config import is_encoder
@@ -87,12 +89,29 @@ def _plan_on(job: Job, card: Card | None) -> PlanReport:
             raise InputError("To plan a classifier without data, give the number of classes with --labels.")
         notes.append("The classes were not counted; two are assumed.")
     workload, context = Workload.stated(job), context_of(source.config)
+    if job.images or job.max_image_size:
+        workload = replace(workload, images=_stated_images(job, source, workload))
     if workload.longest > context:
         notes.append(f"This model's context is {context:,} tokens, so rows would be cut to that.")
         workload = workload.cut_to(context)
     labels = tuple(map(str, range(job.labels or 2))) if job.task_spec.head == "classes" else ()
     vocabulary = source.config.get_text_config().vocab_size + len(job.add_tokens)
     return plan_workload(job, source, workload, card, labels=labels, vocabulary=vocabulary, notes=notes, group=group)
+
+
+def _stated_images(job: Job, source: Source, workload: Workload) -> ImageLoad:
+    """`job.images` squares in each row, within its stated length."""
+    if not (job.images and job.max_image_size):
+        raise InputError("To plan for images without data, give both --images and --max-image-size.")
+    processor = source.processor(job.max_image_size)
+    if processor.obstacle or job.task_spec.samples or not job.task_spec.generates:
+        raise InputError(f"Leave out --images: {processor.obstacle or f'the task {job.task} takes no images'}.")
+    if not any(source.files.file(name) for name in ("preprocessor_config.json", "processor_config.json")):
+        processor = replace(processor, folder=None)
+    image = Image.blank(job.max_image_size, job.max_image_size)
+    if (slots := job.images * processor.extent(image).slots) + job.images + 1 >= workload.longest:
+        raise InputError(f"{job.images} such images take {slots:,} tokens. Give a --max-length with room for more.")
+    return ImageLoad.stated(processor, image, slots, 2**40)
 
 
 def plan_inputs(inputs: Inputs, card: Card | None = None, **options: Any) -> PlanReport:
@@ -133,7 +152,8 @@ def plan_workload(
     if trainable:
         check_task_options(job)
     dtype = hardware.dtype_for(job, card or this_card(), source)
-    blueprint, note = checked(Blueprint(job, source, dtype, labels, vocabulary, trainable), workload.longest)
+    blueprint = Blueprint(job, source, dtype, labels, vocabulary, trainable, images=workload.images)
+    blueprint, note = checked(blueprint, workload.longest)
     notes = [*notes, *filter(None, [note]), *unadapted_in_words(blueprint)]
     path = "transformers' own layer, packed" if blueprint.packed else "transformers' own layer, a row at a time"
     fallbacks = (Fallback("layer", "fused" if blueprint.packed else "packed", note, path),) if note else ()

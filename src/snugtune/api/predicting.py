@@ -4,7 +4,7 @@ import gc
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from glob import iglob
 from itertools import count, islice
@@ -15,6 +15,8 @@ from snugtune.api import answers
 from snugtune.api.loading import Ladder, device_for, goes_on_in_float32, loaded, rehearse_for_use
 from snugtune.api.trained import Trained, fitting
 from snugtune.data.example import Example
+from snugtune.data.images.image import Image
+from snugtune.data.images.placing import ImageLoad
 from snugtune.data.queries import Unanswerable, query_entries
 from snugtune.data.records import counted
 from snugtune.engine.loop import EVALUATION_ROWS
@@ -37,6 +39,8 @@ class _Need:
     longest: int = 0
     rows: int = 0
     new_tokens: int = 0
+    slots: int = 0  # of the images in one row
+    pixels: int = 0  # of the largest image
 
     def __or__(self, other: "_Need") -> "_Need":
         return _Need(*map(max, vars(self).values(), vars(other).values()))
@@ -65,7 +69,7 @@ class Predictor:
         # Whatever its objective was, a model is used in one of two ways: a reward model is a classifier of one score.
         self.job = job.but(task=(SFT if self.generates else CLASSIFY).name, tune="lora", reward=None)
         self._number = "value" if job.task_spec.head == "value" else "score"  # the name of a single output
-        self._need = _Need()
+        self._need, self._largest = _Need(), Image.blank(0, 0)
         self._ready: tuple[PlanReport, Ladder, Runner] | None = None
 
     def predict(
@@ -124,7 +128,7 @@ class Predictor:
                 return self._scored(runner, batch)
             room = min(job.max_new_tokens or NEW_TOKENS, self.trained.context - max(map(len, batch)))
             sampling = Sampling(room, self.trained.end_tokens, temperature, job.top_p, job.top_k, job.seed)
-            prompts = [example.trunk.tokens for example in batch]
+            prompts = [example.trunk for example in batch]
             return answers.generate(runner, self.trained.format, prompts, sampling, (number,), on_text)
 
     def _scored(self, runner: Runner, batch: Sequence[Example]) -> list[dict[str, Any]]:
@@ -142,12 +146,19 @@ class Predictor:
         return result | {"probabilities": dict(zip(labels, chances, strict=True))}
 
     def _needed(self, examples: Iterable[Example], new_tokens: int) -> _Need:
-        longest = rows = 0
+        longest = rows = slots = pixels = 0
         for example in examples:
+            if images := [each.image for each in example.trunk.images]:
+                slots = max(slots, sum(self.trained.processor.extent(image).slots for image in images))
+                pixels = max(pixels, *(image.width * image.height for image in images))
+                self._largest = max(
+                    images + [self._largest] * bool(self._largest.width),
+                    key=lambda x: self.trained.processor.extent(x).slots,
+                )
             longest, rows = max(longest, len(example)), min(rows + 1, EVALUATION_ROWS)
         context = self.trained.context
         new_tokens = min(new_tokens, context - longest) * self.generates
-        return _Need(min(-(-longest // _STEP) * _STEP, context - new_tokens), rows, new_tokens)
+        return _Need(min(-(-longest // _STEP) * _STEP, context - new_tokens), rows, new_tokens, slots, pixels)
 
     def _prepared(self, need: _Need) -> tuple[PlanReport, Ladder, Runner]:
         need |= self._need
@@ -155,6 +166,12 @@ class Predictor:
             return self._ready
         shapes = ((max(2, need.longest),),) * need.rows
         workload = Workload(shapes, need.longest, need.rows, updates=1, new_tokens=need.new_tokens)
+        if need.slots:
+            largest = Image.blank(self._largest.width, self._largest.height)
+            load = ImageLoad(self.trained.processor, largest, need.slots, need.slots, need.slots, need.pixels)
+            workload = replace(workload, images=load)
+            if (need.slots, need.pixels) != (self._need.slots, self._need.pixels):
+                self.unload()  # The model is built for its images.
         if self._ready:
             _, ladder, runner = self._ready
             planning = ladder.replanned(workload)  # the model is already loaded, and so counts as memory in use

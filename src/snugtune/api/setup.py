@@ -39,8 +39,8 @@ def open_inputs(job: Job, source: Source | None = None, tokenizer: Any = None) -
     tokenizer = tokenizer or source.tokenizer()
     borrowed = borrowed_template(job)
     job, notes = install(job, borrowed, tokenizer)
-    config = source.config
-    data = open_data(job, tokenizer, context=context_of(config), encoder=is_encoder(config))
+    config, processor = source.config, source.processor(job.max_image_size)
+    data = open_data(job, tokenizer, context=context_of(config), encoder=is_encoder(config), processor=processor)
     data.notes.extend(notes)
     return Inputs(source, tokenizer, data, borrowed)
 

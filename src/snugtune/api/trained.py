@@ -11,6 +11,7 @@ from snugtune.data.dataset import Data, open_data
 from snugtune.data.example import Example
 from snugtune.data.format import PromptFormat, dialogue_format, end_tokens
 from snugtune.data.held_out import open_saved_rows
+from snugtune.data.images.processor import Processor
 from snugtune.data.labels import Classes
 from snugtune.data.queries import Unanswerable, open_queries
 from snugtune.families.config import is_encoder
@@ -99,8 +100,13 @@ class Trained:
     def context(self) -> int:
         return context_of(self.source.config)
 
+    @cached_property
+    def processor(self) -> Processor:
+        return self.source.processor(self.job.max_image_size)
+
     def _reading(self) -> dict[str, Any]:
-        return {"context": self.context, "encoder": is_encoder(self.source.config), "format": self.format}
+        encoder = is_encoder(self.source.config)
+        return {"context": self.context, "encoder": encoder, "format": self.format, "processor": self.processor}
 
     def data(self, job: Job, evaluating: bool = False) -> Data:
         """`job`'s data, in the form and with the labels of training."""

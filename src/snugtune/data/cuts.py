@@ -1,11 +1,15 @@
 """Fitting sequences to the limits, and joining those that share a prompt into a trunk with branches."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 
 from snugtune.data.example import Span
+from snugtune.data.records import BadRow
+
+_AROUND_IMAGES = 2  # tokens that open an image or close it, and stay with it in a cut
 
 
 @dataclass(frozen=True)
@@ -22,23 +26,29 @@ def span(tokens: Sequence[int], trained: bool = False) -> Span:
 
 
 def part(whole: Span, start: int, end: int | None = None) -> Span:
-    return Span(whole.tokens[start:end], whole.trained[start:end])
+    first, last, _ = slice(start, end).indices(len(whole))
+    images = tuple(each.moved(-first) for each in whole.images if first < each.stop and each.start < last)
+    assert all(each.start >= 0 and each.stop <= last - first for each in images), "an image is never parted"
+    return Span(whole.tokens[start:end], whole.trained[start:end], images)
 
 
 def joined(*spans: Span) -> Span:
-    return Span(np.concatenate([s.tokens for s in spans]), np.concatenate([s.trained for s in spans]))
+    starts = accumulate(map(len, spans), initial=0)
+    images = tuple(each.moved(start) for s, start in zip(spans, starts, strict=False) for each in s.images)
+    return Span(np.concatenate([s.tokens for s in spans]), np.concatenate([s.trained for s in spans]), images)
 
 
 def untrained(whole: Span, first: int | None = None) -> Span:
     trained = whole.trained.copy()
     trained[:first] = False
-    return Span(whole.tokens, trained)
+    return replace(whole, trained=trained)
 
 
 def shared_length(sequences: Sequence[Span]) -> int:
     """How many tokens all begin with, leaving each at least one of its own."""
     most = min(map(len, sequences)) - 1
-    same = np.logical_and.reduce([s.tokens[:most] == sequences[0].tokens[:most] for s in sequences])
+    first = sequences[0].identity()[:most]
+    same = np.logical_and.reduce([s.identity()[:most] == first for s in sequences])
     return int(np.append(same, False).argmin())
 
 
@@ -63,6 +73,8 @@ def fitted(
     prompt: Span, answers: Sequence[Span], limits: Limits, frame: tuple[int, int], closing: int = 0
 ) -> tuple[Span, tuple[Span, ...]]:
     """The prompt gives way first. `frame` is its opening and header in tokens; `closing` tokens end any answer."""
+    if prompt.images:
+        return _fitted_around_images(prompt, answers, limits, frame, closing)
     opening, header = frame
     room = limits.length - max(map(len, answers), default=0)
     if answers and room < min(len(prompt), (opening > 0) + 1 + header):
@@ -72,10 +84,32 @@ def fitted(
     return prompt, tuple(clipped(answer, limits.length - len(prompt), closing) for answer in answers)
 
 
+def _fitted_around_images(
+    prompt: Span, answers: Sequence[Span], limits: Limits, frame: tuple[int, int], closing: int
+) -> tuple[Span, tuple[Span, ...]]:
+    """Only text gives way, since an answer may be about any of the images."""
+    keep = np.zeros(len(prompt), bool)
+    for each in prompt.images:
+        keep[max(0, each.start - _AROUND_IMAGES) : each.stop + _AROUND_IMAGES] = True
+    taken = int(keep.sum())
+    rest = Limits(limits.length - taken, limits.prompt - taken)
+    if rest.prompt <= sum(frame) or (answers and rest.length <= 2 * (sum(frame) + 1)):
+        cause = f"its images take {taken:,} tokens, which leaves no room for its text within {limits.prompt:,}"
+        raise BadRow(cause, "Raise --max-length or --max-prompt-length, give a --max-image-size")
+    places = np.flatnonzero(~keep)  # These go through the cut in the place of the text's tokens.
+    text, cut = fitted(Span(places.astype(np.int32), prompt.trained[places]), answers, rest, frame, closing)
+    if len(text) == len(places):
+        return prompt, cut
+    keep[text.tokens] = True
+    images = tuple(each.moved(-int((~keep[: each.start]).sum())) for each in prompt.images)
+    return untrained(Span(prompt.tokens[keep], prompt.trained[keep], images)), cut
+
+
 def clipped(sequence: Span, length: int, closing: int = 0) -> Span:
     """Its start. An end token goes with the end, or the model would learn to stop in mid-sentence."""
     if len(sequence) <= length:
         return sequence
+    length = min([length, *(each.start for each in sequence.images if each.start < length <= each.stop)])
     return joined(part(sequence, 0, length - closing), part(sequence, len(sequence) - closing))
 
 

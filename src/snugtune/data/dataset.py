@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 
 from snugtune.data.encode import RowEncoder
 from snugtune.data.example import Example, Sizes
-from snugtune.data.findings import SourceCount, findings, source_counts, source_notes
+from snugtune.data.findings import SourceCount, findings, image_notes, source_counts, source_notes
 from snugtune.data.format import PromptFormat, dialogue_format
 from snugtune.data.holding_out import hold_out, hold_out_before_format_3
+from snugtune.data.images.placing import ImageLoad
+from snugtune.data.images.processor import Processor
 from snugtune.data.labels import Classes
 from snugtune.data.lengths import Lengths, Shape, largest
 from snugtune.data.limits import limits_of, stream_shape
@@ -53,6 +55,7 @@ class Data:
     _dropped: int = field(repr=False)
     template: Template | None = field(default=None, repr=False)  # what its chats go through
     tally: Tally = field(default_factory=Tally)  # It is empty where an earlier run's labels were given.
+    images: ImageLoad | None = None
 
     @property
     def rows_cut(self) -> int:
@@ -74,12 +77,13 @@ def open_data(
     labels: tuple[str, ...] | None = None,
     label_values: tuple[Any, ...] | None = None,
     evaluating: bool = False,
+    processor: Processor | None = None,
 ) -> Data:
     """`format`, `labels` and `label_values` are an earlier run's, where one has fixed them.
 
     `evaluating`: the rows are to evaluate that run on, so a folder gives its evaluation files.
     """
-    reading = reading_for(job, for_eval=evaluating and job.run_format > 1)
+    reading = reading_for(job, processor, for_eval=evaluating and job.run_format > 1)
     notes = reading.notes
     sources = sources_of(job, reading)
     stream = sources[0].stream
@@ -94,7 +98,7 @@ def open_data(
     if layout.second and not (job.pair_columns or job.prompt_template):
         job = job.but(pair_columns=(scan.columns[layout.body or ""], scan.columns[layout.second]))
     limits = limits_of(job, context, stream)
-    coder = RowEncoder(tokenizer, task, _format(job, layout, tokenizer, encoder, format), limits, encoder)
+    coder = RowEncoder(tokenizer, task, _format(job, layout, tokenizer, encoder, format), limits, encoder, processor)
 
     targets = targets_of(job, labels, label_values, encoder)
     checker = Checker(coder, targets.note, job.skip_bad_rows, _windows(job, coder, stream))
@@ -134,6 +138,10 @@ def open_data(
     if repeated := int(np.isin(np.frombuffer(eval_store.digests, np.uint64)[eval_rows], digests).sum()):
         notes.append(f"Evaluation rows that also occur in training: {repeated:,} of {len(eval_rows):,}.")
 
+    images = coder.placer.load(coder.tally.rows)
+    notes.extend(image_notes(coder.placer, images, job, for_training=format is None))
+    if stream and images:  # Its later rows may be all images, of any size.
+        images = ImageLoad.stated(images.processor, images.processor.largest(limits.length), limits.length, 2**40)
     if stream:
         train = StreamSplit(sources[0], store, scan.rest, np.flatnonzero(held), checker, encode)
         shapes = (stream_shape(coder, store.has_chats),) * (job.batch_size or 1)
@@ -143,6 +151,7 @@ def open_data(
         labels=classes.names if classes else (),
         label_values=classes.values if classes else (),
         tally=tally,
+        images=images,
         format=coder.format,
         template=None if coder.format.kind == "text" else coder.template,
         train=train,
@@ -160,11 +169,11 @@ def open_data(
 
 def reopened(
     name: str, rows: Iterable[Row], job: Job, tokenizer: Any, classes: Classes | None, stream: bool,
-    *, context: int, encoder: bool, format: PromptFormat,
+    *, context: int, encoder: bool, format: PromptFormat, processor: Processor | None = None,
 ) -> Data:  # fmt: skip
     """Rows that a run has already read and checked, all of them to evaluate on."""
     assert job.task, "the job of a run is filled"
-    coder = RowEncoder(tokenizer, job.task_spec, format, limits_of(job, context, stream), encoder)
+    coder = RowEncoder(tokenizer, job.task_spec, format, limits_of(job, context, stream), encoder, processor)
     targets = Targets(classes)
 
     def encode(row: Row) -> Example:
@@ -192,6 +201,7 @@ def reopened(
         sizes=_sizes(store, encode, lengths.largest),
         _lengths=lengths,
         _dropped=0,
+        images=coder.placer.load(len(store)),
     )
 
 
@@ -212,7 +222,7 @@ def _held(store: Store, labels: NDArray[np.int32], job: Job) -> NDArray[np.bool_
 
 
 def _sizes(store: Store, encode: Encode, shapes: tuple[Shape, ...]) -> Sizes:
-    sample = list(StoredSplit(store, np.unique(np.linspace(0, len(store) - 1, _MEAN_FROM).astype(np.intp)), encode))
+    sample = StoredSplit(store, np.unique(np.linspace(0, len(store) - 1, _MEAN_FROM).astype(np.intp)), encode)
     return Sizes(shapes, float(np.mean([len(example) for example in sample])))
 
 

@@ -1,6 +1,7 @@
 """A checked row as an Example: the tokens that each task trains on."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -13,6 +14,10 @@ from snugtune.data.chats import Chat, as_chat, as_json, is_trained, last_questio
 from snugtune.data.cuts import Limits, joined, span, untrained
 from snugtune.data.example import Example, Span
 from snugtune.data.format import PromptFormat, dialogue_format, template_of
+from snugtune.data.images.image import Image
+from snugtune.data.images.marks import keys_in, with_tags
+from snugtune.data.images.placing import Placer
+from snugtune.data.images.processor import Processor
 from snugtune.data.records import MAX_ROW_BYTES, BadRow, TooLarge
 from snugtune.data.rows import Part, Row
 from snugtune.data.templates.everything import all_trained, flagged_ranges, whole_texts
@@ -31,7 +36,11 @@ Piece = tuple[Span, tuple[Span, ...]]  # a prompt and its answers
 class RowEncoder:
     """Tokenises Rows for one task, marks the trained tokens, and cuts them to the limits."""
 
-    def __init__(self, tokenizer: Any, task: Task, format: PromptFormat, limits: Limits, encoder: bool) -> None:
+    def __init__(
+        self, tokenizer: Any, task: Task, format: PromptFormat, limits: Limits, encoder: bool,
+        processor: Processor | None = None,
+    ) -> None:  # fmt: skip
+        self.placer = Placer(processor or Processor(None), tokenizer)
         self.tokenizer, self.task, self.format, self.limits, self.is_encoder = tokenizer, task, format, limits, encoder
         self.tokens = tokens_of(tokenizer)
         self.tally = Tally()
@@ -147,10 +156,31 @@ class RowEncoder:
             if self.repeats(row):
                 sequences = sum(map(is_trained, messages))
         longest = prompt + max(sizes, default=0) + extra
+        if row.images:
+            longest += self._check_images(row, longest)
         total = 1 + (min(longest, self.limits.length) - 1) * sequences
         if len(sizes) == 2:
             total = min(total, longest + min(sizes) + max(extra, 1))
         return longest, min(total, 2**31 - 1)
+
+    def _check_images(self, row: Row, text: int) -> int:
+        """Returns the tokens that they add to at most `text` others."""
+        chat, tools = self._chats(row, 0)[0]
+        images = self._images(row, 0)
+        if self.format.kind == "plain" or self.template.render(chat, tools).count(self.placer.placeholder) != len(
+            images
+        ):
+            fix = "Use the model's instruct version, or give that as --chat-template; remove the images"
+            raise BadRow(f"the chat template does not write {self.placer.placeholder} once for each image", fix)
+        added = sum(map(self.placer.length, images))
+        if text + added > self.limits.prompt:
+            self.encode(row)  # It refuses a row whose images leave no room.
+        self.placer.note(images)
+        return added
+
+    def _images(self, row: Row, dropped: int) -> list[Image]:
+        """In their order. Both answers of a pair have the same."""
+        return [row.images[key] for key in keys_in(self._chats(row, dropped)[0][0])] if row.images else []
 
     def _check_tagged(self, row: Row) -> bool:
         """Whether the row is in the model's template. It is refused if it is in another."""
@@ -205,6 +235,11 @@ class RowEncoder:
         query = row.prompt if isinstance(row.prompt, str) else last_question(next(filter(None, row.chats()), []))
         trunk = untrained(trunk, 1 if trains else None)
         messages = row.prompt if isinstance(row.prompt, list) and not row.answers else None
+        if row.images:
+            query, messages = (
+                with_tags(query),
+                messages and [m | {"content": with_tags(m["content"])} for m in messages],
+            )
         return Example(trunk, branches, label, row.number, cut, query, messages, row.columns or {})
 
     @property
@@ -278,14 +313,16 @@ class RowEncoder:
         texts = self._texts(row, dropped)
         if self._trains_everything and row.answers:
             return self._whole(row, dropped, texts)
-        sequences = self._spans(texts)
+        sequences = self._spans(texts, self._images(row, dropped))
         if not row.answers or self.task.rows == "labels":
             return [(sequences[0], ())]
         if len(row.answers) == 2 or (self.task.rows == "rated" and row.prompt):
             return [cuts.forked(sequences)]
         return [(prompt, (answer,)) for prompt, answer in map(cuts.last_answer, sequences)]
 
-    def _spans(self, texts: list[Marked]) -> list[Span]:
+    def _spans(self, texts: list[Marked], images: Sequence[Image] = ()) -> list[Span]:
+        if images:
+            return [self.placer.span(text, images, lambda whole: self._spans([whole])[0]) for text in texts]
         return self.tokens.spans(texts, keep_prompts=self.format.run_format > 1)
 
     def _whole(self, row: Row, dropped: int, texts: list[Marked]) -> list[Piece]:
@@ -298,7 +335,7 @@ class RowEncoder:
             answer = row.answers[0]
             if count := isinstance(answer, list) and sum("weight" in message for message in answer):
                 flagged = flagged_ranges(self.template, texts[-1][0], *given)[-count:]
-        *earlier, last, left_out = self._spans([*texts, (texts[-1][0], flagged)])
+        *earlier, last, left_out = self._spans([*texts, (texts[-1][0], flagged)], self._images(row, dropped))
         pieces = [*map(cuts.last_answer, earlier), all_trained(last, left_out)]
         return [(prompt, (rest,)) for prompt, rest in pieces]
 
@@ -308,7 +345,10 @@ class RowEncoder:
             return min(map(templated.exchanges, self._as_written(row, templated)))
         chat = whole_chats(row)[0]
         answers = [index for index, message in enumerate(chat) if is_trained(message)] or [len(chat)]
-        return len(_questions(chat[: answers[0 if len(row.answers) == 2 else -1]])[1:])
+        end = answers[0 if len(row.answers) == 2 else -1]
+        if row.images:  # The exchange with the newest image stays, or the answers would be about nothing.
+            end = max((index + 1 for index, message in enumerate(chat[:end]) if keys_in([message])), default=end)
+        return len(_questions(chat[:end])[1:])
 
     def _frame(self, row: Row, dropped: int) -> tuple[int, int]:
         if templated := self.templated(row):

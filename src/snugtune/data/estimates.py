@@ -36,7 +36,7 @@ class Estimates:
     def of(self, row: Row) -> Estimate | None:
         """None for token ids, tools, and whatever else is not simply texts within a frame."""
         parts = [_texts(part) for part in (row.prompt, *row.answers)]
-        if row.tools or row.options or None in parts or self._encoder.templated(row):
+        if row.tools or row.options or row.images or None in parts or self._encoder.templated(row):
             return None
         if (frame := self._frame(row)) is None:
             return None

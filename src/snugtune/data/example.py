@@ -2,12 +2,25 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from snugtune.data.images.image import Image
 from snugtune.spec.errors import rows_in_words
+
+
+class Placed(NamedTuple):
+    """An image among tokens. Its features fill the image tokens from `start` up to `stop`, which is never parted."""
+
+    start: int
+    stop: int
+    image: Image
+    grid: tuple[int, int]  # its rows and columns, for the families whose positions follow them
+
+    def moved(self, by: int) -> "Placed":
+        return self._replace(start=self.start + by, stop=self.stop + by)
 
 
 @dataclass(frozen=True)
@@ -16,9 +29,17 @@ class Span:
 
     tokens: NDArray[np.int32]
     trained: NDArray[np.bool_]  # whether predicting each token counts; never the first token of a sequence
+    images: tuple[Placed, ...] = ()
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def identity(self) -> NDArray[np.int64]:
+        """(tokens,): equal where two spans have the same input. An image's tokens tell which image it is."""
+        identity = self.tokens.astype(np.int64)
+        for each in self.images:
+            identity[each.start : each.stop] = -1 - int(each.image.key[:15], 16)
+        return identity
 
 
 @dataclass(frozen=True)

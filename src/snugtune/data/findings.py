@@ -7,9 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snugtune.data.cuts import Limits
+from snugtune.data.images.placing import ImageLoad, Placer
 from snugtune.data.lengths import Lengths
 from snugtune.data.records import counted
 from snugtune.data.store import Checker, Store
+from snugtune.spec.errors import InputError
+from snugtune.spec.job import Job
 
 _SHOWN = 12  # sources in a note
 
@@ -48,6 +51,22 @@ def source_notes(store: Store, per_epoch: int | None = None) -> Iterator[str]:
         starts = np.repeat([part.start for part in parts], [part.stop - part.start for part in parts])
         if len(again := np.flatnonzero(first[same] < starts)):
             yield f"Rows that an earlier source has too: {len(again):,}, such as {store.place(int(again[0]))}."
+
+
+def image_notes(placer: Placer, load: ImageLoad | None, job: Job, for_training: bool) -> Iterator[str]:
+    """What the images cost, and what a smaller size would."""
+    if load is None:
+        if job.max_image_size and for_training:
+            raise InputError("max_image_size is for rows with images, and these have none.\nLeave it out.")
+        return
+    largest, counts = load.largest, placer.counts
+    note = (
+        f"{counted(counts['rows'], 'row')} with {counted(counts['images'], 'image')}. The costliest, of {largest.width:,} "
+        f"x {largest.height:,} pixels, takes {placer.length(largest):,} tokens."
+    )
+    if side := next(load.smaller_sides(), None):
+        note += f" --max-image-size {side} would leave {load.capped(side).slots / load.slots:.0%} of that, and changes the results."
+    yield note
 
 
 def findings(store: Store, checker: Checker, lengths: Lengths, limits: Limits) -> Iterator[str]:

@@ -64,7 +64,8 @@ class Lengths:
     def _measure(self, index: int, above: float) -> Example | None:
         """Settles whether the row is cut. Gives its tokens, unless it can be seen to have fewer than `above`."""
         row, limits = self._store[index], self._limits
-        self._spent += self._store.size_on_disk(index) + _PER_ROW
+        pixels = sum(len(image.source) for image in row.images.values()) if row.images else 0
+        self._spent += self._store.size_on_disk(index) - pixels + _PER_ROW
         unsure, self._unsure[index] = self._unsure[index], False
         guess = self._estimates.of(row) if self._estimates else None
         if guess and guess.total < above:

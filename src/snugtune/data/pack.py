@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snugtune.data.cuts import joined
-from snugtune.data.example import Example, Span
+from snugtune.data.example import Example, Placed, Span
 
 Indices = NDArray[np.int64]
 
@@ -29,6 +29,7 @@ class Pack:
     trained: list[int]  # how many trained tokens it has
     firsts: Indices  # the index of its first token
     lasts: Indices  # and of its last, which a classifier reads
+    images: Sequence[Placed] = ()  # in order, at their indices in the pack
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -49,13 +50,14 @@ def pack(examples: Sequence[Example], *, share: bool = True) -> Pack:
     size = sum(len(span) for tree in forest for span in tree)
     tokens, positions, ends = np.zeros((3, size), dtype=np.int64)
     trees, readers, targets, firsts, lasts = [], [], [], [], []
-    root = 0
+    root, images = 0, list[Placed]()
     for tree in forest:
         bounds = [root, *(root + np.cumsum([len(span) for span in tree])).tolist()]
         trunk = tree[0]
         for span, start, end in zip(tree, bounds, bounds[1:], strict=False):
             is_trunk = start == root
             tokens[start:end] = span.tokens
+            images += [each.moved(start) for each in span.images]
             positions[start:end] = np.arange(len(span)) + (0 if is_trunk else len(trunk))
             ends[start:end] = bounds[-1] if is_trunk else end
             if is_trunk and len(tree) > 1:
@@ -78,6 +80,7 @@ def pack(examples: Sequence[Example], *, share: bool = True) -> Pack:
         [len(indices) for indices in targets],
         np.array(firsts),
         np.array(lasts),
+        images,
     )
 
 

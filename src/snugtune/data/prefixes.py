@@ -10,7 +10,7 @@ LEAST_SAVING = 0.04  # of an update's tokens; attending to a shared opening cost
 
 def shared_prefix(rows: Sequence[Example]) -> int:
     """How many tokens all rows open with, or 0 where sharing them would not pay."""
-    if len(rows) < 2 or any(row.branches for row in rows):
+    if len(rows) < 2 or any(row.branches or row.trunk.images for row in rows):
         return 0
     first, length = rows[0].trunk.tokens, min(map(len, rows)) - 1
     for row in rows:

@@ -10,6 +10,7 @@ from snugtune.data.encode import RowEncoder
 from snugtune.data.example import Example
 from snugtune.data.files.sources import open_sources
 from snugtune.data.format import PromptFormat
+from snugtune.data.images.processor import Processor
 from snugtune.data.limits import limits_of
 from snugtune.data.reading.columns import Columns, known_names
 from snugtune.data.reading.reader import query_reader
@@ -37,7 +38,7 @@ def query_entries(given: Any) -> list[Entry]:
 
 def open_queries(
     given: Any, job: Job, tokenizer: Any, *, context: int, encoder: bool, format: PromptFormat,
-    trained_on: Iterable[str] = (), notes: list[str] | None = None,
+    trained_on: Iterable[str] = (), notes: list[str] | None = None, processor: Processor | None = None,
 ) -> Iterator[Example | Unanswerable]:  # fmt: skip
     """Every row to predict on, in order and in the form that the run was trained in. `trained_on` names columns.
 
@@ -45,7 +46,7 @@ def open_queries(
     """
     task = job.task_spec
     known = known_names(job) | set(filter(None, trained_on))
-    reading = reading_for(job, known=known, notes=[] if notes is None else notes, every_row=True)
+    reading = reading_for(job, processor, known=known, notes=[] if notes is None else notes, every_row=True)
     named = query_entries(given)
     sources = open_sources(named, reading)
     scores = not task.generates
@@ -54,7 +55,7 @@ def open_queries(
     else:
         room = context - min(job.max_new_tokens or 256, context - min(context // 2, 256))
         limits = Limits(room, min(room, job.max_prompt_length or room))
-    coder = RowEncoder(tokenizer, task, format, limits, encoder)
+    coder = RowEncoder(tokenizer, task, format, limits, encoder, processor)
     in_a_list = isinstance(given, list) and named[0].source is given
     alone = in_a_list and len(given) == 1 and isinstance(given[0], str)
 
@@ -76,7 +77,7 @@ def open_queries(
             head = [record] if (record := next(records, None)) else []
         if head:
             columns = Columns(source.name, head, job, lenient=True)
-            reader = query_reader(columns, task, format.kind == "text", allow_empty=scores and in_a_list)
+            reader = query_reader(columns, task, format.kind == "text", scores and in_a_list, reading.no_images)
             checker = Checker(coder, None, skip=None, reader=reader)
             yield from (query(source, record, checker) for record in chain(head, records))
 

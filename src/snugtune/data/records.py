@@ -90,6 +90,7 @@ class Reading:
     documents: bool = False  # a file of plain text is one row, and not a row a line
     encoding: str | None = None
     streaming: bool = False
+    no_images: str = "images cannot be read here"  # why the job takes none; empty if it does
     format_1: bool = False  # as a run that was started in that format read its rows
 
     @property

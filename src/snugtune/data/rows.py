@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from snugtune.data.chats import Chat, Tool
 from snugtune.data.example import Span
+from snugtune.data.images.image import Image
 from snugtune.data.label_sets import Cell
 
 Part = str | Chat | Span
@@ -23,6 +24,7 @@ class Row(NamedTuple):
     label_name: str | tuple[str, ...] | None = None
     columns: dict[str, Any] | None = None
     options: dict[str, Any] | None = None  # this row's own variables for the chat template
+    images: dict[str, Image] | None = None  # by the keys that its messages' marks name
 
     def chats(self) -> list[Chat]:
         return [part for part in (self.prompt, *self.answers) if isinstance(part, list)]

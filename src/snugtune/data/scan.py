@@ -7,6 +7,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple, cast
 
 from snugtune.data.files.sources import files_of, open_sources
+from snugtune.data.images.processor import Processor
 from snugtune.data.reading.columns import Columns, Layout, known_names
 from snugtune.data.reading.reader import reader_for
 from snugtune.data.records import BadRow, Reading, Record, Records, Source, TooLarge, counted
@@ -20,13 +21,15 @@ _COLUMNS_FROM = 100  # rows
 _OPENED_AHEAD = 8  # sources whose columns are checked before the first is scanned
 
 
-def reading_for(job: Job, **how: Any) -> Reading:
+def reading_for(job: Job, processor: Processor | None = None, **how: Any) -> Reading:
     """Files of plain text are documents wherever the task may be sft, which is the only one that they can give."""
     old = job.run_format == 1
     documents = job.task_spec.rows == "answers" and not (job.line_by_line or old or how.get("every_row"))
     reading = Reading(
         known_names(job), documents=documents, encoding=job.encoding, streaming=job.streaming, format_1=old
     )
+    if processor:
+        how["no_images"] = "this run is from before snugtune read images" if old else processor.obstacle
     return replace(reading, values=bool(how.get("every_row")) or job.task_spec.head == "value", **how)
 
 
@@ -139,7 +142,7 @@ class Scan:
             self._reading.notes.append(
                 f"{name}: a text file is read as one document. For a row a line, pass --line-by-line."
             )
-        reader = reader_for(opened.columns, task, self._reading.notes)
+        reader = reader_for(opened.columns, task, self._reading.notes, self._reading.no_images)
         if any(bool(each.second) != bool(reader.layout.second) for each in self._layouts):
             raise InputError(
                 f"Of {self._first} and {name}, one has two texts a row to classify and the other has one.\n"

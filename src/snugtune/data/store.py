@@ -147,7 +147,7 @@ class Store:
         special = re.compile(checker.encoder.tokens.special.pattern.encode())
         for row, longest, total, label, windows in checker.good(records, count_rest=True):
             try:
-                text, rest = _written(row[1:4]), _written(row[4:] if row.options else row[4:7])
+                text, rest = _written(row[1:4]), _written(row[4:8] if row.options else row[4:7])
             except (pickle.PicklingError, TypeError, AttributeError) as error:
                 raise InputError(f"{name}, row {row.number}: a cell is not plain data ({error}).\nRemove it.") from None
             digest = hashlib.sha256(text).digest()[:8]
@@ -159,6 +159,8 @@ class Store:
             self.longest.append(longest)
             self.total.append(total)
             self.labels.append(label)
+            if row.images:  # The text has their digests, so the fingerprint does not depend on where they lie.
+                rest = _written(row[4:])
             try:
                 end += self._file.write(row.number.to_bytes(8) + text + rest)
             except OSError as error:

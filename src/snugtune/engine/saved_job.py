@@ -13,7 +13,7 @@ from snugtune.storage.listing import read_object
 
 # These may differ when a run is resumed: they leave the updates already made as they would have been.
 _FREE = {
-    *("out", "overwrite", "epochs", "max_steps", *OF_THE_MACHINE, "gpu", "gpus", "prices", "labels"),
+    *("out", "overwrite", "epochs", "max_steps", *OF_THE_MACHINE, "gpu", "gpus", "prices", "labels", "images"),
     *("eval_every", "save_every", "keep_checkpoints", "keep_best", "early_stopping", "report_to", "callbacks"),
     *("data", "eval_data", "run_format"),  # compared by the rows that they give, so the files may move
     "chat_template",  # compared by its text

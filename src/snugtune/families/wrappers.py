@@ -50,6 +50,10 @@ def towers_of(model: Any) -> list[str]:
     return found
 
 
+def vision_towers_of(model: Any) -> list[str]:
+    return [name for name in towers_of(model) if "audio" not in name]
+
+
 def _embeds_tokens(module: nn.Module) -> bool:
     """Some wrappers look up the tokens of other media in a small table beside the text's, in every pass."""
     has_layers = any(isinstance(each, nn.ModuleList) for each in module.modules())
@@ -60,12 +64,13 @@ def in_tower(name: str, towers: list[str]) -> bool:
     return f"{name}.".startswith(tuple(f"{tower}." for tower in towers))
 
 
-def without_towers(model: Any) -> Any:
+def without_towers(model: Any, keep_vision: bool = False) -> Any:
     """Take the towers' weights out of `model`. Their modules stay, since an adapter's config must not match those."""
     if model.config.sub_configs and model.get_output_embeddings() is None:  # Not every wrapper passes the question on.
         inner = [each for _, each in _around_embedding(model) if each.get_output_embeddings() is not None]
         model.get_output_embeddings = (inner or [model])[0].get_output_embeddings
-    for tower in map(model.get_submodule, towers_of(model)):
+    kept = vision_towers_of(model) if keep_vision else []
+    for tower in (model.get_submodule(name) for name in towers_of(model) if name not in kept):
         if isinstance(tower, transformers.PreTrainedModel):
             # A wrapper may ask it for its device or dtype, which transformers reads off the first of these.
             tower.parameters = decoder_of(model)[1].parameters

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from snugtune.data.images.placing import ImageLoad
 from snugtune.families.config import (
     has_text_class,
     is_encoder,
@@ -51,6 +52,7 @@ class Blueprint:
     label_rows: tuple[float, ...] = ()  # how many training rows have each of the `labels`
     label_shares: tuple[float, ...] = ()  # the same as shares, where a row has several labels
     own_spread: Spread | None = None  # of the values that a regression is about to learn
+    images: ImageLoad | None = None  # With them, the vision tower has weights.
     # The fast path, as far as the check at load allows it:
     packed: bool = True  # Otherwise rows go one at a time through the model's own attention.
     recurs: bool = True  # Otherwise its recurrent modules run as they are, and then rows are not packed.
@@ -176,17 +178,19 @@ class Blueprint:
         return config
 
     def stock(self, attention: str | None = None) -> Any:
-        """transformers' own model, without the weights of its towers."""
+        """transformers' own model, without the weights of the towers that the job does not use."""
         return self._build(self.config(), attention)
 
     def _build(self, config: Any, attention: str | None) -> Any:
-        return stock_model(config, self.classifier, self.dtype, attention)
+        return stock_model(config, self.classifier, self.dtype, attention, sees=bool(self.images))
 
 
-def stock_model(config: Any, classifier: bool, dtype: torch.dtype, attention: str | None = None) -> Any:
+def stock_model(
+    config: Any, classifier: bool, dtype: torch.dtype, attention: str | None = None, sees: bool = False
+) -> Any:
     attention, builder = attention or stock_attention(config), model_class(config, classifier)
     try:
         model = builder.from_config(config, dtype=dtype, attn_implementation=attention, trust_remote_code=False)
-        return without_towers(model)
+        return without_towers(model, sees)
     except Exception as error:  # Each family validates in its own way, and some need another package.
         raise InputError(f"transformers cannot build this {config.model_type}: {first_line(error)}") from None

@@ -40,6 +40,8 @@ def checked(blueprint: Blueprint, longest: int) -> tuple[Blueprint, str | None]:
 def _fastest(blueprint: Blueprint, longest: int) -> tuple[Blueprint, list[str]]:
     config, name = blueprint.source.config, blueprint.source.config.model_type
     twin = _twin_of(blueprint)
+    if twin is None and blueprint.images:
+        raise _takes_no_images(name, "no small copy of it could be made to check")
     if twin is None:
         plainest = replace(blueprint, packed=False, chunked=blueprint.classifier, recomputes=False, tiles=False)
         plainest = replace(plainest, recurs=False, takes_turns=False, reads_ends=False)
@@ -49,6 +51,8 @@ def _fastest(blueprint: Blueprint, longest: int) -> tuple[Blueprint, list[str]]:
     reason = f"rows of {longest:,} tokens change its rotations" if rotation_switches(config, longest) else None
     unfused = None
     for path in _paths(blueprint, packs=not reason, recurs=any(layer.mixers for layer in twin.layers)):
+        if blueprint.images and not path.packed:
+            raise _takes_no_images(name, reason)
         small = replace(twin.blueprint, packed=path.packed, recurs=path.recurs, chunked=path.chunked, fused=path.fused)
         try:
             network = _network_like(twin, small)
@@ -81,6 +85,10 @@ def _fastest(blueprint: Blueprint, longest: int) -> tuple[Blueprint, list[str]]:
     )
 
 
+def _takes_no_images(name: str, reason: str | None) -> InputError:
+    return InputError(f"snugtune cannot give images to this {name}: {reason}.\nChoose another model.")
+
+
 def _twin_of(blueprint: Blueprint) -> Twin | None:
     """None if only its size is in the way. A model that transformers itself cannot run on text is refused."""
     failure: Exception = TooLarge()
@@ -93,6 +101,8 @@ def _twin_of(blueprint: Blueprint) -> Twin | None:
         return None
     if isinstance(failure, InputError):
         raise failure from None
+    if blueprint.images:
+        raise _takes_no_images(blueprint.source.config.model_type, first_line(failure))
     raise InputError(
         f"transformers cannot train {blueprint.source.config.model_type} on text alone ({first_line(failure)}).\n"
         "Choose another model."

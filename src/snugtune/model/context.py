@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -11,6 +11,9 @@ from snugtune.fused.layer import Adapters
 from snugtune.ops.attention import Attention
 from snugtune.ops.recurrence import Recurrence
 from snugtune.ops.sparse import Selecting
+
+if TYPE_CHECKING:
+    from snugtune.model.pictured import Pictured
 
 AttentionByLayer = Callable[[Layer], Attention | Selecting]
 RecurrenceByLayer = Callable[[Layer], Recurrence]
@@ -34,6 +37,7 @@ class PassContext:
     joined_adapters: Adapters | None = None  # Fused layers keep theirs here between passes that change no weight.
     inputs: Mapping[str, Tensor] = field(default_factory=dict)  # The model's other arguments, such as token types.
     may_compile: bool = True
+    images: "Pictured | None" = None
 
     def attention_of(self, layer: Layer) -> Any:
         """An `Attention`, a `Selecting` if the layer has an indexer that matters in this pass, or None."""

@@ -55,6 +55,7 @@ class GraphPolicy:
         steady = not rotation_switches(model.config, 2**62)  # Otherwise it reads the longest position back.
         # A mixture's dropout draws by a pack's shape, which a graph changes, so no graph of it could be checked.
         mixes = not (self._experts_wait or (self._has_experts and blueprint.job.lora_dropout))
+        adapters_alone &= not blueprint.images  # A graph takes nothing but tokens.
         return adapters_alone and fused and steady and mixes and not blueprint.job.task_spec.samples
 
     def allows_decoding(self, plan: Plan) -> bool:

@@ -162,6 +162,7 @@ class LayerWrapper:
         layers, device, context = self.layers, self.layers.device, self.layers._context
         options = kwargs | dict(zip((self._hidden_name, *self._argument_names), args, strict=False))
         hidden = options.pop(self._hidden_name)
+        hidden = context.images.entering(self.index, hidden) if context.images else hidden
         if self.index in layers._skipped:
             # FSDP2 warns of an output that is a view of the input, but in a trace a copy would be counted.
             hidden = hidden if hidden.is_meta else hidden.clone()

@@ -17,6 +17,8 @@ from snugtune.families.config import dropouts, has_token_types, output_vocabular
 from snugtune.families.llama import final_norm
 from snugtune.families.modules import pooled
 from snugtune.families.records import Layer, first_position
+from snugtune.families.vision import has_grid_positions, sees_both_ways
+from snugtune.families.wrappers import decoder_of
 from snugtune.fused.layer import normed
 from snugtune.model.balance import Balance
 from snugtune.model.blueprint import Blueprint
@@ -25,12 +27,15 @@ from snugtune.model.context import AttentionByLayer, PassContext
 from snugtune.model.ends import Ends
 from snugtune.model.forwards import replace_forward, tile
 from snugtune.model.graph_policy import GraphPolicy
+from snugtune.model.pictured import Pictured, grid_positions
 from snugtune.model.sharding import Sharding
 from snugtune.model.streaming import Place
+from snugtune.model.tower import Tower
 from snugtune.model.transforms import build, shard
 from snugtune.model.turns import in_turns
 from snugtune.ops import choice
 from snugtune.ops.attention import Attention, Blocks, Forest
+from snugtune.ops.both_ways import BothWays
 from snugtune.ops.device import Device
 from snugtune.ops.joined import parts_of, shape_of
 from snugtune.ops.logprobs import Head, token_logprobs
@@ -64,6 +69,7 @@ class Network:
         self.embedding = self.model.get_input_embeddings()
         self._writes = 0 if blueprint.classifier else output_vocabulary(self.config) or 0
         self.ends = Ends(skeleton)
+        self.tower = Tower(skeleton) if blueprint.images else None
         readable = skeleton.readable() if blueprint.takes_turns else set()
         for layer in self.layers:
             layer.allow_on_disk(readable)
@@ -119,7 +125,8 @@ class Network:
 
     def places(self, plan: Plan) -> dict[Tensor, Place]:
         """Where `plan` wants the model's tensors. Any other is on the device."""
-        return {weight: at for part in (*self.layers, self.ends) for weight, at in part.places(plan).items()}
+        parts: list[Any] = [*self.layers, self.ends, *filter(None, [self.tower])]
+        return {weight: at for part in parts for weight, at in part.places(plan).items()}
 
     @staticmethod
     def materialize(tensor: Tensor, value: Tensor) -> None:
@@ -133,7 +140,8 @@ class Network:
     def unshardable(self) -> set[nn.Parameter]:
         """The small weights that every process keeps whole."""
         heads = (head.parameters() for head in (*self.skeleton.heads.values(), self.value_head) if head is not None)
-        return {*self.adapters.trained_weights(), *self.adapters.earlier_weights(), *chain(*heads)}
+        tower = self.tower.weights if self.tower else ()
+        return {*self.adapters.trained_weights(), *self.adapters.earlier_weights(), *chain(*heads), *tower}
 
     def allocating(self, plan: Plan) -> Iterator[set[Tensor]]:
         """Make room for the tensors where `plan` wants them, keeping the values of those that have any.
@@ -154,6 +162,8 @@ class Network:
             elif self.sharding:
                 self.sharding.shard(self.sharding.root)
         self.ends.place(plan, allocated=True)
+        if self.tower:
+            self.tower.place(plan, allocated=True)
         self.place(plan)
 
     def _allocate(self, tensors: set[Tensor], blocks: Sequence[Any], places: dict[Tensor, Place]) -> None:
@@ -172,6 +182,8 @@ class Network:
         self._captured = None  # Its graphs know where the tensors were.
         self.layers.finish_transfers()
         self.ends.place(plan)
+        if self.tower:
+            self.tower.place(plan)
         self.layers.place(plan)
         self.layers.stream.expect([*(layer.parcel for layer in self.layers), *self.ends.parcels])
         tile(self.skeleton.backbone, plan)
@@ -270,6 +282,11 @@ class Network:
     def pack(self, examples: Sequence[Example]) -> Pack:
         for example in examples:  # On a card, the lookup would end in an assert that names nothing.
             self._refuse_unwritable(example)
+            if not self.tower and any(span.images for span in (example.trunk, *example.branches)):
+                raise InputError(
+                    f"Row {example.row} has an image, but the stream's first rows had none, so the vision tower was "
+                    "not loaded. Put a row with an image among the first."
+                )
             highest = max(int(span.tokens.max()) for span in (example.trunk, *example.branches))
             if highest >= len(self.embedding.weight):
                 raise InputError(
@@ -296,11 +313,17 @@ class Network:
             forest = Forest(packed.positions, packed.ends, packed.trees, not self.blueprint.encoder, window)
             return self.attention_over(forest, size, altered)
 
+        @cache
+        def both_ways(window: int | None, size: int | None, altered: bool) -> Attention:
+            causal, images = within(window, size, altered), [each[:2] for each in packed.images]
+            return BothWays(causal, packed.positions, packed.ends, images, window, self.device, self.blueprint.dtype)
+
         def of(layer: Layer) -> Attention | Sparse:
             if layer.selection and longest > layer.selection.whole:
                 return Sparse(packed.trees, layer.selection, self.device)
             window, size, altered = layer.attention_key
-            return within(window if window and window < longest else None, size, altered)
+            made = both_ways if packed.images and sees_both_ways(self.config, window) else within
+            return made(window if window and window < longest else None, size, altered)
 
         return of
 
@@ -324,7 +347,8 @@ class Network:
         options: dict[str, Any] = {} if self.blueprint.encoder else {"use_cache": False}
         if positions is not None:
             options["position_ids"] = positions + first_position(self.config)
-        with self.layers.running(context):
+        embedded = context.images.embedded(decoder_of(self.model)[1]) if context.images else nullcontext()
+        with self.layers.running(context), embedded:
             return module(input_ids=tokens, **options, **context.inputs)
 
     def can_capture(self) -> bool:
@@ -353,6 +377,8 @@ class Network:
             works = [partial(self.run, module, tokens[:, row], None, x) for row, x in zip(rows, contexts, strict=True)]
             return [output[0] for output in self.together(works)]
         positions = put(packed.positions)[None]
+        if packed.images and has_grid_positions(self.config):
+            positions = put(grid_positions(packed.positions, packed.ends, packed.images))[:, None]
         seeds = {index: int(self._layer_seeds.integers(2**30)) for index in self.skeleton.fused if keys is None}
         context = PassContext(
             packed.trees,
@@ -361,6 +387,7 @@ class Network:
             dropout_seeds=seeds,
             dropout_keys=None if keys is None else put(keys),
             inputs=inputs,
+            images=Pictured.of(self.tower, packed.tokens, packed.images) if self.tower and packed.images else None,
         )
         return [self.run(module, tokens, positions, context)[0]]
 

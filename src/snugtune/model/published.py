@@ -81,6 +81,12 @@ class Published:
             before = tokenizer
         self._files = Files({name: path.read_bytes() for name, path in paths.items() if path})
         _add_tokens(self._files, before, tokenizer)
+        if blueprint.job.max_image_size:  # Whoever loads it then scales images as training did.
+            changes = source.processor(blueprint.job.max_image_size).changes
+            with self._files.edited("preprocessor_config.json") as fields:
+                fields |= changes
+            with self._files.edited("processor_config.json") as fields:
+                fields.get("image_processor", {}).update(changes)
         for name in list(self._files):
             if name.endswith("config.json"):
                 with self._files.edited(name) as fields:

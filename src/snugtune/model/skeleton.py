@@ -11,7 +11,7 @@ from snugtune.adapters.registry import AdapterRegistry
 from snugtune.families.experts import stack_names, stack_shape
 from snugtune.families.modules import HEADS, is_projection
 from snugtune.families.records import family_of, layers_of
-from snugtune.families.wrappers import backbone_of
+from snugtune.families.wrappers import backbone_of, vision_towers_of
 from snugtune.fused.layer import FusedLayer
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.layers import WrappedLayers
@@ -26,6 +26,8 @@ class Skeleton:
         self.blueprint, self.family = blueprint, family_of(blueprint.source.config)
         with torch.device("meta"):
             self.model = blueprint.stock().eval().requires_grad_(blueprint.full)
+        for tower in vision_towers_of(self.model) if blueprint.images else ():
+            self.model.get_submodule(tower).requires_grad_(False)
         self.backbone = backbone_of(self.model)
         self.layers = layers_of(self.model)
         self.heads = self._heads()
@@ -61,6 +63,8 @@ class Skeleton:
         """
         output, first = self.model.get_output_embeddings(), self.model.get_input_embeddings()
         with_layers = set() if self.blueprint.reads_ends else set(self.layer_modules().values())
+        if self.blueprint.images:
+            with_layers.update(*(self.model.get_submodule(name).modules() for name in vision_towers_of(self.model)))
         least = len(first.weight) // 2
         others = (each for each in self.model.modules() if isinstance(each, nn.Embedding) and each is not first)
         tables = [first, *(each for each in others if each.weight is not None and each.num_embeddings > least)]

@@ -21,6 +21,7 @@ from snugtune.model.skeleton import Skeleton
 from snugtune.model.unloadable import unloadable
 from snugtune.ops.device import Device
 from snugtune.ops.joined import joined, lay
+from snugtune.private.transformers import set_attention
 from snugtune.spec.errors import InputError, nearest
 from snugtune.spec.job import INDEXERS_FORMAT, MIXTURES_FORMAT, OWN_EXPERTS_FORMAT
 
@@ -144,6 +145,8 @@ def pack_attention(skeleton: Skeleton) -> None:
     """Have every layer use the attention of the pass, which keeps packed rows apart."""
     if skeleton.blueprint.packed:
         use_packed_attention(skeleton.model)
+        if skeleton.blueprint.images:
+            set_attention(skeleton.model.config.vision_config, "sdpa")
         for module in skeleton.model.modules():
             if forward := skeleton.family.attention_forward(module):
                 replace_forward(module, forward)

@@ -10,11 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from snugtune.data.example import Example, Span
+from snugtune.data.cuts import joined
+from snugtune.data.example import Example, Placed, Span
+from snugtune.data.images.image import Image
 from snugtune.families.clone import clone_makers
 from snugtune.families.records import layers_of, stand_ins
 from snugtune.families.recurrent import keep_to_torch
-from snugtune.families.wrappers import towers_of
+from snugtune.families.vision import IMAGE_TOKEN, types_argument, with_small_tower
+from snugtune.families.wrappers import towers_of, vision_towers_of
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.forwards import replace_forward
 from snugtune.model.network import Network
@@ -24,6 +27,7 @@ from snugtune.storage.source import Source
 
 TOLERANCE = 2e-3
 MOST_WEIGHTS = 50_000_000
+_SIDE = 96  # pixels, for the images of the check
 _MASKED = -1e3  # No random weight gives a logit as low as this.
 
 
@@ -37,6 +41,11 @@ class Twin:
     def __init__(self, blueprint: Blueprint, config: Any, skips: bool) -> None:
         task = (REWARD if blueprint.classifier else SFT).name
         job = blueprint.job.but(quantize="none", add_tokens=(), lora_targets=(), lora_dropout=0.0, task=task)
+        if load := blueprint.images:
+            config = with_small_tower(config)
+            blueprint = replace(
+                blueprint, images=replace(load, processor=replace(load.processor, max_size=_SIDE), total=2**20)
+            )
         self.blueprint = replace(
             blueprint, job=job, source=Source("clone", config), dtype=torch.float32, labels=(), vocabulary=0
         )
@@ -54,6 +63,10 @@ class Twin:
             Example(self.span(3, False), (self.span(11),)),
             Example(self.span(9, False), (self.span(4), self.span(7))),
         ]
+        if blueprint.images:
+            text = partial(self.span, 3, False)
+            trunk = joined(text(), self._image(_SIDE, 64), text(), self._image(64, _SIDE), text())
+            self.examples[1] = replace(self.examples[1], trunk=trunk)
         self.loops = self._loops()
         self.outputs = torch.cat([self.run(each.trunk, branch) for each in self.examples for branch in each.branches])
         backward(self.outputs)
@@ -64,7 +77,10 @@ class Twin:
         """The skipped layers stay on `meta`, apart from what they share with the others."""
         idle = {module for index in self.skipped for module in self.layers[index].module.modules()}
         idle.difference_update(*(self.layers[index].module.modules() for index in set(self.stand_ins)))
-        idle.update(*(self.model.get_submodule(tower).modules() for tower in towers_of(self.model)))
+        used = vision_towers_of(self.model) if self.blueprint.images else []
+        idle.update(*(self.model.get_submodule(name).modules() for name in towers_of(self.model) if name not in used))
+        for name in used:
+            self.model.get_submodule(name).requires_grad_(False)
         modules = [module for module in self.model.modules() if module not in idle]
         weights = dict.fromkeys(weight for module in modules for weight in module.parameters(recurse=False))
         if sum(weight.numel() for weight in weights) > MOST_WEIGHTS:
@@ -103,7 +119,7 @@ class Twin:
         if not self.blueprint.classifier:
             logits = self.model(input_ids=tokens[None, 3:6].long(), use_cache=False).logits[0, -1, : len(tokens)]
             tokens = tokens[: len(logits)][~(logits < _MASKED)]
-        return tokens[tokens >= 3]
+        return tokens[(tokens >= 3) & (tokens != (IMAGE_TOKEN if self.blueprint.images else 0))]
 
     def _loops(self) -> bool:
         calls: list[nn.Module] = []
@@ -139,10 +155,24 @@ class Twin:
         tokens = self._tokens[torch.randint(len(self._tokens), (length,))]
         return Span(tokens.numpy(), np.full(length, trained))
 
+    def _image(self, width: int, height: int) -> Span:
+        assert self.blueprint.images
+        image = Image.blank(width, height, width)
+        slots, grid = self.blueprint.images.processor.extent(image)
+        return Span(np.full(slots, IMAGE_TOKEN, np.int32), np.zeros(slots, bool), (Placed(0, slots, image, grid),))
+
+    def _image_inputs(self, trunk: Span, tokens: Tensor) -> dict[str, Any]:
+        if not (trunk.images and self.blueprint.images):
+            return {}
+        inputs = self.blueprint.images.processor.inputs([each.image for each in trunk.images])
+        name = types_argument(self.model.config)
+        return inputs | ({name: (tokens[None] == IMAGE_TOKEN).long()} if name else {})
+
     def run(self, trunk: Span, branch: Span) -> Tensor:
         """A classifier's score, or the log-probabilities of the branch's tokens."""
         tokens = torch.from_numpy(np.concatenate([trunk.tokens, branch.tokens])).long()
-        logits = self.model(input_ids=tokens[None], **{} if self.blueprint.encoder else {"use_cache": False}).logits[0]
+        options = {} if self.blueprint.encoder else {"use_cache": False}
+        logits = self.model(input_ids=tokens[None], **options, **self._image_inputs(trunk, tokens)).logits[0]
         if self.blueprint.classifier:
             return logits
         return logits[len(trunk) - 1 : -1].log_softmax(-1).gather(1, tokens[len(trunk) :, None])[:, 0]

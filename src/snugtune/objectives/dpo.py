@@ -100,5 +100,5 @@ def _key(row: Example) -> bytes:
     spans = (row.trunk, *row.branches)
     digest = blake2b(repr([len(span) for span in spans]).encode(), digest_size=16)
     for span in spans:
-        digest.update(span.tokens.tobytes() + span.trained.tobytes())
+        digest.update(span.identity().tobytes() + span.trained.tobytes())
     return digest.digest()

@@ -115,7 +115,8 @@ class Objective:
         rng, words = np.random.default_rng(shape), min(64, len(self.network.embedding.weight))
         trunk, *branches = (Span(rng.integers(0, words, length, np.int32), np.ones(length, bool)) for length in shape)
         trunk.trained[: len(trunk) if branches else 1] = False
-        return Example(trunk, tuple(branches), label=(0,) if self.job.multi_label else 0)
+        example = Example(trunk, tuple(branches), label=(0,) if self.job.multi_label else 0)
+        return self.network.tower.with_stand_ins(example) if self.network.tower else example
 
 
 def per_sequence(values: Tensor, pack: Pack) -> Tensor:

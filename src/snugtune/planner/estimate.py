@@ -233,6 +233,8 @@ class Estimator:
             "gradients": own.gradients * (not plan.host_gradients),
             "optimizer": own.moments * (not plan.host_optimizer),
         }
+        if self.card.is_cpu and self.profiler.tower.kept:
+            held["image features"] = self.profiler.tower.kept
         if self.card.is_cpu and (buffers := self._buffers(plan, own)):
             held["read buffers"] = buffers
         return held | ({"reward model": sum(each.parts["weights"] for each in rewards)} if rewards else {})
@@ -257,6 +259,11 @@ class Estimator:
             untraced = read + in_8_bits * int(CPU_8BIT * self._piece)
             phases["optimizer step"] = resting + self.profiler.optimizer_peak + untraced
             phases["save"] = resting + 4 * self._slice
+        if (tower := self.profiler.tower).weights:
+            # Passes that go together encode their images in turn, while the features of the others wait.
+            waiting = plan.together * max(plan.tokens, self.workload.least) * tower.slot_bytes * 3
+            brought = tower.weights * plan.host_tower + tower.preparing * card.is_cpu
+            phases["encode images"] = resting + brought + int((1 + self._slack) * tower.working) + waiting
         if rewards:  # They score one after another.
             phases["score"] = resting + max(each.peak - each.parts["weights"] for each in rewards) - base
         if self.generation:
@@ -294,6 +301,7 @@ class Estimator:
         """The bytes of weights that wait in host memory, and those that wait on disk."""
         on_host, on_disk = self._ends(plan.host_embeddings, plan.disk_embeddings, plan.disk_head)
         read = int(own.readable[: plan.on_disk].sum())
+        on_host += self.profiler.tower.weights * plan.host_tower
         return on_host + int(own.layers[: plan.streamed].sum()) - read, on_disk + read
 
     def _ends_away(self, host_embeddings: bool, disk_embeddings: bool, disk_head: bool) -> tuple[int, ...]:
@@ -315,6 +323,7 @@ class Estimator:
         gradients = own.gradients * (plan.host_gradients - plan.disk_gradients)
         state = gradients + own.moments * (plan.host_optimizer - plan.disk_optimizer)
         others = self._copy_in_memory(plan, own) + sum(each.host - HOST_PROCESS for each in rewards)
+        others += self.profiler.tower.kept + self.profiler.tower.preparing
         return HOST_PROCESS + self._away(plan, own)[0] + pinned + state + others
 
     def _disk_bytes(self, plan: Plan, own: Holdings) -> int:
@@ -327,6 +336,7 @@ class Estimator:
     def _time(self, plan: Plan, own: Holdings, traced: TracedPass) -> Time:
         """An update's training, scoring and sampling."""
         time = self.timing.update(plan, own, traced) if self.learning or not self.generation else Time()
+        time = time.plus(self.timing.encoding(plan))
         for each in self.reward_models:
             time = time.plus(each(reward_plan(plan, each.profiler.network)).time)
         repeats = self.group.size if plan.shards > 1 else 1  # A sharded model samples all prompts in every process.

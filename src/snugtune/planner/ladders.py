@@ -72,13 +72,18 @@ class Ladders:
         tables = [False, True] if estimator.profiler.network.can_host_embeddings() and start.shards == 1 else [False]
         rewards = [False, True][floor.host_reward :] if estimator.reward_models else [False]
         stays: dict[str, Any] = {name: getattr(floor, name) for name in vars(floor) if name.startswith("disk_")}
-        for (optimizer, gradients), table, reward in product(_STATES[: 1 + 2 * estimator.learning], tables, rewards):
+        towers = (
+            [False, True][floor.host_tower :] if estimator.profiler.tower.weights and start.shards == 1 else [False]
+        )
+        states = _STATES[: 1 + 2 * estimator.learning]
+        for (optimizer, gradients), table, reward, tower in product(states, tables, rewards, towers):
             if (
                 optimizer >= floor.host_optimizer
                 and gradients >= floor.host_gradients
                 and table >= floor.host_embeddings
             ):
                 hosted = {"host_optimizer": optimizer, "host_gradients": gradients, "host_embeddings": table}
+                hosted["host_tower"] = tower
                 yield replace(start, host_reward=reward, **stays | hosted | {"disk_head": start.disk_head})
 
     def spills(self, plan: Plan) -> Iterator[Plan]:

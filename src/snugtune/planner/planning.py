@@ -188,7 +188,16 @@ class Planning:
             yield "--quantize nf4", self._but(quantize="nf4")
         if in_fp8 := self.in_fp8():
             yield "--quantize fp8", in_fp8
-        if longest > SHORTEST:
+        if self.workload.images:  # A cut leaves images whole, so a shorter length is not offered.
+            sides = list(self.workload.images.smaller_sides())
+            for side in sides:
+                workload = self.workload.with_image_size(side)
+                blueprint = replace(self.blueprint, images=workload.images)
+                smaller = replace(self, workload=workload, blueprint=blueprint, _profilers={})
+                if smaller.best or side == sides[-1]:
+                    yield f"--max-image-size {side}", smaller
+                    return
+        elif longest > SHORTEST:
             shortest = replace(self, workload=self.workload.cut_to(SHORTEST))
             length = 1 << (longest - 1).bit_length() - 1
             while length > SHORTEST and shortest.best:

@@ -26,6 +26,7 @@ from snugtune.ops.device import Device
 from snugtune.ops.fast import Fast
 from snugtune.ops.logprobs import token_logprobs
 from snugtune.ops.plain import Plain
+from snugtune.planner.tower import TowerCost
 from snugtune.planner.tracer import Tracer
 from snugtune.private.torch import copy_to, read_scalar, schema_of, tree_leaves, unsafe_view
 from snugtune.spec.abilities import Abilities
@@ -206,6 +207,7 @@ class Profiler:
         self.network = network = _TracedNetwork(blueprint, self._device, self._attending)
         self._hear_attention: Callable[..., None] | None = None
         self.objective = objective_for(network)
+        self.tower = TowerCost.of(network.tower)
         self.trained = network.trained()
         self.tensors, self.unshardable = network.tensors(), network.unshardable()
         # float32 weights are stepped with no stochastic rounding.

@@ -108,6 +108,13 @@ class Timing:
         each = self._group(plan, own, traced, passes / groups, fill)
         return time.plus(each, self.profiler.objective.passes_per_update * counted * groups)
 
+    def encoding(self, plan: Plan) -> Time:
+        """The vision tower's work on an update's images, as if none had been seen before."""
+        card, tower = self.card, self.profiler.tower
+        rate = card.flops / (1 if card.is_cpu or self.profiler.network.blueprint.dtype.itemsize == 2 else 8)
+        fetched = tower.weights * plan.host_tower * self.workload.passes(plan.tokens)
+        return Time(self.workload.rows * tower.flops / rate).plus(self._link(fetched))
+
     def _group(self, plan: Plan, own: Holdings, traced: TracedPass, passes: float, fill: float) -> Time:
         """Typical passes that go through the layers together. Each has `fill` of the traced one's tokens."""
         card, index = self.card, np.arange(len(own.layers))

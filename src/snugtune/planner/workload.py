@@ -6,6 +6,7 @@ from itertools import chain, islice
 from math import ceil
 
 from snugtune.data.dataset import Data
+from snugtune.data.images.placing import ImageLoad
 from snugtune.data.lengths import Shape, shape_of
 from snugtune.data.pack import split
 from snugtune.data.prefixes import shared_prefix
@@ -32,6 +33,7 @@ class Workload:
     new_tokens: int = 0  # sampled after each prompt
     copies: int = 1  # answers to each prompt
     held_out: int = 0  # prompts that an evaluation answers
+    images: ImageLoad | None = None
 
     @property
     def answers(self) -> int:
@@ -62,8 +64,9 @@ class Workload:
         batch, updates = job.batch_size or 1, Schedule(job, data.train.rows).updates
         rows = data.train.rows
         workload = cls(sizes.largest, sizes.mean_tokens, min(batch, rows or batch), updates, rows is None)
+        workload = replace(workload, images=data.images)
         held_out = (data.held_out and data.held_out.rows) or 0
-        if rows is None or job.task_spec.samples or batch * updates + held_out > FEW_ROWS:
+        if rows is None or job.task_spec.samples or data.images or batch * updates + held_out > FEW_ROWS:
             return workload._answering(job, held_out)
         seen = list(islice(data.train.batches(batch, job.seed), updates))
         shares = job.task_spec.rows == "answers"
@@ -118,6 +121,16 @@ class Workload:
         largest = tuple(map(cut, self.largest))
         new, mean = min(self.new_tokens, max(1, length - sum(largest[0]))), min(self.mean_tokens, sum(largest[0]))
         return replace(self, batches=(), largest=largest, mean_tokens=mean, new_tokens=new)
+
+    def with_image_size(self, side: int) -> "Workload":
+        """Roughly, the same rows under a max_image_size. The largest are taken to have the most images."""
+        assert self.images
+        images = self.images.capped(side)
+        saved = self.images.most - images.most
+        largest = tuple((max(first - saved, min(first, images.most + 2)), *rest) for first, *rest in self.largest)
+        return replace(
+            self, largest=largest, images=images, mean_tokens=self.mean_tokens - self.images.mean + images.mean
+        )
 
     def worst_pass(self, tokens: int) -> tuple[Shape, ...]:
         tokens = max(tokens, self.least)

@@ -1,6 +1,7 @@
 """What a job would train on, token by token."""
 
 from array import array
+from functools import partial
 from itertools import groupby, islice, pairwise
 from typing import Any
 
@@ -82,12 +83,19 @@ def _example(example: Example, data: Data, tokenizer: Any) -> dict[str, Any]:
 
 def _pieces(span: Span, before: Span | None, tokenizer: Any) -> list[dict[str, Any]]:
     """Runs of trained and untrained text. Each is decoded after what precedes it, which decides its spaces."""
-    tokens = (joined(before, span) if before else span).tokens.tolist()
+    whole = joined(before, span) if before else span
+    tokens = whole.tokens.tolist()
     start = len(tokens) - len(span)
 
     def upto(end: int) -> str:
         # A character whose bytes lie on both sides of `end` goes to the later piece.
-        text = tokenizer.decode(tokens[:end], clean_up_tokenization_spaces=False)
+        text, done, decode = "", 0, partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        for first, stop, image, _ in (each for each in whole.images if each.stop <= end):
+            text += (
+                f"{decode(tokens[done:first])}[{image.name}, {image.width} x {image.height}, {stop - first:,} tokens]"
+            )
+            done = stop
+        text += decode(tokens[done:end])
         return text.rstrip("\ufffd") if end < len(tokens) else text
 
     edges = [0, *(np.flatnonzero(np.diff(span.trained)) + 1).tolist(), len(span)]

@@ -267,6 +267,7 @@ def in_words(plan: Plan, depth: int) -> str:
         f"the weights of {layers(plan.streamed - plan.on_disk)}": plan.streamed - plan.on_disk,
         f"the inputs of {layers(plan.offloaded)}": plan.offloaded,
         "the embeddings": plan.host_embeddings > plan.disk_embeddings,
+        "the vision tower": plan.host_tower,
         "the reward model": plan.host_reward,
         "the gradients": plan.host_gradients > plan.disk_gradients,
         "the optimizer's state": plan.host_optimizer > plan.disk_optimizer,

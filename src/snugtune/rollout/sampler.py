@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snugtune.data.example import Example, Span
+from snugtune.data.example import Example, Placed, Span
 from snugtune.data.pack import split
 from snugtune.model.context import PassContext
 from snugtune.model.network import Network
@@ -36,6 +36,7 @@ def sample(
     copies: int = 1,
     key: tuple[int, ...] = (),
     places: Sequence[int] | None = None,
+    images: Sequence[tuple[Placed, ...]] = (),
     on_token: Callable[[int, int], None] | None = None,
     on_answer: Callable[[int, Answer], None] | None = None,
 ) -> list[Answer]:
@@ -58,7 +59,9 @@ def sample(
 
     def finish() -> None:
         alike: dict[tuple[bytes, int], list[Draft]] = {}
-        for draft in drafts:
+        for index, draft in enumerate(drafts):
+            if images and images[index // copies]:  # The KV cache knows nothing of images.
+                _recompute(sampler, [draft], images[index // copies])
             if draft.answer is None:
                 alike.setdefault((draft.context().tobytes(), len(draft.tokens)), []).append(draft)
         if not network.blueprint.caches:
@@ -145,14 +148,14 @@ class _Flight:
                     self.flying[slot] = last
 
 
-def _recompute(sampler: TokenSampler, drafts: list[Draft]) -> None:
+def _recompute(sampler: TokenSampler, drafts: list[Draft], images: tuple[Placed, ...] = ()) -> None:
     """For a model that no cache serves: each new token takes a pass over its whole sequence, as in training."""
     network = sampler.network
     head = network.head(sampler.temperature)
     for draft in drafts:
         while draft.answer is None:
             tokens = draft.context()
-            hidden = network.outputs(network.pack([Example(Span(tokens, np.zeros(len(tokens), bool)))]))
+            hidden = network.outputs(network.pack([Example(Span(tokens, np.zeros(len(tokens), bool), images))]))
             sampler.extend([draft], sampler.choose([draft], head.logits(hidden[-1:])))
 
 

@@ -154,6 +154,7 @@ class Job(BaseModel):
     prompt_column: str | None = _field(None, "the column of prompts, where its name does not tell")
     answer_column: str | None = _field(None, "the column of answers, where its name does not tell")
     label_column: str | None = _field(None, "the column of labels, where its name does not tell")
+    image_column: str | None = _field(None, "the column of images, where its name does not tell")
     multi_label: bool | None = _field(
         None, 'classify: a cell such as "billing,card" is several labels (default: where the cells show it)'
     )
@@ -206,6 +207,10 @@ class Job(BaseModel):
 
     max_length: int | None = _field(None, "most tokens of prompt plus answer (default: the model's context)", ge=2)
     max_prompt_length: int | None = _field(None, "most tokens of a prompt", ge=1)
+    max_image_size: int | None = _field(
+        None, "an image is scaled to at most this many pixels squared; this changes results (default: as the model does)",
+        ge=16, le=16384,
+    )  # fmt: skip
     max_new_tokens: int | None = _field(None, "most tokens of a sampled answer (default: 256)", ge=1)
     temperature: float = _field(1.0, "sampling temperature", gt=0)
     top_p: float = _field(1.0, "sample among the likeliest tokens that hold this share", gt=0, le=1)
@@ -265,6 +270,7 @@ class Job(BaseModel):
     )
     gpus: int | None = _field(None, "number of cards", ge=1)
     labels: int | None = _field(None, "plan without data: the number of classes", ge=2)
+    images: int | None = _field(None, "plan without data: the images in a row, each of max_image_size", ge=1, le=64)
     run_format: int = _field(
         FORMAT_VERSION, "set by a resumed run, which keeps the rules that it began with", ge=1, le=FORMAT_VERSION
     )

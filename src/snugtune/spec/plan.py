@@ -18,6 +18,7 @@ class Plan:
     host_gradients: bool = False
     host_optimizer: bool = False
     host_reward: bool = False  # a reward run's layers wait in host memory, and are streamed when it scores
+    host_tower: bool = False  # the vision tower is on the device only while it encodes a pass's images
     shards: int = 1  # processes that one copy of the weights and their state is spread over
     kernels: bool = False  # those that the card has passed, in place of plain PyTorch
     compiled: bool = False  # for layers that `fused.layer` does not cover

@@ -5,7 +5,7 @@ HOLDING = (*OF_THE_MACHINE, "dtype", "quantize")
 _COLUMNS = ("text_column", "prompt_column", "answer_column", "pair_columns", "prompt_template", "ignore_columns")
 # These describe the files of one job, so other data does not inherit them from the run.
 OF_THE_FILES = {"encoding": None, "streaming": False}
-_READING = (*_COLUMNS, *OF_THE_FILES, "max_length", "max_prompt_length", "max_new_tokens")
+_READING = (*_COLUMNS, "image_column", *OF_THE_FILES, "max_length", "max_prompt_length", "max_new_tokens")
 EVALUATING = (
     *_READING,
     "label_column",

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from snugtune.data.images.processor import Processor
 from snugtune.spec.errors import InputError, first_line
 from snugtune.spec.job import FORMAT_VERSION
 from snugtune.spec.run_files import ORIGIN, ORIGIN_BASE, RECORD
@@ -81,6 +82,10 @@ class Source:
         if not tokenizer.chat_template and (folder / "chat_template.json").is_file():  # only processors read this file
             tokenizer.chat_template = read_json(folder / "chat_template.json").get("chat_template")
         return tokenizer
+
+    def processor(self, max_image_size: int | None) -> Processor:
+        """The base's, for images."""
+        return Processor(self.config, self.files.on_disk, max_image_size)
 
     def weight_files(self) -> list[Path]:
         """Downloads them if need be. Every load comes through here, so none reads a base that has changed."""

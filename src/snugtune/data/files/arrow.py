@@ -15,10 +15,11 @@ import numpy as np
 
 from snugtune.data.records import MAX_DEPTH, BadRow, Reading, Records, numbered, quoted
 from snugtune.spec.errors import InputError
+from snugtune.spec.sizes import MiB
 
 Restore = Callable[[Any], Any]
 Cells = dict[Any, Any]
-_CHUNK = 1024
+_CHUNK, _FILES_CHUNK = 1024, 8  # rows; the second where they hold bytes, such as images
 
 
 def read_parquet(path: Path, reading: Reading) -> Records:
@@ -26,14 +27,20 @@ def read_parquet(path: Path, reading: Reading) -> Records:
     import pyarrow.parquet as pq
 
     try:
-        with pq.ParquetFile(path) as file:
-            yield from numbered(str(path), table_rows(file.iter_batches(_CHUNK), file.schema_arrow, reading))
+        with pq.ParquetFile(path, buffer_size=MiB, pre_buffer=False) as file:
+            batches = file.iter_batches(_chunk(file.schema_arrow))
+            yield from numbered(str(path), table_rows(batches, file.schema_arrow, reading))
     except pa.ArrowException as error:
         raise InputError(f"{path} is not a whole Parquet file ({error}).\nWrite or download it again.") from None
 
 
+def _chunk(schema: Any) -> int:
+    return _FILES_CHUNK if any("binary" in str(field.type) for field in schema) else _CHUNK
+
+
 def table_rows(batches: Iterable[Any], schema: Any, reading: Reading) -> Iterator[Cells | BadRow]:
-    chunks = (batch[at : at + _CHUNK] for batch in batches for at in range(0, len(batch), _CHUNK))
+    size = _chunk(schema)
+    chunks = (batch[at : at + size] for batch in batches for at in range(0, len(batch), size))
     rows = (row for chunk in chunks for row in chunk.to_pylist())
     return rows if reading.format_1 else _restored(rows, _restorers(schema, _json), _class_names(schema))
 
@@ -44,6 +51,8 @@ def dataset_rows(dataset: Any, reading: Reading) -> Iterator[Cells | BadRow]:
     if dataset.features is None:
         return iter(rows) if reading.format_1 else untyped_rows(rows)
     schema = dataset.features.arrow_schema
+    if "Image(" in repr(dataset.features):  # It would decode every image, where only the header is needed.
+        return table_rows(dataset.with_format("arrow").iter(_FILES_CHUNK), schema, reading)
     return _restored(rows, {} if reading.format_1 else _restorers(schema, None), _class_names(schema))
 
 

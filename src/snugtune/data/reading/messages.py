@@ -8,6 +8,7 @@ from snugtune.data import dialects
 from snugtune.data.chats import Chat, Message, Tool, as_json
 from snugtune.data.dialects.sharegpt import SPEAKER_KEYS, TEXT_KEYS
 from snugtune.data.reading.cells import Fields, field_key, fields, is_empty, objects, renamed, structured
+from snugtune.data.reading.gallery import Gallery, is_image_part
 from snugtune.data.reading.meaning import is_metadata_key
 from snugtune.data.records import MAX_MESSAGES, BadRow, EmptyCell, column_key, kind_of, plain_value, quoted
 
@@ -54,7 +55,10 @@ def check_length(messages: list[Any]) -> None:
 class ChatReader:
     """`ignored` are keys that the user has said to leave out. `note` is told of those that pass as metadata."""
 
-    def __init__(self, ignored: Iterable[str], trains_prompts: bool, note: Callable[[str], None]) -> None:
+    def __init__(
+        self, ignored: Iterable[str], trains_prompts: bool, note: Callable[[str], None], gallery: Gallery | None = None
+    ) -> None:
+        self._gallery = gallery or Gallery()
         self._ignored = {spelt(name) for name in ignored for spelt in (field_key, column_key)}
         self._trains_prompts, self._note = trains_prompts, note
 
@@ -129,6 +133,9 @@ class ChatReader:
             self._add_calls(found[2] if found else content, what, message)
         else:
             self._fill(message, content, what, chat)
+        if isinstance(given.get("images"), list):  # as Ollama has them
+            marks = [self._gallery.part({"image": image}, what) for image in given.pop("images")]
+            message["content"] = "".join(marks) + message["content"]
         if message["role"] == "assistant":
             self._add_calls(given.pop("tool_calls", None), what, message)
             if "reasoning_content" not in message and not is_empty(given.get("reasoning_content")):
@@ -209,6 +216,8 @@ class ChatReader:
                 continue
             elif kind == "tool_result" and role in ("user", "tool"):
                 chat.append(self._result(block, what, chat))
+            elif is_image_part(kind, block):
+                message["content"] += self._gallery.part(block, what)
             else:
                 named = quoted(kind or next(iter(block), "empty"))
                 raise BadRow(f"{what} has a part of type {named}, not text", "Remove that part")

@@ -8,13 +8,15 @@ from snugtune.data.dialects import format_1
 from snugtune.data.example import Span
 from snugtune.data.reading.cells import Cells, is_empty, structured
 from snugtune.data.reading.columns import NAMES, SYSTEMS, Columns, Layout
+from snugtune.data.reading.gallery import Gallery
 from snugtune.data.reading.label_cells import LabelReader
 from snugtune.data.reading.meaning import BOOKKEEPING
 from snugtune.data.reading.messages import ChatReader
 from snugtune.data.reading.parts import MASKS, PartReader
 from snugtune.data.reading.unused import Unused
-from snugtune.data.records import BadRow, BlankRow, column_key, listed, plain_value, quoted
+from snugtune.data.records import BadRow, BlankRow, Reading, column_key, listed, plain_value, quoted
 from snugtune.data.rows import Part, Row
+from snugtune.spec.errors import InputError
 from snugtune.spec.tasks import Task
 
 _OPTIONS, _REASONING = "chat_template_kwargs", "reasoning_content"
@@ -23,29 +25,34 @@ _BLANKS = 5  # among the first rows
 _MOST_FORMS = 100  # sets of filled columns in one file
 
 
-def reader_for(columns: Columns, task: Task, notes: list[str]) -> "RowReader":
+def reader_for(columns: Columns, task: Task, notes: list[str], no_images: str = Reading.no_images) -> "RowReader":
     """For training or evaluating on one source."""
-    reader = RowReader(columns, columns.layout(task), task, notes)
+    reader = RowReader(columns, columns.layout(task), task, notes, no_images=no_images)
     notes.extend(f"{columns.source}: {note}" for note in reader.introduction())
     return reader
 
 
-def query_reader(columns: Columns, task: Task, plain_text: bool, allow_empty: bool) -> "RowReader":
+def query_reader(columns: Columns, task: Task, plain_text: bool, allow_empty: bool, no_images: str) -> "RowReader":
     """For prediction, which needs no answers or labels, and lets a row have any other cells."""
-    return RowReader(columns, columns.inputs(task, plain_text), task, None, allow_empty)
+    return RowReader(columns, columns.inputs(task, plain_text), task, None, allow_empty, no_images)
 
 
 class RowReader:
     """Reads the records of one source. With no `notes`, the cells that it does not use are not looked at."""
 
     def __init__(
-        self, columns: Columns, layout: Layout, task: Task, notes: list[str] | None, allow_empty: bool = False
-    ) -> None:
+        self, columns: Columns, layout: Layout, task: Task, notes: list[str] | None, allow_empty: bool = False,
+        no_images: str = Reading.no_images,
+    ) -> None:  # fmt: skip
         job = columns.job
+        if not no_images and (task.samples or not task.generates) and (notes is not None or not task.generates):
+            no_images = f"the task {task} takes no images"
+        self._gallery = Gallery(columns.source, no_images, job.image_column)
+        self._pictured = self._image_columns(columns, layout)
         self.layout, self.task, self._columns, self._notes = layout, task, columns, notes
         self._today, self._last_only = job.run_format > 1, job.train_on == "last" and task.rows == "answers"
-        self._unused = Unused(columns, task, [] if notes is None else notes)
-        today = ChatReader(job.ignore_columns, job.train_on == "everything", self._unused.note)
+        self._unused = Unused(columns, task, [] if notes is None else notes, no_images)
+        today = ChatReader(job.ignore_columns, job.train_on == "everything", self._unused.note, self._gallery)
         self._chats = today if self._today else format_1.ChatReader()
         self._parts = PartReader(columns, task, self._chats, allow_empty)
         self._labels = layout.label and LabelReader(columns, task, layout.label, self._parts.named(layout.label))
@@ -57,6 +64,20 @@ class RowReader:
         blanks = len(columns.head) - len(columns.values("text")) if columns.keys == ["text"] else 0
         self._passes_blanks = self._today and task.rows == "answers" and notes is not None and blanks >= _BLANKS
         self._documents = bool(chats) and all(chat == ["assistant"] for chat in chats)
+
+    def _image_columns(self, columns: Columns, layout: Layout) -> set[str]:
+        """Those that have images in the first rows."""
+        named, obstacle = columns.job.image_column, self._gallery.obstacle
+        if named and not columns.lenient and (obstacle or column_key(named) not in columns.keys):
+            cause = obstacle or f"there is no such column among {listed(columns.names.values())}"
+            raise InputError(f"{columns.source}: image_column is {quoted(named)}, but {cause}.\nLeave it out.")
+        keys = {key for key in self._gallery.columns(columns.keys) if columns.values(key)} - {*columns.given.values()}
+        if taken := keys.intersection(layout.columns()):
+            raise InputError(
+                f"{columns.source}: {listed(taken)} holds images, and no column has a question about them.\n"
+                "Add one, and name it with --prompt-column."
+            )
+        return keys
 
     def introduction(self) -> list[str]:
         """What the user should know of how the columns are read."""
@@ -88,6 +109,7 @@ class RowReader:
         takes = (*self._contexts, *(_BESIDE_A_PROMPT if self._today else ("system", "tools")))
         expected = {
             *self._keys,
+            *self._pictured,
             f"{layout.label}_text",
             *(takes if layout.prompt or layout.body in NAMES["messages"] else ()),
         }
@@ -113,12 +135,15 @@ class RowReader:
         if filled not in self._other_readers and len(self._other_readers) < _MOST_FORMS and self._notes is not None:
             self._other_readers[filled] = None
             if layout := self._columns.other_layout(cells, self.task, self.layout):
-                self._other_readers[filled] = RowReader(self._columns, layout, self.task, self._notes)
+                self._other_readers[filled] = RowReader(
+                    self._columns, layout, self.task, self._notes, no_images=self._gallery.obstacle
+                )
                 self._unused.note(f"some rows are read from {listed(layout.columns())} instead.")
         return self._other_readers.get(filled)
 
     def _row(self, number: int, cells: Cells, record: dict[Any, Any]) -> Row:
         layout, parts, used = self.layout, self._parts, [*self._keys]
+        self._gallery.begin_row()
         prompt: Part | None = None
         tools = options = label = label_name = others = None
         if layout.body and layout.second:
@@ -143,9 +168,23 @@ class RowReader:
             skipped = {column_key(self._columns.names.get(self._keys[0])), *self._columns.rewriter.ignored}
             others = {str(n).strip(): plain_value(v) for n, v in record.items() if column_key(n) not in skipped}
         row = Row(number, prompt, answers, tools, label, label_name, others, options)
+        if not self._gallery.obstacle:
+            row = self._with_images(row, cells, used)
         if len(cells) > len(used) and self._today and self._notes is not None:
             self._unused.check(row, {key: cell for key, cell in cells.items() if key not in used}, layout)
         return row
+
+    def _with_images(self, row: Row, cells: Cells, used: list[str]) -> Row:
+        keys = [
+            key
+            for key in self._gallery.columns(cells)
+            if key not in used and (key in self._pictured or not is_empty(cells[key]))
+        ]
+        used += keys
+        if row.columns:  # A reward is given an image's path, but not its pixels.
+            pixels = {key for key in keys if not all(isinstance(each, str) for each in _each(cells[key]))}
+            row = row._replace(columns={n: cell for n, cell in row.columns.items() if column_key(n) not in pixels})
+        return self._gallery.attached(row, cells, keys)
 
     def _unlabelled(self, cells: Cells, key: str) -> BadRow:
         fault = self._parts.empty(cells, key)
@@ -269,6 +308,10 @@ class RowReader:
             if chat[-1]["role"] != "assistant" and self._columns.job.train_on != "everything":
                 self._unused.note("some chats have messages after their last answer, which teach nothing.")
         return prompt, tuple(map(last_answer_only, chats) if self._last_only else chats)
+
+
+def _each(cell: Any) -> list[Any]:
+    return cell if isinstance(cell, list) else [cell]
 
 
 def _lists_tools(parts: tuple[Part | None, ...], tools: list[Tool]) -> bool:

@@ -19,7 +19,8 @@ _MOST_NOTES = 20  # on columns and keys that turn up after the first rows
 class Unused:
     """For one source."""
 
-    def __init__(self, columns: Columns, task: Task, notes: list[str]) -> None:
+    def __init__(self, columns: Columns, task: Task, notes: list[str], no_images: str) -> None:
+        self._no_images = no_images
         self._columns, self._task, self._notes = columns, task, notes
         self._known, self._told = set(columns.keys), set[str]()
         self._splits: dict[bool, str] = {}  # those that rows were marked with, by whether they are for training
@@ -32,7 +33,7 @@ class Unused:
     def check(self, row: Row, cells: Cells, layout: Layout) -> None:
         """A column is no fault of one row, so --skip-bad-rows does not settle it."""
         names = self._columns.names
-        if self._task.samples:  # The other cells go to the reward, but the model cannot be shown a picture.
+        if self._task.samples:  # The other cells go to the reward, but these were meant for the model.
             cells = {key: cell for key, cell in cells.items() if kind_named(key) == "media" or key == "split"}
         elif self._task.rows == "answers" and "chosen" in self._columns.parts:  # The better answers were asked for.
             cells.pop(self._columns.parts.get("rejected", ""), None)
@@ -76,7 +77,8 @@ class Unused:
             fixes.append("Every row is then learned alike, so first remove those that should not be.")
             fixes += ["To learn from good answers and bad ones, give --task kto."] * (key in ("label", "kto_tag"))
         elif kind_named(key) == "media":
-            fixes.append("snugtune trains on text only.")
+            images = self._no_images or f"--image-column {_typed(names[0])} reads it as images"
+            fixes.append(f"snugtune reads no audio or video, and {images}.")
         else:
             fixes += self._ways_to_use(key, names, layout)
         return InputError(

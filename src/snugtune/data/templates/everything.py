@@ -41,5 +41,7 @@ def flagged_ranges(template: Template, text: str, chat: Chat, tools: Tools, opti
 def all_trained(sequence: Span, flagged: Span) -> tuple[Span, Span]:
     """The prompt of the sequence's last answer, and the rest. Every token is trained but those marked in `flagged`."""
     start = len(cuts.last_answer(sequence)[0])
-    whole = cuts.untrained(Span(sequence.tokens, ~flagged.trained), 1)
+    whole = cuts.untrained(Span(sequence.tokens, ~flagged.trained, sequence.images), 1)
+    for image in whole.images:  # The model never writes an image.
+        whole.trained[image.start : image.stop + 1] = False
     return cuts.part(whole, 0, start), cuts.part(whole, start)

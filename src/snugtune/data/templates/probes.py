@@ -8,6 +8,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from snugtune.data.chats import Chat, Message, as_json
+from snugtune.data.images.marks import OPEN, as_parts
 from snugtune.data.records import BadRow
 from snugtune.data.templates.options import ChatTemplate, Options, text_of, variables
 from snugtune.data.templates.thoughts import THINK, block_of
@@ -63,14 +64,17 @@ class Probed:
         return self._applied(chat, tools, generate, options)
 
     def _applied(self, chat: Chat, tools: Tools = None, generate: bool = False, options: Options = None) -> str:
-        if self.wants_parts:
-            chat = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in chat]
+        if self.wants_parts or any(OPEN in message["content"] for message in chat):
+            chat = [message | {"content": self._content(message["content"])} for message in chat]
         try:
             return self._tokenizer.apply_chat_template(
                 chat, tools=tools, add_generation_prompt=generate, tokenize=False, **options or {}
             )
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
             raise BadRow(f"the model's chat template refuses it ({str(error)[:200]})") from None
+
+    def _content(self, text: str) -> Any:
+        return as_parts(text) if OPEN in text else [{"type": "text", "text": text}] if self.wants_parts else text
 
     def tried(self, chat: Chat, tools: Tools = None, options: Options = None) -> str:
         """Up to the prompt for an answer, unless it ends with one. It is empty if the template refuses the chat."""

@@ -1,0 +1,191 @@
+"""For each family, the tokens that its processor writes for an image of some size, worked out without any pixel.
+
+transformers' processors need the pixels, and most of them need torchvision. Their image processors have a backend that
+needs only Pillow, and its own functions give the sizes here. The tests compare the tokens with the processors' own.
+"""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+Settings = dict[str, Any]  # of an image processor, as preprocessor_config.json has them
+Spell = Callable[[int], str]  # a token's text, by its id
+
+
+class Extent(NamedTuple):
+    """What an image comes to. Its features fill `slots` tokens, which lie in a `grid` of (rows, columns)."""
+
+    slots: int
+    grid: tuple[int, int]
+
+
+class Layout:
+    """`config` is the model's. `processor` is an image processor of the class `name`, from transformers' `module`."""
+
+    module: ClassVar[str]
+    name: ClassVar[str]
+    inputs: ClassVar[tuple[str, ...]] = ("pixel_values",)  # those of its results that the model takes
+
+    def __init__(self, config: Any) -> None:
+        self.config, self.vision = config, config.vision_config
+
+    @property
+    def code(self) -> Any:
+        return import_module(f"transformers.models.{self.module}.image_processing_pil_{self.module}")
+
+    def assumed(self) -> Settings:
+        """What the config tells of the processor, for planning where the processor's file is not at hand."""
+        return {}
+
+    def capped(self, processor: Any, side: int) -> Settings:
+        """The settings with which an image has at most `side` x `side` pixels, or the fewest that the family takes."""
+        return {}
+
+    def options(self) -> Settings:
+        """What the model's processor passes to the image processor in each call."""
+        return {}
+
+    def extent(self, processor: Any, width: int, height: int) -> Extent:
+        raise NotImplementedError
+
+    def placeholder(self, spell: Spell) -> str:
+        """What the chat template writes for an image."""
+        return spell(self.config.image_token_id)
+
+    def text(self, extent: Extent, spell: Spell) -> str:
+        """What takes the placeholder's place."""
+        return spell(self.config.image_token_id) * extent.slots
+
+
+class Qwen(Layout):
+    """A token for each square of patches, at about the image's own size."""
+
+    module, name, inputs = "qwen2_vl", "Qwen2VLImageProcessorPil", ("pixel_values", "image_grid_thw")
+
+    def assumed(self) -> Settings:
+        return {"patch_size": self.vision.patch_size, "size": {"shortest_edge": 256**2, "longest_edge": 4096**2}}
+
+    def capped(self, processor: Any, side: int) -> Settings:
+        most = max(side, processor.patch_size * processor.merge_size) ** 2  # Its "edges" are areas.
+        least, most = min(processor.size["shortest_edge"], most), min(processor.size["longest_edge"], most)
+        return {"size": {"shortest_edge": least, "longest_edge": most}, "min_pixels": least, "max_pixels": most}
+
+    def extent(self, processor: Any, width: int, height: int) -> Extent:
+        step, size = processor.patch_size * processor.merge_size, processor.size
+        height, width = self.code.smart_resize(height, width, step, size["shortest_edge"], size["longest_edge"])
+        return Extent(height * width // step**2, (height // step, width // step))
+
+
+class Gemma3(Layout):
+    """Every image is brought to one size."""
+
+    module, name = "gemma3", "Gemma3ImageProcessorPil"
+
+    def assumed(self) -> Settings:
+        return {"size": dict.fromkeys(("height", "width"), self.vision.image_size)}
+
+    def options(self) -> Settings:
+        return {"do_pan_and_scan": False}
+
+    def extent(self, processor: Any, width: int, height: int) -> Extent:
+        return Extent(self.config.mm_tokens_per_image, (1, self.config.mm_tokens_per_image))
+
+    def placeholder(self, spell: Spell) -> str:
+        return spell(self.config.boi_token_id)
+
+    def text(self, extent: Extent, spell: Spell) -> str:
+        return f"\n\n{self.placeholder(spell)}{super().text(extent, spell)}{spell(self.config.eoi_token_id)}\n\n"
+
+
+class Gemma4(Layout):
+    """Every image is scaled, in its own proportions, to one of five budgets of tokens."""
+
+    module, name, inputs = "gemma4", "Gemma4ImageProcessorPil", ("pixel_values", "image_position_ids")
+
+    def capped(self, processor: Any, side: int) -> Settings:
+        most = min(processor.max_soft_tokens, side**2 / (processor.patch_size * processor.pooling_kernel_size) ** 2)
+        return {"max_soft_tokens": max(budget for budget in (70, 140, 280, 560, 1120) if budget <= max(70, most))}
+
+    def extent(self, processor: Any, width: int, height: int) -> Extent:
+        patch, pool = processor.patch_size, processor.pooling_kernel_size
+        sides = self.code.get_aspect_ratio_preserving_size(
+            height, width, patch, processor.max_soft_tokens * pool**2, pool
+        )
+        rows, columns = (side // (patch * pool) for side in sides)
+        return Extent(rows * columns, (rows, columns))
+
+    def text(self, extent: Extent, spell: Spell) -> str:
+        return f"{spell(self.config.boi_token_id)}{super().text(extent, spell)}{spell(self.config.eoi_token_id)}"
+
+
+class Mistral3(Layout):
+    """As Qwen's, with a token at the end of each row of squares."""
+
+    module, name, inputs = "pixtral", "PixtralImageProcessorPil", ("pixel_values", "image_sizes")
+
+    def assumed(self) -> Settings:
+        return {"size": {"longest_edge": self.vision.image_size}}
+
+    def capped(self, processor: Any, side: int) -> Settings:
+        step = self.options()["patch_size"]
+        return {"size": {"longest_edge": min(processor.size["longest_edge"], max(2 * step, side - side % step))}}
+
+    def options(self) -> Settings:
+        return {"patch_size": self.vision.patch_size * self.config.spatial_merge_size}
+
+    def extent(self, processor: Any, width: int, height: int) -> Extent:
+        step, like = self.options()["patch_size"], np.broadcast_to(0, (3, height, width))
+        sides = self.code.get_resize_output_image_size(like, processor.size["longest_edge"], step, "channels_first")
+        rows, columns = (side // step for side in sides)
+        if rows * columns == 1:
+            raise ValueError("transformers cannot encode an image of one token")
+        return Extent(rows * columns, (rows, columns))
+
+    def text(self, extent: Extent, spell: Spell) -> str:
+        rows, columns = extent.grid
+        return "[IMG_BREAK]".join([spell(self.config.image_token_id) * columns] * rows) + "[IMG_END]"
+
+
+class Idefics3(Layout):
+    """The image is scaled to a fixed size and cut into tiles, after which comes the whole of it as one more tile."""
+
+    module, name, inputs = "idefics3", "Idefics3ImageProcessorPil", ("pixel_values", "pixel_attention_mask")
+
+    def assumed(self) -> Settings:
+        tile = self.vision.image_size
+        return {"size": {"longest_edge": 4 * tile}, "max_image_size": {"longest_edge": tile}}
+
+    def capped(self, processor: Any, side: int) -> Settings:
+        tile = processor.max_image_size["longest_edge"]
+        return {"size": {"longest_edge": min(processor.size["longest_edge"], max(tile, side - side % tile))}}
+
+    @property
+    def _per_tile(self) -> int:
+        return (self.vision.image_size // self.vision.patch_size // self.config.scale_factor) ** 2
+
+    def extent(self, processor: Any, width: int, height: int) -> Extent:
+        _, rows, columns = processor.get_number_of_image_patches(height, width, {})
+        return Extent((rows * columns + 1) * self._per_tile, (rows, columns))
+
+    def text(self, extent: Extent, spell: Spell) -> str:
+        edge, tile = "<fake_token_around_image>", spell(self.config.image_token_id) * self._per_tile
+        rows, columns = (range(1, count + 1) for count in extent.grid)
+        tiles = "".join("".join(f"{edge}<row_{r}_col_{c}>{tile}" for c in columns) + "\n" for r in rows)
+        return tiles + "\n" * bool(tiles) + f"{edge}<global-img>{tile}{edge}"
+
+
+class SmolVlm(Idefics3):
+    module, name = "smolvlm", "SmolVLMImageProcessorPil"
+
+
+# The keys are the `model_type` of the whole model.
+LAYOUTS: dict[str, type[Layout]] = {
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), Qwen),
+    "gemma3": Gemma3,
+    "gemma4": Gemma4,
+    "mistral3": Mistral3,
+    "idefics3": Idefics3,
+    "smolvlm": SmolVlm,
+}

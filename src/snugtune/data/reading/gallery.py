@@ -1,0 +1,188 @@
+"""A row's images, from its image columns and its messages' parts, each read and put in its place in the chat."""
+
+import base64
+import binascii
+import os
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from snugtune.data.chats import Chat, as_chat
+from snugtune.data.images.image import Image, encoded, read_image
+from snugtune.data.images.marks import CLOSE, OPEN, TAG, keys_in, mark
+from snugtune.data.reading.cells import Cells, Fields, decoded, field_key, fields, is_empty, structured
+from snugtune.data.reading.meaning import is_number
+from snugtune.data.records import BadRow, column_key, kind_of, listed, plain_value, quoted
+from snugtune.data.rows import Row
+from snugtune.spec.errors import InputError
+
+MAX_IMAGES = 64  # in a row
+_COLUMN = re.compile(r"(image|img)s?(_?(path|url|file|file_?name|bytes|\d+)s?)?")
+_PART_TYPES = ("image", "image_url", "input_image")
+# The keys under which a file, its bytes or its address may lie, at any depth. Bytes win over the name that they had.
+_SOURCES = ("bytes", "data", "base64", "image", "image_url", "url", "path", "value", "source", "inline_data")
+_ELSEWHERE = ("file_data", "file_uri", "s3_location", "uri")
+_BESIDE = ("type", "mime_type", "media_type", "format", "detail")
+_BASE64 = re.compile(r"data:[^,]{0,100};base64,|(?=(/9j/|iVBORw0KGg|R0lGOD|UklGR)[\w+/]{20})")
+_WAITING = re.compile(f"{TAG}|{OPEN}#(\\d*){CLOSE}")  # a place for one of the column's images, which may say for which
+
+
+def is_image_part(kind: str | None, block: Fields) -> bool:
+    """Gemini's and Bedrock's parts have no type."""
+    if kind is not None:
+        return kind in _PART_TYPES
+    inner = block.get("inline_data") or block.get("file_data")
+    return "image" in block or (isinstance(inner, dict) and "image/" in str(fields(inner, "").get("mime_type")))
+
+
+class Gallery:
+    """Reads the images of one source's rows, a row at a time. `obstacle` is why the job takes none, if it does not."""
+
+    def __init__(
+        self, source: str = "", obstacle: str = "images cannot be read here", column: str | None = None
+    ) -> None:
+        self._source, self.obstacle, self._named = source, obstacle, column and column_key(column)
+        self._found: dict[str, Image] = {}
+
+    @cached_property
+    def _folders(self) -> list[Path]:
+        """Where a relative path may start: beside the data's file, or else in the working folder."""
+        file = re.sub(r"(?i)(\.xls[xm]):.*", r"\1", self._source)
+        return [Path(file).absolute().parent] * os.path.isfile(file) + [Path.cwd()]  # noqa: PTH113
+
+    def columns(self, keys: Iterable[str]) -> list[str]:
+        """Those of these keys whose cells are images."""
+        if self.obstacle:
+            return []
+        return [key for key in keys if (key == self._named if self._named else _COLUMN.fullmatch(key))]
+
+    def part(self, block: Fields, what: str) -> str:
+        """The text that stands for an image part. What has been read is taken out of `block`."""
+        if self.obstacle:
+            raise BadRow(f"{what} has an image, but {self.obstacle}", "Remove that part")
+        index = block.pop("index", "")
+        given = {key: block.pop(key) for key in (*_SOURCES, *_ELSEWHERE, *_BESIDE) if key in block}
+        if any(not is_empty(given[key]) for key in given if key not in _BESIDE):
+            return self._marked(given)
+        if index != "" and not (isinstance(index, int) and 0 <= index < MAX_IMAGES):
+            raise BadRow(f"{what} has an image with the index {quoted(index)}")
+        return f"{OPEN}#{index}{CLOSE}"
+
+    def attached(self, row: Row, cells: Cells, keys: list[str]) -> Row:
+        """The row with the images of its parts, and with those of the columns `keys` put in their places."""
+        if not (keys or self._found or any(OPEN in message["content"] for chat in row.chats() for message in chat)):
+            return row
+        given = [self._marked(each) for each in self._listed(cells, keys)]
+        if given and not row.chats() and not isinstance(row.prompt, str):
+            fix = "Give messages, or a question and an answer"
+            raise BadRow("it has an image, but no question about it", fix)
+        if given and isinstance(row.prompt, str):
+            answers: Any = row.answers
+            row = row._replace(
+                prompt=as_chat(row.prompt, "user"), answers=tuple(as_chat(a, "assistant") for a in answers)
+            )
+        _fill([message for chat in row.chats() for message in chat], given, tags=bool(keys))
+        used = [key for chat in row.chats() for key in keys_in(chat)]
+        if len(used) > MAX_IMAGES:
+            raise _too_many()
+        if not self._found.keys() >= set(used):
+            raise BadRow("its text holds the character U+FDD1, which marks images here", "Remove that character")
+        if len(row.answers) == 2 and any(keys_in(chat) for chat in row.chats()[1:]):
+            raise BadRow("it has an image that only one of its two answers would see", "Move it into the prompt")
+        if any(keys_in([m]) for chat in row.chats() for m in chat if m["role"] not in ("user", "tool")):
+            raise BadRow("it has an image in an answer or a system message", "Move it into a user's message")
+        return row._replace(images={key: self._found[key] for key in used} or None)
+
+    def begin_row(self) -> None:
+        self._found = {}
+
+    def _listed(self, cells: Cells, keys: list[str]) -> list[Any]:
+        filled = [key for key in keys if not _is_blank(cells[key])]
+        if len(filled) > 1 and not all(key[-1].isdigit() for key in filled):
+            raise InputError(
+                f"{self._source}: {listed(filled)} may each hold a row's images.\nChoose with --image-column."
+            )
+        images = []
+        for key in sorted(filled, key=lambda key: (len(key), key)):
+            cell = cells[key]
+            if getattr(cell, "ndim", 0) > 1:
+                raise BadRow(f"the {quoted(key)} cell is an array of pixels", "Make it a PIL image or a file")
+            is_list = isinstance(cell, str) and re.fullmatch(r"""\s*\[\s*["'{].*\]\s*""", cell, re.DOTALL)
+            value = decoded(cell, f"the {quoted(key)} cell") if is_list else structured(cell)
+            images += value if isinstance(value, list) else [value]
+        if len(images) > MAX_IMAGES:
+            raise _too_many()
+        return images
+
+    def _marked(self, given: Any) -> str:
+        if len(self._found) > MAX_IMAGES:
+            raise _too_many()
+        image = read_image(self._located(plain_value(given)))
+        self._found[image.key] = image
+        return mark(image.key)
+
+    def _located(self, given: Any) -> str | bytes:
+        """An absolute path, or the file's bytes."""
+        if isinstance(given, dict):
+            known = {field_key(key): value for key, value in given.items() if not is_empty(value)}
+            if unknown := known.keys() - {*_SOURCES, *_ELSEWHERE, *_BESIDE}:
+                raise BadRow(f"an image has the key {quoted(min(unknown))}, which snugtune does not know", "Remove it")
+            return self._located(next((known[key] for key in (*_SOURCES, *_ELSEWHERE) if key in known), None))
+        if isinstance(given, bytes | bytearray | memoryview):
+            return bytes(given)
+        if hasattr(given, "getbands"):  # a PIL image
+            return encoded(given)
+        if not isinstance(given, str | os.PathLike):
+            raise BadRow(f"an image is {kind_of(given)}", "Give a path, a data URL, bytes or a PIL image")
+        text = str(given).strip()
+        if found := _BASE64.match(text):
+            try:
+                return base64.b64decode(text[found.end() :])
+            except (binascii.Error, ValueError):
+                raise BadRow("an image's base64 is cut short or damaged", "Encode it again") from None
+        if re.match(r"(?!file:)[a-zA-Z][a-zA-Z0-9+]+://", text):
+            raise BadRow(
+                f"the image {quoted(text)} is a web address, which is never fetched", "Download it and give its path"
+            )
+        name = os.path.expanduser(unquote(text[7:]) if text.startswith("file://") else text)  # noqa: PTH111
+        for folder in self._folders:
+            if os.path.isfile(folder / name):  # noqa: PTH113 (it answers False to a name that is too long)
+                return str(folder / name)
+        where = "" if Path(name).is_absolute() else f" in {' or '.join(map(str, dict.fromkeys(self._folders)))}"
+        raise BadRow(f"there is no image file {quoted(text)}{where}", "Correct its path")
+
+
+def _is_blank(cell: Any) -> bool:
+    """A number under such a name is an id or a count."""
+    if isinstance(cell, str):
+        return cell.strip() in ("", "[]") or is_number(cell)
+    return is_empty(cell) or isinstance(cell, int | float)
+
+
+def _too_many() -> BadRow:
+    return BadRow(f"it has over the limit of {MAX_IMAGES} images", "Split the row")
+
+
+def _fill(messages: Chat, given: list[str], tags: bool) -> None:
+    """Put the marks `given` in the places that wait for them, or else before the first question."""
+    askers = [message for message in messages if message["role"] != "assistant"]
+    places = [found for message in askers for found in _WAITING.finditer(message["content"]) if tags or found[0] != TAG]
+    if any(f"{OPEN}#" in message["content"] for message in messages if message["role"] == "assistant"):
+        raise BadRow("it has an image in an answer", "Move it into a user's message")
+    if not places:
+        if missing := [each for each in given if not any(each in message["content"] for message in askers)]:
+            question = next((message for message in askers if message["role"] == "user"), None)
+            if question is None:
+                raise BadRow("it has an image, but no user message to show it in", "Add one")
+            question["content"] = "".join(missing) + question["content"]
+        return
+    wanted = [int(found[1] or number) for number, found in enumerate(places)]
+    if set(wanted) != set(range(len(given))):
+        cause = f"its messages have places for {len(set(wanted))} images, and it gives {len(given)}"
+        raise BadRow(cause, f"Write one {TAG} for each image, in their order")
+    marks = (given[index] for index in wanted)
+    for message in askers:
+        message["content"] = _WAITING.sub(lambda _: next(marks), message["content"])

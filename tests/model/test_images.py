@@ -1,0 +1,110 @@
+"""Rows with images against stock transformers and PEFT, a row at a time."""
+
+import peft
+import pytest
+import seeing
+import stock
+import tiny
+import torch
+import transformers
+
+import snugtune
+from snugtune.api.setup import open_inputs
+from snugtune.data.cuts import joined
+from snugtune.engine.learner import Learner
+from snugtune.engine.runner import Runner
+from snugtune.model.blueprint import Blueprint
+from snugtune.model.check import checked
+from snugtune.model.loading import load
+from snugtune.model.network import Network
+from snugtune.objectives import objective_for
+from snugtune.ops.device import Device
+from snugtune.spec.errors import InputError
+from snugtune.spec.job import Job
+from snugtune.spec.plan import Plan
+
+SAMPLE = [("qwen3_vl", "dpo"), ("gemma3", "sft")]
+CASES = [
+    pytest.param(kind, task, marks=() if (kind, task) in SAMPLE else pytest.mark.exhaustive)
+    for kind in seeing.PROCESSORS
+    for task in ("sft", "dpo")
+]
+
+
+def logprob(model, processor, span):
+    tokens = torch.from_numpy(span.tokens).long()[None]
+    inputs = processor.inputs([each.image for each in span.images]) if span.images else {}
+    if inputs and (kind := model.config.model_type).startswith(("qwen", "gemma")):
+        inputs["token_type_ids" if kind == "gemma3" else "mm_token_type_ids"] = (tokens == seeing.IMAGE).long()
+    logps = model(input_ids=tokens, use_cache=False, **inputs).logits[0, :-1].log_softmax(-1)
+    return logps.gather(1, tokens[0, 1:, None])[:, 0][span.trained[1:]].sum()
+
+
+def check_rungs(kind, task, folder, device):
+    base = seeing.save(kind, folder / "base")
+    inputs = open_inputs(Job(model=str(base), data=seeing.rows(task), eval_fraction=0, dtype="float32"))
+    data, examples = inputs.data, list(inputs.data.whole)
+    blueprint, note = checked(Blueprint(data.job, inputs.source, torch.float32, images=data.images), 200)
+    assert note is None
+    network = Network(blueprint, device)
+    load(network, Plan())
+    for name, weight in network.trained().items():
+        if name.endswith("lora_b"):
+            weight.data.copy_(0.05 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(1)))
+    learner, processor = Learner(Runner(network), objective_for(network)), data.images.processor
+    model = transformers.AutoModelForMultimodalLM.from_pretrained(base, attn_implementation="eager")
+    model = peft.PeftModel.from_pretrained(model, stock.saved(network, folder / "adapter"), is_trainable=True).eval()
+
+    def margins():
+        pairs = [[logprob(model, processor, joined(x.trunk, branch)) for branch in x.branches] for x in examples]
+        return torch.stack([chosen - rejected for chosen, rejected in pairs])
+
+    if task == "sft":
+        loss = -sum(logprob(model, processor, x.trunk) for x in examples) / sum(x.trained_tokens for x in examples)
+    else:
+        with model.disable_adapter(), torch.no_grad():
+            reference = margins()
+        loss = -torch.nn.functional.logsigmoid(0.1 * (margins() - reference)).mean()
+    loss.backward()
+    depth = len(network.layers)
+    smallest = {"host_tower": True, "together": 2, "on_disk": depth, "tile": 16, "host_embeddings": True}
+    for plan in (Plan(kernels=device.is_card), Plan(64, 16, depth, depth, depth, **smallest)):
+        learner.runner.follow(plan)
+        network.tower._kept.clear()
+        metrics, gradients = tiny.gradient(learner, examples)
+        assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-4)
+        tiny.assert_same(gradients, stock.gradients(model))
+
+
+@pytest.mark.parametrize(("kind", "task"), CASES)
+def test_loss_and_gradients_are_the_stock_models(kind, task, tmp_path):
+    check_rungs(kind, task, tmp_path, Device("cpu"))
+
+
+@pytest.mark.gpu
+def test_the_same_on_a_card(tmp_path):
+    check_rungs("gemma3", "dpo", tmp_path, tiny.card(torch.float32))
+
+
+def test_the_check_at_load_refuses_a_family_whose_record_is_wrong(tmp_path, monkeypatch):
+    monkeypatch.setattr("snugtune.model.network.sees_both_ways", lambda *_: False)
+    with pytest.raises(InputError, match="cannot give images to this gemma3"):
+        snugtune.plan(model=str(seeing.save("gemma3", tmp_path)), data=seeing.rows())
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(kind, marks=() if kind == "qwen3_5" else pytest.mark.exhaustive) for kind in seeing.PROCESSORS],
+)
+def test_a_run_and_its_export_agree(kind, tmp_path):
+    base, rows = seeing.save(kind, tmp_path / "base"), seeing.rows()
+    job = {"model": str(base), "data": rows, "eval_data": rows, "max_new_tokens": 3, "dtype": "float32"}
+    run = snugtune.train(**job, max_steps=1, warmup=0, learning_rate=3e-3, max_image_size=28, out=str(tmp_path / "run"))
+    run.export(tmp_path / "merged")
+    data = open_inputs(Job(**job | {"model": str(tmp_path / "merged")})).data  # Its processor has the run's size.
+    model, examples = transformers.AutoModelForMultimodalLM.from_pretrained(tmp_path / "merged"), list(data.whole)
+    total = sum(logprob(model, data.images.processor, each.trunk) for each in examples).item()
+    after = [line["eval_loss"] for line in run.metrics if "eval_loss" in line][-1]
+    assert -total / sum(each.trained_tokens for each in examples) == pytest.approx(after, rel=1e-4)
+    assert run.evaluate()["loss"] == pytest.approx(after, rel=1e-4)
+    assert len(run.predict([{"prompt": "What?", "image": seeing.picture(30, 30)}])) == 1
