@@ -54,8 +54,8 @@ def picture(width, height, seed=0):
 
 
 def rows(task="sft"):
-    """The first two differ only in their picture."""
+    """The first two differ only in their picture, and the last two share the first of theirs."""
     asked = [("<image>What?", [picture(40, 24)]), ("<image>What?", [picture(40, 24, 1)]), ("No picture.", [])]
-    asked += [("Is <image> like <image>?", [picture(20, 60, 2), picture(33, 31, 3)])]
+    asked += [("Is <image> like <image>?", [picture(20, 60, 2), picture(33, 31, seed)]) for seed in (3, 4)]
     answers = {"completion": "A cat."} if task == "sft" else {"chosen": "A cat.", "rejected": "No."}
     return [{"prompt": prompt, "images": images} | answers for prompt, images in asked]

@@ -35,7 +35,7 @@ class Span:
         return len(self.tokens)
 
     def identity(self) -> NDArray[np.int64]:
-        """(tokens,): equal where two spans have the same input. An image's tokens tell which image it is."""
+        """(tokens,). Two rows share a prefix as far as these agree, which is over all of an image or none of it."""
         identity = self.tokens.astype(np.int64)
         for each in self.images:
             identity[each.start : each.stop] = -1 - int(each.image.key[:15], 16)
@@ -63,9 +63,15 @@ class Example:
     given: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
     second: int = 0  # classify: where the second of two texts begins, for a model that has token types
     file: str = ""  # its source, where there are several
+    made_up: bool = False  # It stands in for rows of its lengths, and its tokens mean nothing.
 
     def __len__(self) -> int:
         return len(self.trunk) + sum(map(len, self.branches))
+
+    @property
+    def may_share(self) -> bool:
+        """Whether its first tokens may be another row's."""
+        return not (self.made_up or self.second)
 
     @property
     def trained_tokens(self) -> int:

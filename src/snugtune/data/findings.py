@@ -61,11 +61,12 @@ def image_notes(placer: Placer, load: ImageLoad | None, job: Job, for_training: 
         return
     largest, counts = load.largest, placer.counts
     note = (
-        f"{counted(counts['rows'], 'row')} with {counted(counts['images'], 'image')}. The costliest, of {largest.width:,} "
-        f"x {largest.height:,} pixels, takes {placer.length(largest):,} tokens."
+        f"{counted(counts['rows'], 'row')} with {counted(counts['images'], 'image')}. The costliest, of "
+        f"{largest.width:,} x {largest.height:,} pixels, takes {placer.length(largest):,} tokens."
     )
     if side := next(load.smaller_sides(), None):
-        note += f" --max-image-size {side} would leave {load.capped(side).slots / load.slots:.0%} of that, and changes the results."
+        share = load.capped(side).slots / load.slots
+        note += f" --max-image-size {side} would leave {share:.0%} of that, and changes the results."
     yield note
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
@@ -21,6 +21,13 @@ RecurrenceByLayer = Callable[[Layer], Recurrence]
 CacheAccess = Callable[[Layer, Any], Attention | Selecting]
 
 
+class Read(NamedTuple):
+    """The tokens whose outputs are used, and an attention that need serve only their queries."""
+
+    tokens: Tensor  # (read tokens,) ascending indices
+    attention: AttentionByLayer
+
+
 @dataclass(frozen=True)
 class PassContext:
     """All that a pass needs beside its tokens, positions and Plan. By default, the model attends in its own way."""
@@ -37,6 +44,7 @@ class PassContext:
     joined_adapters: Adapters | None = None  # Fused layers keep theirs here between passes that change no weight.
     inputs: Mapping[str, Tensor] = field(default_factory=dict)  # The model's other arguments, such as token types.
     may_compile: bool = True
+    read: Read | None = None  # With it, the last layer leaves zeros for the other tokens.
     images: "Pictured | None" = None
 
     def attention_of(self, layer: Layer) -> Any:

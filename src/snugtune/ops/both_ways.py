@@ -39,7 +39,7 @@ class BothWays:
     ) -> Tensor:  # fmt: skip
         if cap or sinks is not None:
             raise NotImplementedError("its attention among an image's tokens has a soft cap or sinks")
-        causal, parts, done = self.causal(q, k, v, scale, cap, dropout, sinks), [], 0
+        causal, parts, done = self.causal(q, k, v, scale, cap, dropout, sinks), list[Tensor](), 0
         for start, stop, keys, mask in self.images:
             seen = k.index_select(2, keys), v.index_select(2, keys)
             own = fused(q[:, :, start:stop], *seen, mask, False, scale, dropout, self.device)

@@ -68,7 +68,7 @@ class _TowerTracer(Tracer):
 
 
 class _FusedAttention(TorchFunctionMode):
-    """On `meta`, SDPA would form every score. Sizes that are made into a tensor beside the weights keep their values."""
+    """On `meta`, SDPA would form every score. Sizes that are made into a tensor keep their values."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.nn.functional.scaled_dot_product_attention:
