@@ -97,8 +97,8 @@ def test_a_bad_image_is_named_with_its_row(model, tmp_path, content, cause):
         (chat("What?") | {"image": PICTURE}, {"max_length": 24}, "leaves no room"),
         ({"image": PICTURE, "text": "A cat."}, {}, "no question"),
         (
-            {"image": PICTURE, "prompt": "What?"},
-            {"task": "grpo", "reward": len, "max_new_tokens": 4},
+            {"image": PICTURE, "text": "What?", "label": "a"},
+            {"task": "classify"},
             "takes no images",
         ),
     ],

@@ -40,9 +40,9 @@ def logprob(model, processor, span):
     return logps.gather(1, tokens[0, 1:, None])[:, 0][span.trained[1:]].sum()
 
 
-def check_rungs(kind, task, folder, device):
+def check_rungs(kind, task, folder, device, **fields):
     base = seeing.save(kind, folder / "base")
-    inputs = open_inputs(Job(model=str(base), data=seeing.rows(task), eval_fraction=0, dtype="float32"))
+    inputs = open_inputs(Job(model=str(base), data=seeing.rows(task), eval_fraction=0, dtype="float32", **fields))
     data, examples = inputs.data, list(inputs.data.whole)
     blueprint, note = checked(Blueprint(data.job, inputs.source, torch.float32, images=data.images), 200)
     assert note is None
@@ -81,9 +81,41 @@ def test_loss_and_gradients_are_the_stock_models(kind, task, tmp_path):
     check_rungs(kind, task, tmp_path, Device("cpu"))
 
 
+def sampled(*kinds):
+    return [pytest.param(kind, marks=() if kind in kinds else pytest.mark.exhaustive) for kind in seeing.PROCESSORS]
+
+
+@pytest.mark.parametrize("kind", sampled("qwen3_vl"))
+def test_the_same_with_adapters_on_the_tower(kind, tmp_path):
+    check_rungs(kind, "dpo", tmp_path, Device("cpu"), tune_vision=True)
+
+
 @pytest.mark.gpu
-def test_the_same_on_a_card(tmp_path):
-    check_rungs("gemma3", "dpo", tmp_path, tiny.card(torch.float32))
+@pytest.mark.parametrize("kind", sampled("gemma3"))
+def test_the_same_on_a_card(kind, tmp_path):
+    check_rungs(kind, "dpo", tmp_path, tiny.card(torch.float32), tune_vision=kind != "qwen3_5")
+
+
+@pytest.mark.parametrize("kind", sampled("qwen3_vl"))
+def test_grpo_samples_as_the_stock_model_would_and_encodes_each_image_once(kind, tmp_path, monkeypatch):
+    base, rows = seeing.save(kind, tmp_path), [row | {"completion": None} for row in seeing.rows()]
+    job = Job(model=str(base), data=rows, task="grpo", reward=lambda query, response: len(response), eval_fraction=0)
+    inputs = open_inputs(job.but(max_new_tokens=4, group_size=2, beta=0.1))
+    data = inputs.data
+    network = Network(
+        checked(Blueprint(data.job, inputs.source, torch.float32, images=data.images), 200)[0], Device("cpu")
+    )
+    load(network, Plan())
+    network.use_tokenizer(inputs.tokenizer, (4,))
+    learner, encode, calls = Learner(Runner(network), objective_for(network)), network.tower.encode, []
+    monkeypatch.setattr(network.tower, "encode", lambda inputs: calls.append(1) or encode(inputs))
+    groups = learner.objective.prepare(list(data.whole), learner.runner, 1)
+    learner.gradient(groups)
+    assert len(calls) == 5
+    model = transformers.AutoModelForMultimodalLM.from_pretrained(base, attn_implementation="eager")
+    for group in (group for group in groups if not any(seeing.IMAGE in each.tokens for each in group.branches)):
+        expected = sum(logprob(model, data.images.processor, joined(group.trunk, each)) for each in group.branches)
+        assert group.given["sampled"].sum() == pytest.approx(expected.item(), rel=1e-5)
 
 
 def test_the_check_at_load_refuses_a_family_whose_record_is_wrong(tmp_path, monkeypatch):
@@ -92,13 +124,17 @@ def test_the_check_at_load_refuses_a_family_whose_record_is_wrong(tmp_path, monk
         snugtune.plan(model=str(seeing.save("gemma3", tmp_path)), data=seeing.rows())
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [pytest.param(kind, marks=() if kind == "qwen3_5" else pytest.mark.exhaustive) for kind in seeing.PROCESSORS],
-)
+@pytest.mark.parametrize("kind", sampled("qwen3_5"))
 def test_a_run_and_its_export_agree(kind, tmp_path):
     base, rows = seeing.save(kind, tmp_path / "base"), seeing.rows()
-    job = {"model": str(base), "data": rows, "eval_data": rows, "max_new_tokens": 3, "dtype": "float32"}
+    job = {
+        "model": str(base),
+        "tune_vision": True,
+        "data": rows,
+        "eval_data": rows,
+        "max_new_tokens": 3,
+        "dtype": "float32",
+    }
     run = snugtune.train(**job, max_steps=1, warmup=0, learning_rate=3e-3, max_image_size=28, out=str(tmp_path / "run"))
     run.export(tmp_path / "merged")
     data = open_inputs(Job(**job | {"model": str(tmp_path / "merged")})).data  # Its processor has the run's size.

@@ -76,5 +76,5 @@ def generate(
     told = on_token if on_text else None
     answers = sample(runner.network, tokens, sampling, runner, key=key, images=images, on_token=told)
     results = [{"text": text(n, answer.tokens.tolist()), "ended": answer.ended} for n, answer in enumerate(answers)]
-    show(str(results[0]["text"]))
+    show(str(results[0]["text"]) if results else "")
     return results

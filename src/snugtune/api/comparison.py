@@ -73,7 +73,6 @@ class Comparison:
         prompts = [self._parts(example)[0] for example in self.examples]
         longest = max(map(len, prompts))
         new = DISK_TOKENS if network.plan.on_disk else STREAMED_TOKENS if network.plan.streamed else NEW_TOKENS
-        new = min(new, DISK_TOKENS) if self.data.images else new  # With an image, every token takes a whole pass.
         new = min(new, self.data.job.max_new_tokens or new)
         new = min(new, context_of(network.config) - longest)
         room = max(report.peak_bytes - report.phases["evaluate"], _SPARE)

@@ -89,7 +89,7 @@ def _plan_on(job: Job, card: Card | None) -> PlanReport:
             raise InputError("To plan a classifier without data, give the number of classes with --labels.")
         notes.append("The classes were not counted; two are assumed.")
     workload, context = Workload.stated(job), context_of(source.config)
-    if job.images or job.max_image_size:
+    if job.images or job.max_image_size or job.tune_vision:
         workload = replace(workload, images=_stated_images(job, source, workload))
     if workload.longest > context:
         notes.append(f"This model's context is {context:,} tokens, so rows would be cut to that.")
@@ -104,13 +104,13 @@ def _stated_images(job: Job, source: Source, workload: Workload) -> ImageLoad:
     if not (job.images and job.max_image_size):
         raise InputError("To plan for images without data, give both --images and --max-image-size.")
     processor = source.processor(job.max_image_size)
-    if processor.obstacle or job.task_spec.samples or not job.task_spec.generates:
+    if processor.obstacle or not job.task_spec.generates:
         raise InputError(f"Leave out --images: {processor.obstacle or f'the task {job.task} takes no images'}.")
     if not any(source.files.file(name) for name in ("preprocessor_config.json", "processor_config.json")):
         processor = replace(processor, folder=None)
     image = Image.blank(job.max_image_size, job.max_image_size)
-    if (slots := job.images * processor.extent(image).slots) + job.images + 1 >= workload.longest:
-        raise InputError(f"{job.images} such images take {slots:,} tokens. Give a --max-length with room for more.")
+    if (slots := job.images * processor.extent(image).slots) + job.images + 1 >= workload.largest[0][0]:
+        raise InputError(f"{job.images} such images take {slots:,} tokens. Give a length with room for more.")
     return ImageLoad.stated(processor, image, slots, 2**40)
 
 

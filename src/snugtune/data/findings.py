@@ -56,8 +56,8 @@ def source_notes(store: Store, per_epoch: int | None = None) -> Iterator[str]:
 def image_notes(placer: Placer, load: ImageLoad | None, job: Job, for_training: bool) -> Iterator[str]:
     """What the images cost, and what a smaller size would."""
     if load is None:
-        if job.max_image_size and for_training:
-            raise InputError("max_image_size is for rows with images, and these have none.\nLeave it out.")
+        if for_training and (asked := [name for name in ("max_image_size", "tune_vision") if getattr(job, name)]):
+            raise InputError(f"{asked[0]} is for rows with images, and these have none.\nLeave it out.")
         return
     largest, counts = load.largest, placer.counts
     note = (

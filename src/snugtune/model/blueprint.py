@@ -17,7 +17,7 @@ from snugtune.families.config import (
     per_layer_vocabulary,
     stock_attention,
 )
-from snugtune.families.wrappers import TextNames, without_towers
+from snugtune.families.wrappers import TextNames, in_tower, vision_towers_of, without_towers
 from snugtune.ops.quantized import FOUR_BIT
 from snugtune.spec.errors import InputError, Overflowed, TrainingStopped, first_line
 from snugtune.spec.job import Job
@@ -52,7 +52,7 @@ class Blueprint:
     label_rows: tuple[float, ...] = ()  # how many training rows have each of the `labels`
     label_shares: tuple[float, ...] = ()  # the same as shares, where a row has several labels
     own_spread: Spread | None = None  # of the values that a regression is about to learn
-    images: ImageLoad | None = None  # With them, the vision tower has weights.
+    images: ImageLoad | None = None
     # The fast path, as far as the check at load allows it:
     packed: bool = True  # Otherwise rows go one at a time through the model's own attention.
     recurs: bool = True  # Otherwise its recurrent modules run as they are, and then rows are not packed.
@@ -93,6 +93,19 @@ class Blueprint:
     @cached_property
     def earlier(self) -> Adapter | None:
         return Adapter(self.source.adapter, self.text_names) if self.source.adapter else None
+
+    @cached_property
+    def sees(self) -> bool:
+        """Whether the vision tower has weights: for the job's images, or because an earlier adapter changes it."""
+        if self.images or not self.earlier or self.classifier or not hasattr(self.source.config, "vision_config"):
+            return bool(self.images)
+        with torch.device("meta"):
+            towers = vision_towers_of(self._build(self._unadapted_config(), None))
+        return any(in_tower(name, towers) for name in (*self.earlier.ranks(), *self.earlier.changed()))
+
+    @property
+    def tunes_vision(self) -> bool:
+        return self.trainable and self.job.tune_vision and bool(self.images)
 
     @cached_property
     def text_names(self) -> TextNames:
@@ -179,10 +192,10 @@ class Blueprint:
 
     def stock(self, attention: str | None = None) -> Any:
         """transformers' own model, without the weights of the towers that the job does not use."""
-        return self._build(self.config(), attention)
+        return self._build(self.config(), attention, self.sees)
 
-    def _build(self, config: Any, attention: str | None) -> Any:
-        return stock_model(config, self.classifier, self.dtype, attention, sees=bool(self.images))
+    def _build(self, config: Any, attention: str | None, sees: bool = False) -> Any:
+        return stock_model(config, self.classifier, self.dtype, attention, sees)
 
 
 def stock_model(

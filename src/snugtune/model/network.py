@@ -380,10 +380,17 @@ class Network:
         spares = all(layer.fused for layer in self.layers) and not (self.balance or self.blueprint.loops)
         return read if spares and 0 < read.mean() <= MOST_READ else None
 
+    def positions_of(self, packed: Pack) -> Tensor:
+        """(1, tokens); or (4, 1, tokens) where images give their tokens a row and a column."""
+        if packed.images and has_grid_positions(self.config):
+            return self.device.put(grid_positions(packed.positions, packed.ends, packed.images))[:, None]
+        return self.device.put(packed.positions)[None]
+
     def context_of(self, packed: Pack, indices: np.ndarray | None = None) -> PassContext:
         """For a pass over a pack, without dropout. If `indices` are given, no other token's output is used."""
         attention_of = self.attention_of(packed)
-        context = PassContext(packed.trees, attention_of, recurrence=self.recurrence_of(packed.trees))
+        images = Pictured.of(self.tower, packed.tokens, packed.images) if self.tower and packed.images else None
+        context = PassContext(packed.trees, attention_of, recurrence=self.recurrence_of(packed.trees), images=images)
         if indices is None or (read := self.read_in(packed, indices)) is None:
             return context
 
@@ -413,16 +420,13 @@ class Network:
             )
             works = [partial(self.run, module, tokens[:, row], None, x) for row, x in zip(rows, contexts, strict=True)]
             return [output[0] for output in self.together(works)]
-        positions = put(packed.positions)[None]
-        if packed.images and has_grid_positions(self.config):
-            positions = put(grid_positions(packed.positions, packed.ends, packed.images))[:, None]
+        positions = self.positions_of(packed)
         seeds = {index: int(self._layer_seeds.integers(2**30)) for index in self.skeleton.fused if keys is None}
         context = replace(
             self.context_of(packed, indices),
             dropout_seeds=seeds,
             dropout_keys=None if keys is None else put(keys),
             inputs=inputs,
-            images=Pictured.of(self.tower, packed.tokens, packed.images) if self.tower and packed.images else None,
         )
         return [self.run(module, tokens, positions, context)[0]]
 

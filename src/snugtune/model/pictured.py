@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from snugtune.data.example import Placed
+from snugtune.families.vision import has_grid_positions
 from snugtune.model.tower import Tower
 
 
@@ -43,6 +44,11 @@ class Pictured:
         if 0 < layer < len(self.features):
             return hidden.index_add(1, self.slots, self.features[layer][None].to(hidden.dtype))
         return hidden
+
+
+def position_shift(config: Any, images: Sequence[Placed]) -> int:
+    """How far the RoPE position of a token after these images lies from its place in the sequence."""
+    return sum(max(each.grid) - (each.stop - each.start) for each in images if has_grid_positions(config))
 
 
 def grid_positions(

@@ -1,19 +1,20 @@
-"""The frozen vision tower: it encodes an image at a time, and its latest features wait in host memory."""
+"""The vision tower: it encodes an image at a time. While it is frozen, its latest features wait in host memory."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from snugtune.data.example import Example, Placed, Span
 from snugtune.data.images.image import Image
-from snugtune.families.wrappers import vision_towers_of
+from snugtune.model.forwards import replace_forward
 from snugtune.model.skeleton import Skeleton
 from snugtune.model.streaming import Place, move
 from snugtune.spec.errors import InputError
@@ -31,8 +32,13 @@ class Tower:
         assert blueprint.images
         self.load, self.processor, self.dtype = blueprint.images, blueprint.images.processor, blueprint.dtype
         self.backbone, self.layers, self.device = skeleton.backbone, skeleton.wrapped, skeleton.wrapped.device
-        self.modules = [model.get_submodule(name) for name in vision_towers_of(model)]
-        self.weights = list(chain(*(module.parameters() for module in self.modules)))
+        self.modules = [model.get_submodule(name) for name in skeleton.towers]
+        self.weights = [w for w in chain(*(module.parameters() for module in self.modules)) if not w.requires_grad]
+        self.learns, self._adapters = blueprint.tunes_vision, skeleton.adapters
+        self.in_block: Callable[[], AbstractContextManager[Any]] = nullcontext  # A trace changes how a block attends.
+        lists = [each for each in skeleton.tower_modules().values() if isinstance(each, nn.ModuleList)]
+        for block in max(lists, key=len) if self.learns else ():
+            replace_forward(block, self._recomputed)
         self.token: int = model.config.image_token_id
         taps = getattr(model.config.vision_config, "deepstack_visual_indexes", ())
         self.depth = 1 + len(taps) * model.config.model_type.startswith("qwen3_vl")
@@ -63,6 +69,13 @@ class Tower:
             for weight, values in waiting:
                 weight.data = values
 
+    def _recomputed(self, block: nn.Module, *args: Any, **options: Any) -> Any:
+        def run(*args: Any) -> Any:
+            with self.in_block():
+                return type(block).forward(block, *args, **options)
+
+        return checkpoint(run, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)
+
     def encode(self, inputs: dict[str, Any]) -> Tensor:
         """One image's features, from the processor's `inputs`."""
         for module in self.modules:
@@ -72,27 +85,42 @@ class Tower:
         whole = (each if isinstance(each, Tensor) else torch.cat(list(each)) for each in layers)
         return torch.stack([each.reshape(-1, self.width) for each in whole]).to(self.dtype)
 
-    @torch.no_grad()
     def features(self, images: Sequence[Image]) -> Tensor:
         """Those of all the images, end to end on the device."""
+        if self.learns and self._adapters.mode[0] and torch.is_grad_enabled():
+            return _Learned.apply(self, images, torch.empty(0, requires_grad=True))
+        return self.values(images)
+
+    def backward(self, images: Sequence[Image], grad: Tensor) -> None:
+        """Add to the adapters' gradients, given that of `features`. Each image is encoded again, once."""
+        sums: dict[Image, Any] = {}
+        for image, own in zip(images, grad.split([self.processor.extent(x).slots for x in images], 1), strict=True):
+            sums[image] = sums.get(image, 0) + own
+        with self._on_the_device(), torch.enable_grad():
+            for image, own in sums.items():
+                self._encoded(image).backward(own)
+
+    @torch.no_grad()
+    def values(self, images: Sequence[Image]) -> Tensor:
         if self.weights[0].is_meta:
             slots = sum(self.processor.extent(image).slots for image in images)
             return torch.empty(self.depth, slots, self.width, dtype=self.dtype, device="meta")
-        found = {image.key: self._kept[image.key] for image in images if image.key in self._kept}
+        kept = OrderedDict[str, Tensor]() if self.learns and self._adapters.mode[0] else self._kept
+        found = {image.key: kept[image.key] for image in images if image.key in kept}
         if new := {image.key: image for image in images if image.key not in found}:
             with self._on_the_device():
-                found |= {key: self._encoded(image) for key, image in new.items()}
+                found |= {key: self._encoded(image).cpu() for key, image in new.items()}
         for key, each in found.items():
-            self._kept[key] = each
-            self._kept.move_to_end(key)
-        held = sum(each.nbytes for each in self._kept.values())
+            kept[key] = each
+            kept.move_to_end(key)
+        held = sum(each.nbytes for each in kept.values())
         while held > self.room:
-            held -= self._kept.popitem(last=False)[1].nbytes
+            held -= kept.popitem(last=False)[1].nbytes
         return torch.cat([found[image.key] for image in images], 1).to(self.device.torch)
 
     def _encoded(self, image: Image) -> Tensor:
         inputs = {name: torch.as_tensor(x).to(self.device.torch) for name, x in self.processor.inputs([image]).items()}
-        features = self.encode(inputs | {"pixel_values": inputs["pixel_values"].to(self.dtype)}).cpu()
+        features = self.encode(inputs | {"pixel_values": inputs["pixel_values"].to(self.dtype)})
         self.device.trim_heap()
         if features.shape[:2] != (self.depth, slots := self.processor.extent(image).slots):
             raise InputError(
@@ -110,3 +138,19 @@ class Tower:
             tokens[start : start + slots] = self.token
             images.append(Placed(start, start + slots, Image.blank(largest.width, largest.height, len(trunk)), grid))
         return replace(example, trunk=Span(tokens, trunk.trained & (tokens != self.token), tuple(images)))
+
+
+class _Learned(torch.autograd.Function):
+    """The tower keeps nothing for the backward pass, which reaches it once the language model's activations are gone."""
+
+    @staticmethod
+    def forward(ctx: Any, tower: Tower, images: Sequence[Image], anchor: Tensor) -> Tensor:
+        """`anchor` stands for the tower's adapters, which autograd does not see yet."""
+        ctx.tower, ctx.images = tower, images
+        return tower.values(images)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
+        if not grad.is_meta:  # The planner traces the tower apart.
+            ctx.tower.backward(ctx.images, grad)
+        return None, None, None

@@ -80,7 +80,7 @@ class Twin:
         used = vision_towers_of(self.model) if self.blueprint.images else []
         idle.update(*(self.model.get_submodule(name).modules() for name in towers_of(self.model) if name not in used))
         for name in used:
-            self.model.get_submodule(name).requires_grad_(False)
+            self.model.get_submodule(name).requires_grad_(self.blueprint.tunes_vision)
         modules = [module for module in self.model.modules() if module not in idle]
         weights = dict.fromkeys(weight for module in modules for weight in module.parameters(recurse=False))
         if sum(weight.numel() for weight in weights) > MOST_WEIGHTS:

@@ -37,8 +37,13 @@ class TowerCost:
         given = sum(x.nbytes for x in inputs.values())
         inputs["pixel_values"] = inputs["pixel_values"].to(tower.dtype)
         try:
-            with _TowerTracer() as tracer, _FusedAttention(), torch.no_grad():
-                tower.encode(inputs)
+            tower.in_block = _FusedAttention
+            with _TowerTracer() as tracer, torch.set_grad_enabled(tower.learns):
+                with _FusedAttention():
+                    features = tower.encode(inputs)
+                if tower.learns:
+                    trained = [w for module in tower.modules for w in module.parameters() if w.requires_grad]
+                    torch.autograd.grad(features, trained, features, allow_unused=True)
         except SnugtuneError:
             raise
         except Exception as error:  # It has passed the check at load, so only `meta` can be in the way.
@@ -46,7 +51,7 @@ class TowerCost:
                 f"snugtune cannot plan for this model's vision tower ({first_line(error)}).\nChoose another model."
             ) from error
         weights, preparing = sum(each.nbytes for each in tower.weights), _DECODING * load.pixels + _PROCESSING * given
-        flops = tracer.flops * load.mean / load.slots
+        flops = tracer.flops * load.mean / load.slots * (1.3 if tower.learns else 1)  # It runs once more, beforehand.
         return cls(weights, tracer.peak + 2 * given, preparing, tower.room, tower.slot_bytes, flops)
 
 

@@ -179,6 +179,7 @@ class Job(BaseModel):
     lora_dropout: float = _field(0.0, "dropout on the adapters' inputs", ge=0, lt=1)
     lora_targets: Names = _field((), "names of the projections to adapt (default: every projection)")
     train_embeddings: bool = _field(False, "train the embedding and output matrices beside the adapters")
+    tune_vision: bool = _field(False, "give the vision tower and its projector adapters too (default: frozen)")
     add_tokens: Names = _field((), "new tokens for the vocabulary; the embeddings are then trained")
     router_aux_loss_coef: float | None = _field(
         None, "with tune: full, the weight of a mixture's balance loss (default: its config's); 0 for none", ge=0
@@ -284,6 +285,10 @@ class Job(BaseModel):
         if self.tune != "full" and self.router_aux_loss_coef:
             raise ValueError(
                 "The routers are frozen beside adapters. Use tune: full, or leave out router_aux_loss_coef."
+            )
+        if self.tune == "full" and self.tune_vision:
+            raise ValueError(
+                "The vision tower is only trained with adapters. Use tune: lora, or leave out tune_vision."
             )
         if self.eval_data is not None and self.eval_fraction:
             raise ValueError("Give eval_data or eval_fraction, not both.")

@@ -45,7 +45,7 @@ class RowReader:
         no_images: str = Reading.no_images,
     ) -> None:  # fmt: skip
         job = columns.job
-        if not no_images and (task.samples or not task.generates) and (notes is not None or not task.generates):
+        if not no_images and not task.generates:
             no_images = f"the task {task} takes no images"
         self._gallery = Gallery(columns.source, no_images, job.image_column)
         self._pictured = self._image_columns(columns, layout)
