@@ -144,3 +144,32 @@ def test_a_run_and_its_export_agree(kind, tmp_path):
     assert -total / sum(each.trained_tokens for each in examples) == pytest.approx(after, rel=1e-4)
     assert run.evaluate()["loss"] == pytest.approx(after, rel=1e-4)
     assert len(run.predict([{"prompt": "What?", "image": seeing.picture(30, 30)}])) == 1
+
+
+@pytest.mark.exhaustive
+def test_a_run_with_an_adapted_tower_resumes_chats_and_is_built_on(tmp_path):
+    job = {"model": str(seeing.save("qwen3_vl", tmp_path / "base")), "data": seeing.rows(), "eval_data": seeing.rows()}
+    job |= {"max_new_tokens": 3, "schedule": "constant", "warmup": 0, "learning_rate": 1e-2, "batch_size": 2}
+
+    def held_out(run):
+        return [line["eval_loss"] for line in run.metrics if "eval_loss" in line]
+
+    whole = snugtune.train(**job, tune_vision=True, max_steps=2, out=str(tmp_path / "whole"))
+    for steps in (1, 2):
+        resumed = snugtune.train(**job, tune_vision=True, max_steps=steps, out=str(tmp_path / "resumed"))
+    assert held_out(resumed)[-1] == pytest.approx(held_out(whole)[-1], rel=1e-5)
+    assert "data:image/jpeg" in (tmp_path / "whole" / "report.html").read_text()
+    picture = seeing.picture(30, 30)
+    said = whole.chat(temperature=0).say("What?", images=[picture])
+    assert said["text"] == whole.predict([{"prompt": "What?", "image": picture}])[0]["text"]
+    later = snugtune.train(**job | {"model": str(tmp_path / "whole")}, max_steps=1, out=str(tmp_path / "later"))
+    assert held_out(later)[0] == pytest.approx(held_out(whole)[-1], rel=1e-4)
+    assert later.evaluate()["loss"] == pytest.approx(held_out(later)[-1], rel=1e-4)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(not tiny.SHARED.is_dir(), reason="it needs the model's config")
+def test_four_megapixels_a_row_plan_onto_a_t4():
+    job = {"model": str(tiny.SHARED / "models/Qwen/Qwen3.5-9B"), "gpu": "t4", "host_memory": "12GiB"}
+    report = snugtune.plan(**job, images=4, max_image_size=1024, max_length=4608)
+    assert report.fits and "encode images" in report.phases

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,14 +39,18 @@ class Chat:
         calls = [] if results is None else self.messages[-1 - results].get("tool_calls", [])
         return [call["function"]["name"] for call in calls[results:]]
 
-    def say(self, text: str, on_text: Callable[[str], None] | None = None) -> dict[str, Any] | None:
+    def say(
+        self, text: str, on_text: Callable[[str], None] | None = None, images: Sequence[Any] = ()
+    ) -> dict[str, Any] | None:
         """Add the user's turn, or the result of the first tool that is `waiting`, and let the model answer.
 
+        `images` are paths, bytes or PIL images, which come before the text.
         Returns its `text`, `ended` and `tool_calls`; or None while the results of further tools are missing.
         """
         before, called = self.messages, self.waiting[:1]
         turn = {"role": "tool", "name": called[0]} if called else {"role": "user"}
-        self.messages = [*before, turn | {"content": text}]
+        parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
+        self.messages = [*before, turn | {"content": parts if images else text}]
         if self.waiting:
             return None
         try:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 from snugtune.api import answers
 from snugtune.api.judging import aside, question_of
@@ -41,9 +42,13 @@ class Comparison:
             replace(example, query=with_tags(_conversation(row) or example.query)) for example, row in chosen
         ]
 
-    def rows(self) -> list[dict[str, str]]:
-        """Each row's `prompt`, and what is `expected` of it where the data says."""
-        return [self._described(example) for example in self.examples]
+    def rows(self) -> list[dict[str, Any]]:
+        """Each row's `prompt`, any `images`, and what is `expected` of it where the data says."""
+        shown = ([each.image.thumbnail() for each in example.trunk.images] for example in self.examples)
+        return [
+            {**self._described(example), **({"images": images} if images else {})}
+            for example, images in zip(self.examples, shown, strict=True)
+        ]
 
     def outputs(self, say: Callable[[str], None]) -> list[str]:
         """Of the weights as they stand. There are fewer than rows where memory is short."""

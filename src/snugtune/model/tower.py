@@ -141,7 +141,7 @@ class Tower:
 
 
 class _Learned(torch.autograd.Function):
-    """The tower keeps nothing for the backward pass, which reaches it once the language model's activations are gone."""
+    """The tower keeps nothing. The backward pass reaches it once the language model's activations are gone."""
 
     @staticmethod
     def forward(ctx: Any, tower: Tower, images: Sequence[Image], anchor: Tensor) -> Tensor:

@@ -7,12 +7,15 @@ from typing import IO, Any
 from snugtune.report.text import plain
 from snugtune.spec.errors import InputError
 
-HELP = "End a line with \\ to go on in the next. /reset starts again, and /exit or Ctrl-D ends the chat."
+HELP = (
+    "End a line with \\ to go on in the next. /image PATH shows an image with your next turn, /reset starts again, "
+    "and /exit or Ctrl-D ends the chat."
+)
 
 
 def talk(chat: Any, out: IO[str] | None) -> Iterator[dict[str, Any]]:
     """Read turns from standard input until it ends, and yield each answer. It goes to `out` as it is written."""
-    typed = sys.stdin.isatty()
+    typed, images = sys.stdin.isatty(), list[str]()
 
     def write(text: str) -> None:
         if out:
@@ -31,9 +34,13 @@ def talk(chat: Any, out: IO[str] | None) -> Iterator[dict[str, Any]]:
             return
         if turn.strip() == "/reset":
             chat.reset()
+            images = []
+        elif turn.strip().startswith("/image "):
+            images.append(turn.strip().removeprefix("/image ").strip())
         elif turn.strip():
+            shown, images = images, []
             try:
-                answer = chat.say(turn, write)
+                answer = chat.say(turn, write, shown)
             except (InputError, KeyboardInterrupt) as error:
                 if not typed:
                     raise

@@ -1,5 +1,6 @@
 """One image: checked and measured from its header when its row is read, and decoded only when a pass needs it."""
 
+import base64
 import io
 import warnings
 from collections.abc import Iterator
@@ -39,6 +40,13 @@ class Image:
     @property
     def name(self) -> str:
         return Path(self.source).name if isinstance(self.source, str) else "image"
+
+    def thumbnail(self) -> str:
+        """A small JPEG, in base64."""
+        picture, file = self.decoded(), io.BytesIO()
+        picture.thumbnail((128, 128))
+        picture.save(file, "JPEG")
+        return base64.b64encode(file.getvalue()).decode()
 
     def decoded(self) -> Any:
         """As a PIL image in RGB."""
