@@ -24,7 +24,7 @@ def ours(epochs, out):
     import snugtune
 
     job = {"max_image_size": SIDE, "batch_size": BATCH, "learning_rate": RATE, "eval_fraction": 0}
-    snugtune.train(model=MODEL, data=rows(), epochs=epochs, out=out, **job)
+    snugtune.train(model=MODEL, data=rows(), epochs=epochs, dtype="float32", out=out, **job)
 
 
 def trl(epochs, out):

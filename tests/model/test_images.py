@@ -150,6 +150,7 @@ def test_a_run_and_its_export_agree(kind, tmp_path):
 def test_a_run_with_an_adapted_tower_resumes_chats_and_is_built_on(tmp_path):
     job = {"model": str(seeing.save("qwen3_vl", tmp_path / "base")), "data": seeing.rows(), "eval_data": seeing.rows()}
     job |= {"max_new_tokens": 3, "schedule": "constant", "warmup": 0, "learning_rate": 1e-2, "batch_size": 2}
+    job["dtype"] = "float32"
 
     def held_out(run):
         return [line["eval_loss"] for line in run.metrics if "eval_loss" in line]

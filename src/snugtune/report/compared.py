@@ -26,7 +26,7 @@ _MEASURING = (  # Fields that change what the loss is taken over, or how.
         "max_prompt_length",
     ),
     *("add_tokens", "objective", "beta", "dpo_loss", "sft_weight", "reward", "reward_weights", "max_new_tokens"),
-    *("simpo_gamma", "desirable_weight", "undesirable_weight", "multi_label"),
+    *("simpo_gamma", "desirable_weight", "undesirable_weight", "multi_label", "max_image_size"),
 )
 _UNSCORED = (*BASELINES, "cut_fraction")
 

@@ -56,7 +56,7 @@ def _draft_one(case: Case, model: str | None, name: str | None) -> Draft:
     task = _HEADS.get(draft.setup.net.head) if stock else _TASKS.get(trainer)
     why = None
     if not trained.is_text(case.config) or (_may_see(case) and feeds_images(script)):
-        why = "snugtune trains on text only"
+        why = "jobs are only written for text"
     elif not task or trained.other_method:
         why = f"snugtune has no like of {trained.other_method or (trained.cls if stock else trainer)}"
     elif trained.from_scratch:

@@ -135,7 +135,7 @@ def _read_task(job: ToolJob) -> None:
         job.refuse(f"snugtune has no task for {settings.said(other)}")
     if settings.is_on("processor_type") and settings.is_on("skip_prepare_dataset"):
         job.refuse(
-            "a processor prepares its rows as they are read, as for images or audio, and snugtune trains on text"
+            "a processor prepares its rows as they are read, as for images or audio, and jobs are only written for text"
         )
 
 

@@ -189,7 +189,7 @@ def _data_set(job: ToolJob, name: str, entry: dict[str, Any], stage: str | None)
     given = {part: shown(column) for part, column in (as_mapping(entry.get("columns")) or {}).items() if column}
     emptied = {part for part, column in (as_mapping(entry.get("columns")) or {}).items() if not column}
     if media := [part for part in ("images", "videos", "audios") if part in given]:
-        job.refuse(f'the data set "{shown(name)}" has {media[0]}, and snugtune trains on text')
+        job.refuse(f'the data set "{shown(name)}" has {media[0]}, and jobs are only written for text')
         job.not_modelled(f"{media[0]} are not modelled")
     if entry.get("formatting", "alpaca") == "alpaca":
         columns = {part: column for part, column in (_ALPACA | given).items() if part not in emptied}

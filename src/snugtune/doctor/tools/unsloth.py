@@ -175,7 +175,7 @@ def _read_task(job: ToolJob, trainer: Term | None) -> None:
     made = terms(trainer.get("train_dataset"), trainer.get("data_collator"))
     media = any(re.search("VisionDataCollator|^(decoded_)?(image|audio)s?$", term.name) for term in made)
     if media or settings.given("whisper_task"):
-        job.refuse("it trains on images or audio, and snugtune trains on text")
+        job.refuse("it trains on images or audio, and jobs are only written for text")
 
 
 def _read_weights(job: ToolJob, adapter: Term | None) -> None:
