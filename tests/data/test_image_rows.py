@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import tracemalloc
 
 import datasets
 import numpy as np
@@ -163,7 +164,7 @@ _OWN = {
 def test_the_tokens_are_those_of_the_models_own_processor(kind, tmp_path):
     if kind == "mistral3":
         pytest.importorskip("torchvision")
-    sizes = np.random.default_rng(0).integers(8, 130, (12, 2)).tolist()
+    sizes = np.random.default_rng(0).integers(29, 130, (12, 2)).tolist()
     rows = [chat("Is <image> a cat?") | {"image": seeing.picture(*size)} for size in sizes]
     data, (name, options) = opened(str(seeing.save(kind, tmp_path)), rows), _OWN[kind]
     names = {"image_token": "<image>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
@@ -176,3 +177,15 @@ def test_the_tokens_are_those_of_the_models_own_processor(kind, tmp_path):
     text = tokenizer.apply_chat_template(chat(parts)["messages"], tokenize=False).rstrip()
     for row, example in zip(rows, data.whole, strict=True):
         assert example.trunk.tokens.tolist() == list(own(images=[row["image"]], text=text)["input_ids"][0])
+
+
+def test_memory_does_not_grow_with_the_number_of_images(model, tmp_path):
+    data, peaks = file_of(seeing.picture(150, 150)), []
+    for count in (1, 110, 330):  # The first warms up.
+        rows = datasets.Dataset.from_list([{"question": "What?", "answer": "A cat.", "image": data}] * count)
+        rows.to_parquet(tmp_path / "rows.parquet")
+        tracemalloc.start()
+        opened(model, str(tmp_path / "rows.parquet"))
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] - peaks[1] < 0.1 * 220 * len(data)

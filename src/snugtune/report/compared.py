@@ -16,15 +16,7 @@ from snugtune.report.text import as_printed, plain, public_name
 MARK = "<!-- written by snugtune compare -->"  # A page that has it may be replaced.
 _IDLE = ("out", "overwrite", "run_format")  # Fields that tell nothing of what was learned.
 _MEASURING = (  # Fields that change what the loss is taken over, or how.
-    *(
-        "train_on",
-        "chat_template",
-        "template_options",
-        "prompt_template",
-        "max_image_size",
-        "max_length",
-        "max_prompt_length",
-    ),
+    *("train_on", "chat_template", "template_options", "prompt_template", "max_length", "max_prompt_length"),
     *("add_tokens", "objective", "beta", "dpo_loss", "sft_weight", "reward", "reward_weights", "max_new_tokens"),
     *("simpo_gamma", "desirable_weight", "undesirable_weight", "multi_label", "max_image_size"),
 )
