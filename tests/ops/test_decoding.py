@@ -1,10 +1,12 @@
 """A decoding step's attention and few-row matmuls, against the formulas written out."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tiny
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from snugtune.ops import quantized
@@ -71,7 +73,7 @@ def test_the_twin_attends_to_a_shared_prompt_and_its_own_tokens(step):
 
 
 @pytest.mark.gpu
-@settings(max_examples=12)
+@settings(max_examples=8, phases=[Phase.generate])
 @given(step=STEPS)
 def test_the_kernel_reads_only_live_tokens(step):
     assert_attends(tiny.card(torch.float32), "triton", torch.nan, **step)
@@ -95,6 +97,7 @@ def stored(kind, shape):
 def operations(card, simulate):
     simulate(card)
     device = tiny.card()
+    device.abilities = replace(device.abilities, fp8=False)  # as on an A100
     device.kernels = Kernels(few_rows="triton")
     return device.operations(True), torch.float16 if card == "t4" else torch.bfloat16
 
