@@ -162,7 +162,7 @@ _OWN = {
 
 @pytest.mark.parametrize("kind", _OWN)
 def test_the_tokens_are_those_of_the_models_own_processor(kind, tmp_path):
-    if kind == "mistral3":
+    if kind == "mistral3" or (kind == "gemma4" and transformers.__version__.startswith("5.17.")):
         pytest.importorskip("torchvision")
     sizes = np.random.default_rng(0).integers(29, 130, (12, 2)).tolist()
     rows = [chat("Is <image> a cat?") | {"image": seeing.picture(*size)} for size in sizes]

@@ -33,7 +33,8 @@ class Tower:
         self.load, self.processor, self.dtype = blueprint.images, blueprint.images.processor, blueprint.dtype
         self.backbone, self.layers, self.device = skeleton.backbone, skeleton.wrapped, skeleton.wrapped.device
         self.modules = [model.get_submodule(name) for name in skeleton.towers]
-        self.weights = [w for w in chain(*(module.parameters() for module in self.modules)) if not w.requires_grad]
+        frozen = [w for w in chain(*(module.parameters() for module in self.modules)) if not w.requires_grad]
+        self.weights = frozen[1:]  # These may leave the device. transformers reads the model's device off the first.
         self.learns, self._adapters = blueprint.tunes_vision, skeleton.adapters
         self.in_block: Callable[[], AbstractContextManager[Any]] = nullcontext  # A trace changes how a block attends.
         lists = [each for each in skeleton.tower_modules().values() if isinstance(each, nn.ModuleList)]
