@@ -127,7 +127,7 @@ class Judge:
             rooms = [max(1, min(self.new_tokens, context - len(question.prompt))) for question in questions]
             for room in sorted(set(rooms)):  # Processes that share a model must all sample as often.
                 places = [place for place in mine if rooms[place] == room]
-                prompts = [questions[place].prompt.tokens for place in places]
+                prompts = [questions[place].prompt for place in places]
                 found |= zip(
                     places, answers.generate(runner, self.format, prompts, Sampling(room, self.ends, 0.0)), strict=True
                 )

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snugtune.data.cuts import joined
-from snugtune.data.example import Example, Span
+from snugtune.data.example import Example, Placed, Span
 
 Indices = NDArray[np.int64]
 _NONE = np.zeros(0, np.int64)
@@ -35,6 +35,7 @@ class Pack:
     lasts: Indices  # and of its last, which a classifier reads
     # One entry an example:
     trunks: list[Indices]  # the indices of its trunk's tokens
+    images: Sequence[Placed] = ()  # in order, at their indices in the pack
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -88,6 +89,7 @@ def pack(examples: Sequence[Example], shared: Sequence[int] = (), *, share: bool
         np.array([path[0] for path in paths]),
         np.array([path[-1] for path in paths]),
         trunks,
+        layout.images,
     )
 
 
@@ -98,6 +100,7 @@ class _Layout:
         self.size = 0
         self.tokens: list[NDArray[np.int32]] = []
         self.positions: list[Indices] = []
+        self.images: list[Placed] = []
         self.trees: list[set[int]] = []
         self.seen_until: list[tuple[Indices, int]] = []  # Where a token comes twice, the later end holds.
         self.sequences: list[tuple[Indices, NDArray[np.bool_]]] = []  # each one's indices, and which are trained
@@ -108,8 +111,10 @@ class _Layout:
             self.trees[-1].add(int(shared[-1]) + 1)
         else:
             self.trees.append({self.size})
+        self.images += [each.moved(self.size - len(shared)) for each in trunk.images if each.start >= len(shared)]
         path = np.concatenate([shared, self._append(trunk.tokens[len(shared) :], len(shared))])
         for branch in branches:
+            self.images += [each.moved(self.size) for each in branch.images]
             own = self._append(branch.tokens, len(trunk))
             self.seen_until.append((own, self.size))
             # Of its trunk, a branch needs only the first token and the one that predicts its own first.

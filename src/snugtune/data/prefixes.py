@@ -44,7 +44,7 @@ class Prefixes:
     @classmethod
     def of(cls, examples: Sequence[Example]) -> "Prefixes":
         trunks = {row: example.trunk for row, example in enumerate(examples) if example.may_share}
-        order = sorted(trunks, key=lambda row: trunks[row].tokens.tobytes())
+        order = sorted(trunks, key=lambda row: trunks[row].identity().tobytes())
         common = [0] * bool(order) + [shared_length([trunks[before], trunks[row]]) for before, row in pairwise(order)]
         return cls(tuple(order), tuple(common))
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from snugtune.data.images.placing import ImageLoad
 from snugtune.families.config import (
     has_text_class,
     is_encoder,
@@ -16,7 +17,7 @@ from snugtune.families.config import (
     per_layer_vocabulary,
     stock_attention,
 )
-from snugtune.families.wrappers import TextNames, without_towers
+from snugtune.families.wrappers import TextNames, in_tower, vision_towers_of, without_towers
 from snugtune.ops.quantized import FOUR_BIT
 from snugtune.spec.errors import InputError, Overflowed, TrainingStopped, first_line
 from snugtune.spec.job import Job
@@ -51,6 +52,7 @@ class Blueprint:
     label_rows: tuple[float, ...] = ()  # how many training rows have each of the `labels`
     label_shares: tuple[float, ...] = ()  # the same as shares, where a row has several labels
     own_spread: Spread | None = None  # of the values that a regression is about to learn
+    images: ImageLoad | None = None
     # The fast path, as far as the check at load allows it:
     packed: bool = True  # Otherwise rows go one at a time through the model's own attention.
     recurs: bool = True  # Otherwise its recurrent modules run as they are, and then rows are not packed.
@@ -91,6 +93,19 @@ class Blueprint:
     @cached_property
     def earlier(self) -> Adapter | None:
         return Adapter(self.source.adapter, self.text_names) if self.source.adapter else None
+
+    @cached_property
+    def sees(self) -> bool:
+        """Whether the vision tower has weights: for the job's images, or because an earlier adapter changes it."""
+        if self.images or not self.earlier or self.classifier or not hasattr(self.source.config, "vision_config"):
+            return bool(self.images)
+        with torch.device("meta"):
+            towers = vision_towers_of(self._build(self._unadapted_config(), None))
+        return any(in_tower(name, towers) for name in (*self.earlier.ranks(), *self.earlier.changed()))
+
+    @property
+    def tunes_vision(self) -> bool:
+        return self.trainable and self.job.tune_vision and bool(self.images)
 
     @cached_property
     def text_names(self) -> TextNames:
@@ -176,17 +191,19 @@ class Blueprint:
         return config
 
     def stock(self, attention: str | None = None) -> Any:
-        """transformers' own model, without the weights of its towers."""
-        return self._build(self.config(), attention)
+        """transformers' own model, without the weights of the towers that the job does not use."""
+        return self._build(self.config(), attention, self.sees)
 
-    def _build(self, config: Any, attention: str | None) -> Any:
-        return stock_model(config, self.classifier, self.dtype, attention)
+    def _build(self, config: Any, attention: str | None, sees: bool = False) -> Any:
+        return stock_model(config, self.classifier, self.dtype, attention, sees)
 
 
-def stock_model(config: Any, classifier: bool, dtype: torch.dtype, attention: str | None = None) -> Any:
+def stock_model(
+    config: Any, classifier: bool, dtype: torch.dtype, attention: str | None = None, sees: bool = False
+) -> Any:
     attention, builder = attention or stock_attention(config), model_class(config, classifier)
     try:
         model = builder.from_config(config, dtype=dtype, attn_implementation=attention, trust_remote_code=False)
-        return without_towers(model)
+        return without_towers(model, sees)
     except Exception as error:  # Each family validates in its own way, and some need another package.
         raise InputError(f"transformers cannot build this {config.model_type}: {first_line(error)}") from None

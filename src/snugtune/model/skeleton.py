@@ -11,7 +11,7 @@ from snugtune.adapters.registry import AdapterRegistry
 from snugtune.families.experts import stack_names, stack_shape
 from snugtune.families.modules import HEADS, is_projection
 from snugtune.families.records import family_of, layers_of
-from snugtune.families.wrappers import backbone_of
+from snugtune.families.wrappers import backbone_of, vision_towers_of
 from snugtune.fused.layer import FusedLayer
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.layers import WrappedLayers
@@ -26,6 +26,9 @@ class Skeleton:
         self.blueprint, self.family = blueprint, family_of(blueprint.source.config)
         with torch.device("meta"):
             self.model = blueprint.stock().eval().requires_grad_(blueprint.full)
+        self.towers = vision_towers_of(self.model) if blueprint.sees else []  # the names of those that have weights
+        for tower in self.towers:
+            self.model.get_submodule(tower).requires_grad_(False)
         self.backbone = backbone_of(self.model)
         self.layers = layers_of(self.model)
         self.heads = self._heads()
@@ -45,6 +48,13 @@ class Skeleton:
         seen: set[nn.Module] = set()
         return {name: each for layer in self.layers for name, each in layer.module.named_modules(seen, layer.name)}
 
+    def tower_modules(self) -> dict[str, Any]:
+        return {
+            name: each
+            for tower in self.towers
+            for name, each in self.model.get_submodule(tower).named_modules(prefix=tower)
+        }
+
     def adaptable(self) -> dict[str, Adapted]:
         """All that can carry an adapter, by name."""
         return {**self.projections, **{name: stack.adapter for name, stack in self.stacks.items()}}
@@ -61,6 +71,7 @@ class Skeleton:
         """
         output, first = self.model.get_output_embeddings(), self.model.get_input_embeddings()
         with_layers = set() if self.blueprint.reads_ends else set(self.layer_modules().values())
+        with_layers.update(self.tower_modules().values())
         least = len(first.weight) // 2
         others = (each for each in self.model.modules() if isinstance(each, nn.Embedding) and each is not first)
         tables = [first, *(each for each in others if each.weight is not None and each.num_embeddings > least)]
@@ -93,6 +104,7 @@ class Skeleton:
         if not earlier:
             return []
         tensors, modules, in_layers = self.model.state_dict(), dict(self.model.named_modules()), self.layer_modules()
+        in_layers |= self.tower_modules()
         for name in earlier.ranks():
             owner, _, part = name.rpartition(".")
             module, experts = in_layers.get(name), in_layers.get(owner)

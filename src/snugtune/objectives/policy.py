@@ -103,6 +103,7 @@ class Policy(Objective):
             prompts = [rows[row].trunk.tokens for row in own]
             planned = -(-(job.batch_size or 1) // network.device.group.size), self.copies
             options: dict[str, Any] = {"copies": copies, "key": (update,), "places": own, "planned": planned}
+            options["images"] = [rows[row].trunk.images for row in own]
             sample(network, prompts, sampling, passes, on_answer=ended, **options)
             network.device.release()  # This frees the KV cache and its CUDA graph.
 

@@ -191,7 +191,16 @@ class Planning:
         for kind in EIGHT_BIT:
             if in_8_bits := self.in_8_bits(kind):
                 yield f"--quantize {kind}", in_8_bits
-        if longest > SHORTEST:
+        if self.workload.images:  # A cut leaves images whole, so a shorter length is not offered.
+            sides = list(self.workload.images.smaller_sides())
+            for side in sides:
+                workload = self.workload.with_image_size(side)
+                blueprint = replace(self.blueprint, images=workload.images)
+                smaller = replace(self, workload=workload, blueprint=blueprint, _profilers={})
+                if smaller.best or side == sides[-1]:
+                    yield f"--max-image-size {side}", smaller
+                    return
+        elif longest > SHORTEST:
             shortest = replace(self, workload=self.workload.cut_to(SHORTEST))
             length = 1 << (longest - 1).bit_length() - 1
             while length > SHORTEST and shortest.best:
