@@ -2,6 +2,7 @@
 
 python benchmarks/families.py [TYPE ...]           a line of JSON for each model type, then the counts
 python benchmarks/families.py --plan [TYPE ...]    only `plan`, for an H100, at the size of the type's default config
+python benchmarks/families.py --images [TYPE ...]  rows with images, beside the model's own processor; needs torchvision
 """
 
 import argparse
@@ -12,6 +13,7 @@ import tempfile
 import time
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
@@ -24,6 +26,7 @@ import snugtune
 from snugtune.spec.errors import first_line
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+import image_sweep
 import sweep
 
 SECONDS = 300  # For one model type.
@@ -47,6 +50,14 @@ def trained(kind: str, architecture: str, work: Path) -> str:
     return sweep.judge(architecture, work / "base", work)
 
 
+def pictured(kind: str, architecture: str, work: Path) -> str:
+    try:
+        image_sweep.save(kind, work / "base")
+    except Exception as error:
+        raise LeftOut(first_line(error)) from None
+    return image_sweep.judge(architecture, work / "base", work)
+
+
 def planned(kind: str, architecture: str, work: Path) -> str:
     try:
         config = transformers.AutoConfig.for_model(kind, architectures=[architecture])
@@ -58,13 +69,13 @@ def planned(kind: str, architecture: str, work: Path) -> str:
     return sweep.path_of(blueprint)
 
 
-def report(kind: str, plan_only: bool, pipe: Connection) -> None:
+def report(kind: str, architecture: str, how: Callable[[str, str, Path], str], pipe: Connection) -> None:
     with Path(os.devnull).open("w") as silence, tempfile.TemporaryDirectory() as work:
         os.dup2(silence.fileno(), 1)
         os.dup2(silence.fileno(), 2)
         try:
-            path = (planned if plan_only else trained)(kind, sweep.model_types()[kind], Path(work))
-            result = "planned" if plan_only else "right", path
+            path = how(kind, architecture, Path(work))
+            result = "planned" if how is planned else "right", path
         except LeftOut as error:
             result = "left out", str(error)
         except sweep.Wrong as error:
@@ -83,16 +94,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("types", nargs="*", metavar="TYPE")
     parser.add_argument("--plan", action="store_true")
+    parser.add_argument("--images", action="store_true")
     given = parser.parse_args()
-    if unknown := set(given.types) - set(sweep.model_types()):
+    how = pictured if given.images else planned if given.plan else trained
+    types = (image_sweep if given.images else sweep).model_types()
+    if unknown := set(given.types) - set(types):
         parser.error(f"transformers has no language model of the types {', '.join(sorted(unknown))}")
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as work, redirect_stdout(sys.stderr):  # Each process then has the imports.
         trained("llama", "LlamaForCausalLM", Path(work))
     counts, context = Counter[str](), get_context("fork")
-    for kind in given.types or sweep.model_types():
+    for kind in given.types or types:
         began, (ours, theirs) = time.monotonic(), context.Pipe()
-        process = context.Process(target=report, args=(kind, given.plan, theirs))
+        process = context.Process(target=report, args=(kind, types[kind], how, theirs))
         process.start()
         process.join(SECONDS)
         verdict, detail = ours.recv() if ours.poll() else ("failed", "its process ended or ran out of time")

@@ -8,7 +8,18 @@ import PIL.Image
 import sweep
 import tiny
 import todays
+import torch
 import transformers
+
+from snugtune.engine.learner import Learner
+from snugtune.engine.runner import Runner
+from snugtune.model.blueprint import Blueprint
+from snugtune.model.check import checked
+from snugtune.model.loading import load
+from snugtune.model.network import Network
+from snugtune.objectives import objective_for
+from snugtune.ops.device import Device
+from snugtune.spec.plan import Plan
 
 TOKENS = ["<image>", "<boi>", "<eoi>", "[IMG_BREAK]", "[IMG_END]", "<fake_token_around_image>", "<global-img>"]
 TOKENS += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
@@ -41,12 +52,29 @@ def save(kind, folder):
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(TOKENS, special_tokens=True)
     written = {"gemma3": "<boi>"}.get(kind, "<boi><image><eoi>" if kind.startswith("qwen") else "<image>")
-    parts = "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
-    parts += "{{ p.text if p.type == 'text' else '" + written + "' }}{% endfor %}{% endif %}"
-    tokenizer.chat_template = tiny.CHATML.replace("{{ m.content }}", parts)
+    tokenizer.chat_template = template(written)
     tokenizer.save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps(PROCESSORS[kind]))
     return folder
+
+
+def template(written):
+    """ChatML that has this for each image."""
+    parts = "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
+    parts += "{{ p.text if p.type == 'text' else '" + written + "' }}{% endfor %}{% endif %}"
+    return tiny.CHATML.replace("{{ m.content }}", parts)
+
+
+def learner(inputs, device=None):
+    """On the path that the check at load chooses, with adapters that have an effect."""
+    blueprint, _ = checked(Blueprint(inputs.data.job, inputs.source, torch.float32, images=inputs.data.images), 200)
+    network = Network(blueprint, device or Device("cpu"))
+    load(network, Plan())
+    network.use_tokenizer(inputs.tokenizer, (4,))
+    for name, weight in network.trained().items():
+        if name.endswith("lora_b"):
+            weight.data.copy_(0.05 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(1)))
+    return Learner(Runner(network), objective_for(network))
 
 
 def picture(width, height, seed=0):

@@ -121,7 +121,7 @@ def save(architecture, config, folder):
                 weight.add_(torch.randn_like(weight), alpha=0.05)
     model.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
-    loss = _loss(_load(architecture, folder), _examples())
+    loss = _loss(load(architecture, folder), _examples())
     loss.backward()
     if not loss.isfinite():
         raise ValueError("its loss is not finite")
@@ -151,11 +151,11 @@ def check_rungs(architecture, base, folder):
     """The loss and the adapters' gradients under each rung, and the log-probabilities of a sample."""
     learner, examples = tiny.learner(base, plan=Plan(chunk=16)), _examples()
     network, depth = learner.network, len(learner.network.layers)
-    load = partial(_adapted, architecture, base, stock.saved(network, folder))
-    model = load()
+    adapted = partial(_adapted, architecture, base, stock.saved(network, folder))
+    model = adapted()
     loss = _loss(model, examples)
     loss.backward()
-    expected, rounded = _gradients(model, network), False
+    expected, rounded = stock_gradients(model, network), False
     plans = {"kept": Plan(chunk=16)}
     if network.blueprint.recomputes:
         plans["recomputed"] = Plan(chunk=16, recomputed=depth - 1)
@@ -163,12 +163,12 @@ def check_rungs(architecture, base, folder):
     for rung, plan in plans.items():
         learner.runner.follow(plan)
         metrics, gradients = tiny.gradient(learner, examples)
-        _assert_close(f"the loss, {rung}", metrics["loss"], loss.item())
-        if (gap := _gap(gradients, expected)) <= TOLERANCE:
+        assert_close(f"the loss, {rung}", metrics["loss"], loss.item())
+        if (apart := gap(gradients, expected)) <= TOLERANCE:
             continue
         # Some random models magnify rounding so much that transformers differs from itself by more.
-        if not (rounded := any(gap <= 3 * _gap(other, expected) for other in _rounded_otherwise(load, network))):
-            raise Wrong(f"the gradients, {rung}, differ by {gap:.1e}")
+        if not (rounded := any(apart <= 3 * gap(other, expected) for other in _rounded_otherwise(adapted, network))):
+            raise Wrong(f"the gradients, {rung}, differ by {apart:.1e}")
     prompt = examples[0].trunk.tokens
     (answer,) = sample(network, [prompt], Sampling(4, (), 0.0), learner.runner)
     tokens = torch.from_numpy(np.concatenate([prompt, answer.tokens]))[None]
@@ -176,7 +176,7 @@ def check_rungs(architecture, base, folder):
         ends = range(len(prompt), tokens.shape[1])
         logits = torch.cat([model(input_ids=tokens[:, :end].long(), use_cache=False).logits[:, -1] for end in ends])
         wanted = logits.log_softmax(-1).gather(1, tokens[0, len(prompt) :, None].long()).sum().item()
-    _assert_close("a sample's log-probability", float(answer.logprobs.sum()), wanted)
+    assert_close("a sample's log-probability", float(answer.logprobs.sum()), wanted)
     return path_of(network.blueprint) + ", within stock rounding" * rounded
 
 
@@ -195,8 +195,8 @@ def check_run(architecture, base, work):
         raise Wrong("an update did not change the loss")
     run.export(work / "merged")
     with torch.no_grad():
-        _assert_close("PEFT's loss", _chat_loss(_adapted(architecture, base, work / "run" / "model")), after)
-        _assert_close("the export's loss", _chat_loss(_load(architecture, work / "merged")), after)
+        assert_close("PEFT's loss", _chat_loss(_adapted(architecture, base, work / "run" / "model")), after)
+        assert_close("the export's loss", _chat_loss(load(architecture, work / "merged")), after)
     if lost := keys(base) - keys(work / "merged"):
         raise Wrong(f"the export lacks {min(lost)}")
 
@@ -209,7 +209,7 @@ def _examples():
     return tiny.rows("sft", (12, 31, 5, 18))
 
 
-def _load(architecture, folder, attention="eager"):
+def load(architecture, folder, attention="eager"):
     builder = getattr(transformers, architecture)
     return builder.from_pretrained(folder, attn_implementation=attention, dtype=torch.float32).eval()
 
@@ -217,7 +217,7 @@ def _load(architecture, folder, attention="eager"):
 def _adapted(architecture, base, folder, attention="eager"):
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
-        model = peft.PeftModel.from_pretrained(_load(architecture, base, attention), folder, is_trainable=True).eval()
+        model = peft.PeftModel.from_pretrained(load(architecture, base, attention), folder, is_trainable=True).eval()
     if any("missing adapter keys" in str(warning.message) for warning in heard):
         raise Wrong("PEFT misses keys of the adapter")
     return model
@@ -242,26 +242,26 @@ def _chat_loss(model):
     return -torch.cat(logprobs).mean().item()
 
 
-def _assert_close(what, found, expected):
+def assert_close(what, found, expected):
     if not abs(found - expected) <= TOLERANCE * abs(expected):
         raise Wrong(f"{what}: {found:.5f} and {expected:.5f}")
 
 
-def _gradients(model, network):
+def stock_gradients(model, network):
     """Experts without a gate have an up_proj in the place of the gate_up_proj."""
     found, ours = stock.gradients(model), network.trained()
     return {name if name in ours else name.replace("gate_up_proj_", "up_proj_"): x for name, x in found.items()}
 
 
-def _rounded_otherwise(load, network):
+def _rounded_otherwise(adapted, network):
     """The stock gradients with transformers' default attention, and then in float64."""
     for attention, dtype in ((None, torch.float32), ("eager", torch.float64)):
-        model = load(attention).to(dtype)
+        model = adapted(attention).to(dtype)
         _loss(model, _examples()).backward()
-        yield _gradients(model, network)
+        yield stock_gradients(model, network)
 
 
-def _gap(found, expected):
+def gap(found, expected):
     """The largest distance, as a share of that tensor's size, or of the typical size where it is nearly zero."""
     if odd := found.keys() ^ expected.keys():
         raise Wrong(f"only one side trains {min(odd)}")

@@ -87,7 +87,7 @@ RELATIVES = {
 ENCODERS = ("bert", "roberta", "distilbert", "modernbert")
 
 
-def tokenizer(chat=True, encoder=False):
+def tokenizer(chat=True, encoder=False, **options):
     """One token a byte."""
     vocabulary = {token: index for index, token in enumerate(SPECIALS + sorted(pre_tokenizers.ByteLevel.alphabet()))}
     backend = Tokenizer(models.BPE(vocabulary, []))
@@ -99,7 +99,7 @@ def tokenizer(chat=True, encoder=False):
         ends = [("<s>", 1), ("</s>", 2)]
         backend.post_processor = processors.TemplateProcessing("<s> $A </s>", "<s> $A </s> $B </s>", ends)
         names |= {"cls_token": "<s>", "sep_token": "</s>"}
-    made = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **names)
+    made = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **names, **options)
     made.chat_template = CHATML if chat else None
     return made
 

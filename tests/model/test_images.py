@@ -11,6 +11,7 @@ import transformers
 import snugtune
 from snugtune.api.setup import open_inputs
 from snugtune.data.cuts import joined
+from snugtune.data.images.image import Image
 from snugtune.engine.learner import Learner
 from snugtune.engine.runner import Runner
 from snugtune.model.blueprint import Blueprint
@@ -19,9 +20,9 @@ from snugtune.model.loading import load
 from snugtune.model.network import Network
 from snugtune.objectives import objective_for
 from snugtune.ops.device import Device
-from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 from snugtune.spec.plan import Plan
+from snugtune.storage.source import open_source
 
 SAMPLE = [("qwen3_vl", "dpo"), ("gemma3", "sft")]
 CASES = [
@@ -40,18 +41,13 @@ def logprob(model, processor, span):
     return logps.gather(1, tokens[0, 1:, None])[:, 0][span.trained[1:]].sum()
 
 
-def check_rungs(kind, task, folder, device, **fields):
+def check_rungs(kind, task, folder, device, packed=True, **fields):
     base = seeing.save(kind, folder / "base")
     inputs = open_inputs(Job(model=str(base), data=seeing.rows(task), eval_fraction=0, dtype="float32", **fields))
     data, examples = inputs.data, list(inputs.data.whole)
-    blueprint, note = checked(Blueprint(data.job, inputs.source, torch.float32, images=data.images), 200)
-    assert note is None
-    network = Network(blueprint, device)
-    load(network, Plan())
-    for name, weight in network.trained().items():
-        if name.endswith("lora_b"):
-            weight.data.copy_(0.05 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(1)))
-    learner, processor = Learner(Runner(network), objective_for(network)), data.images.processor
+    learner, processor = seeing.learner(inputs, device), data.images.processor
+    network = learner.network
+    assert network.blueprint.packed == packed
     model = transformers.AutoModelForMultimodalLM.from_pretrained(base, attn_implementation="eager")
     model = peft.PeftModel.from_pretrained(model, stock.saved(network, folder / "adapter"), is_trainable=True).eval()
 
@@ -67,7 +63,7 @@ def check_rungs(kind, task, folder, device, **fields):
         loss = -torch.nn.functional.logsigmoid(0.1 * (margins() - reference)).mean()
     loss.backward()
     depth = len(network.layers)
-    smallest = {"host_tower": True, "together": 2, "on_disk": depth, "tile": 16, "host_embeddings": True}
+    smallest = {"host_tower": packed, "together": 2, "on_disk": depth, "tile": 16, "host_embeddings": True}
     for plan in (Plan(kernels=device.is_card), Plan(64, 16, depth, depth, depth, **smallest)):
         learner.runner.follow(plan)
         network.tower._kept.clear()
@@ -118,10 +114,9 @@ def test_grpo_samples_as_the_stock_model_would_and_encodes_each_image_once(kind,
         assert group.given["sampled"].sum() == pytest.approx(expected.item(), rel=1e-5)
 
 
-def test_the_check_at_load_refuses_a_family_whose_record_is_wrong(tmp_path, monkeypatch):
+def test_a_family_whose_record_is_wrong_goes_a_row_at_a_time_and_is_right(tmp_path, monkeypatch):
     monkeypatch.setattr("snugtune.model.network.sees_both_ways", lambda *_: False)
-    with pytest.raises(InputError, match="cannot give images to this gemma3"):
-        snugtune.plan(model=str(seeing.save("gemma3", tmp_path)), data=seeing.rows())
+    check_rungs("gemma3", "dpo", tmp_path, Device("cpu"), packed=False, tune_vision=True)
 
 
 @pytest.mark.parametrize("kind", sampled("qwen3_5"))
@@ -137,7 +132,9 @@ def test_a_run_and_its_export_agree(kind, tmp_path):
     }
     run = snugtune.train(**job, max_steps=1, warmup=0, learning_rate=3e-3, max_image_size=28, out=str(tmp_path / "run"))
     run.export(tmp_path / "merged")
-    data = open_inputs(Job(**job | {"model": str(tmp_path / "merged")})).data  # Its processor has the run's size.
+    data = open_inputs(Job(**job | {"model": str(tmp_path / "merged")}, max_image_size=28)).data
+    exported, square = open_source(str(tmp_path / "merged")).processor(None), Image.blank(90, 90)
+    assert exported.extent(square) == data.images.processor.extent(square)  # Its processor has the run's size.
     model, examples = transformers.AutoModelForMultimodalLM.from_pretrained(tmp_path / "merged"), list(data.whole)
     total = sum(logprob(model, data.images.processor, each.trunk) for each in examples).item()
     after = [line["eval_loss"] for line in run.metrics if "eval_loss" in line][-1]

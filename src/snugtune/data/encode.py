@@ -167,12 +167,11 @@ class RowEncoder:
         """Returns the tokens that they add to at most `text` others."""
         chat, tools = self._chats(row, 0)[0]
         images = self._images(row, 0)
-        if self.format.kind == "plain" or self.template.render(chat, tools).count(self.placer.placeholder) != len(
-            images
-        ):
+        text_of_row = "" if self.format.kind == "plain" else self.template.render(chat, tools)
+        if text_of_row.count(self.placer.placeholder) != len(images):
             fix = "Use the model's instruct version, or give that as --chat-template; remove the images"
             raise BadRow(f"the chat template does not write {self.placer.placeholder} once for each image", fix)
-        added = sum(map(self.placer.length, images))
+        added = self.placer.length(images)
         if text + added > self.limits.prompt:
             self.encode(row)  # It refuses a row whose images leave no room.
         self.placer.note(images)
@@ -236,10 +235,8 @@ class RowEncoder:
         trunk = untrained(trunk, 1 if trains else None)
         messages = row.prompt if isinstance(row.prompt, list) and not row.answers else None
         if row.images:
-            query, messages = (
-                with_tags(query),
-                messages and [m | {"content": with_tags(m["content"])} for m in messages],
-            )
+            query = with_tags(query)
+            messages = messages and [each | {"content": with_tags(each["content"])} for each in messages]
         return Example(trunk, branches, label, row.number, cut, query, messages, row.columns or {})
 
     @property

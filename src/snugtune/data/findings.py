@@ -62,7 +62,7 @@ def image_notes(placer: Placer, load: ImageLoad | None, job: Job, for_training: 
     largest, counts = load.largest, placer.counts
     note = (
         f"{counted(counts['rows'], 'row')} with {counted(counts['images'], 'image')}. The costliest, of "
-        f"{largest.width:,} x {largest.height:,} pixels, takes {placer.length(largest):,} tokens."
+        f"{largest.width:,} x {largest.height:,} pixels, takes {placer.length([largest]):,} tokens."
     )
     if side := next(load.smaller_sides(), None):
         share = load.capped(side).slots / load.slots

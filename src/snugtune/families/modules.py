@@ -7,19 +7,8 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
-from snugtune.spec.errors import InputError
-
 HEADS = ("lm_head", "embed_out", "score", "classifier", "pre_classifier", "head")
 LABEL_LAYERS = ("classifier", "score", "out_proj")  # In a classifier's head, the layer with a row for each label.
-
-
-def largest_list(model: nn.Module) -> list[str]:
-    """The names of the modules in the list that holds the most weights, which are taken to be the layers."""
-    lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
-    if not lists:
-        raise InputError(f"{type(model).__name__} has no list of layers, which snugtune needs.")
-    largest = max(lists, key=lambda name: sum(weight.numel() for weight in lists[name].parameters()))
-    return [f"{largest}.{index}" for index in range(len(lists[largest]))]
 
 
 def tokenwise_children(parent: nn.Module) -> list[nn.Module]:

@@ -8,6 +8,7 @@ from torch import nn
 
 from snugtune.families import attention, llama, modules, recurrent, sparse
 from snugtune.families.config import attention_cap, dropouts, head_size, layer_type, logit_shape, sliding_window
+from snugtune.families.wrappers import largest_list
 from snugtune.ops.sparse import Selection
 from snugtune.spec.errors import InputError
 
@@ -16,7 +17,7 @@ from snugtune.spec.errors import InputError
 class Family:
     """What a family's layers are, and where it departs from transformers' usual ways."""
 
-    layer_names: Callable[[nn.Module], list[str]] = modules.largest_list  # Given the model; in the order that they run.
+    layer_names: Callable[[nn.Module], list[str]] = largest_list  # Given the model; in the order that they run.
     # These two are given the config and a layer's index. Layers of one kind, window and shape cost the same.
     layer_kind: Callable[[Any, int], Hashable] = layer_type
     window: Callable[[Any, int], int | None] = sliding_window
@@ -97,7 +98,7 @@ def layers_of(model: Any) -> list[Layer]:
 def _layer_names(model: Any, family: Family) -> list[str]:
     """A record must name each layer once. One that it left out would get neither adapters nor its attention."""
     names = family.layer_names(model)
-    if family.layer_names is modules.largest_list:
+    if family.layer_names is largest_list:
         return names
     known = dict(model.named_modules())
     kinds = {type(known[name]) for name in names if name in known}

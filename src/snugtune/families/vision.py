@@ -13,18 +13,18 @@ def has_grid_positions(config: Any) -> bool:
     return config.model_type.startswith("qwen")
 
 
+def deepstack_layers(config: Any) -> int:
+    """How many of the first layers have features from within the tower added to their output."""
+    tower = config.vision_config
+    taps = tower.deepstack_visual_indexes if config.model_type.startswith("qwen3_vl") else ()
+    return sum(index < tower.depth for index in taps)
+
+
 def sees_both_ways(config: Any, window: int | None) -> bool:
     """Whether, in a layer with this window, an image's tokens also attend to the later ones of that image."""
     if config.model_type == "gemma4":
         return config.get_text_config().use_bidirectional_attention == "vision" and window is not None
     return config.model_type == "gemma3"
-
-
-def types_argument(config: Any) -> str | None:
-    """The argument in which the stock model is told which tokens are an image's, if it needs that."""
-    if config.model_type == "gemma3":
-        return "token_type_ids"
-    return "mm_token_type_ids" if has_grid_positions(config) or config.model_type == "gemma4" else None
 
 
 def with_small_tower(clone: Any) -> Any:

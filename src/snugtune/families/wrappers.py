@@ -7,6 +7,7 @@ import transformers
 from torch import nn
 
 from snugtune.families.modules import HEADS
+from snugtune.spec.errors import InputError
 
 
 def _holds(parent: nn.Module, module: nn.Module | None) -> bool:
@@ -37,8 +38,9 @@ def towers_of(model: Any) -> list[str]:
         return []
     path, decoder = decoder_of(model)
     head, found = model.get_output_embeddings(), list[str]()
+    of_text = [name for name, each in model.named_modules(remove_duplicate=False) if each is decoder or each is head]
     for name, module in model.named_modules():
-        if not name or in_tower(name, found) or _holds(module, decoder) or _holds(module, head):
+        if not name or in_tower(name, found) or any(in_tower(each, [name]) for each in of_text):
             continue
         if name.startswith(f"{path}."):
             media = [getattr(decoder.config, part, None) for part in ("vision_config", "audio_config", "vq_config")]
@@ -50,8 +52,24 @@ def towers_of(model: Any) -> list[str]:
     return found
 
 
+def largest_list(model: nn.Module) -> list[str]:
+    """The names of the modules in the list that holds the most weights outside the towers: these are the layers."""
+    towers = towers_of(model)
+    lists = {name: each for name, each in model.named_modules() if isinstance(each, nn.ModuleList)}
+    lists = {name: each for name, each in lists.items() if not in_tower(name, towers)}
+    if not lists:
+        raise InputError(f"{type(model).__name__} has no list of layers, which snugtune needs.")
+    largest = max(lists, key=lambda name: sum(weight.numel() for weight in lists[name].parameters()))
+    return [f"{largest}.{index}" for index in range(len(lists[largest]))]
+
+
 def vision_towers_of(model: Any) -> list[str]:
     return [name for name in towers_of(model) if "audio" not in name]
+
+
+def backbone_sees(model: Any) -> bool:
+    """Whether the backbone holds the vision tower. If not, it would take images and do nothing with them."""
+    return all(_holds(backbone_of(model), model.get_submodule(name)) for name in vision_towers_of(model))
 
 
 def _embeds_tokens(module: nn.Module) -> bool:

@@ -6,6 +6,7 @@ A family that fails it takes a plainer path, or fewer rungs, and is then slower 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from snugtune.data.example import Example
 from snugtune.families.config import model_class, outgrows_own_cache
 from snugtune.families.records import can_fuse, rotation_switches
+from snugtune.families.wrappers import backbone_sees
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.network import Network
 from snugtune.model.reach import compare_windows
@@ -40,8 +42,6 @@ def checked(blueprint: Blueprint, longest: int) -> tuple[Blueprint, str | None]:
 def _fastest(blueprint: Blueprint, longest: int) -> tuple[Blueprint, list[str]]:
     config, name = blueprint.source.config, blueprint.source.config.model_type
     twin = _twin_of(blueprint)
-    if twin is None and blueprint.images:
-        raise _takes_no_images(name, "no small copy of it could be made to check")
     if twin is None:
         plainest = replace(blueprint, packed=False, chunked=blueprint.classifier, recomputes=False, tiles=False)
         plainest = replace(plainest, recurs=False, takes_turns=False, reads_ends=False)
@@ -49,10 +49,12 @@ def _fastest(blueprint: Blueprint, longest: int) -> tuple[Blueprint, list[str]]:
         return plainest, [f"{name} takes the plain path, a row at a time and with no recomputation: {why}."]
     _refuse_unreadable(blueprint, twin.model)
     reason = f"rows of {longest:,} tokens change its rotations" if rotation_switches(config, longest) else None
+    if blueprint.images and not twin.blueprint.images:
+        reason = "its images go through its own processor and its own forward pass"
     unfused = None
     for path in _paths(blueprint, packs=not reason, recurs=any(layer.mixers for layer in twin.layers)):
-        if blueprint.images and not path.packed:
-            raise _takes_no_images(name, reason)
+        if blueprint.images and not path.packed and path.chunked and not backbone_sees(twin.model):
+            continue
         small = replace(twin.blueprint, packed=path.packed, recurs=path.recurs, chunked=path.chunked, fused=path.fused)
         try:
             network = _network_like(twin, small)
@@ -85,14 +87,14 @@ def _fastest(blueprint: Blueprint, longest: int) -> tuple[Blueprint, list[str]]:
     )
 
 
-def _takes_no_images(name: str, reason: str | None) -> InputError:
-    return InputError(f"snugtune cannot give images to this {name}: {reason}.\nChoose another model.")
-
-
 def _twin_of(blueprint: Blueprint) -> Twin | None:
-    """None if only its size is in the way. A model that transformers itself cannot run on text is refused."""
+    """None if only its size is in the way. A model that transformers itself cannot run on text is refused.
+
+    It is given images where rows with images could be packed. Otherwise the stock model's own pass takes them.
+    """
     failure: Exception = TooLarge()
-    for make in twin_makers(blueprint):
+    with_images = twin_makers(blueprint) if blueprint.images and blueprint.images.processor.packs else ()
+    for make in chain(with_images, twin_makers(replace(blueprint, images=None))):
         try:
             return make()
         except Exception as error:  # Each family refuses a clone's proportions in its own way.
@@ -101,8 +103,6 @@ def _twin_of(blueprint: Blueprint) -> Twin | None:
         return None
     if isinstance(failure, InputError):
         raise failure from None
-    if blueprint.images:
-        raise _takes_no_images(blueprint.source.config.model_type, first_line(failure))
     raise InputError(
         f"transformers cannot train {blueprint.source.config.model_type} on text alone ({first_line(failure)}).\n"
         "Choose another model."

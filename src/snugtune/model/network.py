@@ -411,15 +411,7 @@ class Network:
         inputs = {} if types is None else {"token_type_ids": put(types)[None]}
         if not self.blueprint.packed:
             rows = [slice(tree[0], tree[-1]) for tree in packed.trees]
-            contexts = (
-                PassContext(
-                    recurrence=self.recurrence_of([[0, row.stop - row.start]]) if self.blueprint.recurs else None,
-                    inputs={name: x[:, row] for name, x in inputs.items()},
-                )
-                for row in rows
-            )
-            works = [partial(self.run, module, tokens[:, row], None, x) for row, x in zip(rows, contexts, strict=True)]
-            return [output[0] for output in self.together(works)]
+            return self.together([partial(self._alone, module, packed, row, tokens, inputs) for row in rows])
         positions = self.positions_of(packed)
         seeds = {index: int(self._layer_seeds.integers(2**30)) for index in self.skeleton.fused if keys is None}
         context = replace(
@@ -429,6 +421,15 @@ class Network:
             inputs=inputs,
         )
         return [self.run(module, tokens, positions, context)[0]]
+
+    def _alone(self, module: nn.Module, packed: Pack, row: slice, tokens: Tensor, inputs: dict[str, Tensor]) -> Tensor:
+        """The plain path: one row of the pack, with the model's own attention, positions and use of images."""
+        inputs = {name: x[:, row] for name, x in inputs.items()}
+        if self.tower:
+            images = [each for each in packed.images if row.start <= each.start < row.stop]
+            inputs |= self.tower.inputs_of(packed.tokens[row], images)
+        recurrence = self.recurrence_of([[0, row.stop - row.start]]) if self.blueprint.recurs else None
+        return self.run(module, tokens[:, row], None, PassContext(recurrence=recurrence, inputs=inputs))[0]
 
     def _rows(self, packed: Pack, indices: np.ndarray) -> Tensor:
         outputs = self._outputs(self.skeleton.backbone if self.blueprint.chunked else self.model, packed, indices)

@@ -1,4 +1,7 @@
-"""The vision tower: it encodes an image at a time. While it is frozen, its latest features wait in host memory."""
+"""The vision tower. For packs it encodes an image at a time, and while it is frozen its latest features are kept.
+
+Where rows go one at a time, the model's own forward pass calls it.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -9,14 +12,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from snugtune.data.cuts import joined, part, span
 from snugtune.data.example import Example, Placed, Span
 from snugtune.data.images.image import Image
+from snugtune.data.images.processor import Processor
+from snugtune.families.vision import deepstack_layers
 from snugtune.model.forwards import replace_forward
 from snugtune.model.skeleton import Skeleton
 from snugtune.model.streaming import Place, move
+from snugtune.ops import onednn
 from snugtune.spec.errors import InputError
 from snugtune.spec.plan import Plan
 from snugtune.spec.sizes import GiB, MiB
@@ -31,22 +39,29 @@ class Tower:
         blueprint, model = skeleton.blueprint, skeleton.model
         assert blueprint.images
         self.load, self.processor, self.dtype = blueprint.images, blueprint.images.processor, blueprint.dtype
-        self.backbone, self.layers, self.device = skeleton.backbone, skeleton.wrapped, skeleton.wrapped.device
+        self.model, self.backbone = model, skeleton.backbone
+        self.layers, self.device = skeleton.wrapped, skeleton.wrapped.device
         self.modules = [model.get_submodule(name) for name in skeleton.towers]
         frozen = [w for w in chain(*(module.parameters() for module in self.modules)) if not w.requires_grad]
+        if not frozen:
+            raise InputError(f"This {model.config.model_type} has no vision tower.\nChoose another model.")
+        self.in_model = not blueprint.packed  # whether the model's own forward pass calls it
         self.weights = frozen[1:]  # These may leave the device. transformers reads the model's device off the first.
         self.learns, self._adapters = blueprint.tunes_vision, skeleton.adapters
         self.in_block: Callable[[], AbstractContextManager[Any]] = nullcontext  # A trace changes how a block attends.
         lists = [each for each in skeleton.tower_modules().values() if isinstance(each, nn.ModuleList)]
-        for block in max(lists, key=len) if self.learns else ():
+        for block in max(lists, key=len, default=()) if self.learns else ():
             replace_forward(block, self._recomputed)
-        self.token: int = model.config.image_token_id
-        taps = getattr(model.config.vision_config, "deepstack_visual_indexes", ())
-        self.depth = 1 + len(taps) * model.config.model_type.startswith("qwen3_vl")
+        for module in skeleton.tower_modules().values():
+            if type(module) is nn.Linear and self.dtype == torch.float32 and not self.device.is_card:
+                replace_forward(module, _linear)
+        self.token = self.processor.token
+        self.depth = 1 + deepstack_layers(model.config)
         self.width: int = model.config.get_text_config().hidden_size
         self.slot_bytes = self.depth * self.width * self.dtype.itemsize
         update = (blueprint.job.batch_size or 1) * self.load.most * self.slot_bytes
-        self.room = min(self.load.total * self.slot_bytes, max(LEAST_KEPT, min(update, MOST_KEPT)))
+        room = min(self.load.total * self.slot_bytes, max(LEAST_KEPT, min(update, MOST_KEPT)))
+        self.room = 0 if self.in_model else room
         self._kept: OrderedDict[str, Tensor] = OrderedDict()
         self._on_host = False
 
@@ -77,10 +92,26 @@ class Tower:
 
         return checkpoint(run, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)
 
-    def encode(self, inputs: dict[str, Any]) -> Tensor:
-        """One image's features, from the processor's `inputs`."""
+    def inputs_of(self, tokens: NDArray[np.integer], images: Sequence[Placed]) -> dict[str, Any]:
+        """What the model's own forward pass takes beside the tokens of one sequence. A trace gets nothing."""
+        if not images or self.weights[0].is_meta:
+            return {}
+        return self.prepared(stock_inputs(self.processor, tokens, [each.image for each in images]), self.device.torch)
+
+    def prepared(self, inputs: dict[str, Any], device: torch.device | str) -> dict[str, Any]:
+        """A processor's results as the tower takes them. The tower itself is made ready: it never has dropout."""
         for module in self.modules:
             module.eval()
+
+        def moved(x: Any) -> Any:
+            if isinstance(x, list) and x and isinstance(x[0], Tensor):
+                return [*map(moved, x)]
+            return x.to(device, self.dtype if x.is_floating_point() else None) if isinstance(x, Tensor) else x
+
+        return {name: moved(x) for name, x in inputs.items()}
+
+    def encode(self, inputs: dict[str, Any]) -> Tensor:
+        """One image's features, from its `prepared` inputs."""
         output = self.backbone.get_image_features(**inputs, return_dict=True)
         layers = (output.pooler_output, *(getattr(output, "deepstack_features", None) or ()))
         whole = (each if isinstance(each, Tensor) else torch.cat(list(each)) for each in layers)
@@ -120,8 +151,7 @@ class Tower:
         return torch.cat([found[image.key] for image in images], 1).to(self.device.torch)
 
     def _encoded(self, image: Image) -> Tensor:
-        inputs = {name: torch.as_tensor(x).to(self.device.torch) for name, x in self.processor.inputs([image]).items()}
-        features = self.encode(inputs | {"pixel_values": inputs["pixel_values"].to(self.dtype)})
+        features = self.encode(self.prepared(self.processor.inputs([image]), self.device.torch))
         self.device.trim_heap()
         if features.shape[:2] != (self.depth, slots := self.processor.extent(image).slots):
             raise InputError(
@@ -133,12 +163,36 @@ class Tower:
     def with_stand_ins(self, example: Example) -> Example:
         """With as many of the largest image in its trunk as a row can have."""
         trunk, largest = example.trunk, self.load.largest
-        slots, grid = self.processor.extent(largest)
-        tokens, images = np.where(trunk.tokens == self.token, 0, trunk.tokens).astype(np.int32), []
-        for start in range(1, len(trunk) - slots, slots + 1)[: -(-self.load.most // slots)]:
-            tokens[start : start + slots] = self.token
-            images.append(Placed(start, start + slots, Image.blank(largest.width, largest.height, len(trunk)), grid))
-        return replace(example, trunk=Span(tokens, trunk.trained & (tokens != self.token), tuple(images)))
+        image = Image.blank(largest.width, largest.height, len(trunk))
+        for count in range(-(-self.load.most // self.load.slots), 0, -1):
+            own = self.stand_in([image] * count)
+            if len(own) < len(trunk):
+                rest = Span(np.where(trunk.tokens == self.token, 0, trunk.tokens), trunk.trained)
+                return replace(example, trunk=joined(own, part(rest, len(own))))
+        return example
+
+    def stand_in(self, images: Sequence[Image]) -> Span:
+        """A sequence of only these images, with a token of text before each and after the last."""
+        parts = [span([0])]
+        for image, (slots, grid, written) in zip(images, self.processor.extents(images), strict=True):
+            tokens = np.frombuffer(written, np.int64) if written else np.full(slots, self.token)
+            first, last = np.flatnonzero(tokens == self.token)[[0, -1]].tolist()
+            parts += [replace(span(tokens.tolist()), images=(Placed(first, last + 1, image, grid),)), span([0])]
+        return joined(*parts)
+
+
+def stock_inputs(processor: Processor, tokens: NDArray[np.integer], images: Sequence[Image]) -> dict[str, Any]:
+    """What the stock model takes beside the `tokens`, (tokens,), of a sequence with these images."""
+    types = processor.token_types(tokens[None])
+    return processor.inputs(images) | {name: torch.from_numpy(x) for name, x in types.items()}
+
+
+def _linear(module: nn.Linear, x: Tensor) -> Tensor:
+    rows = x.reshape(-1, module.in_features)
+    if not onednn.pays(rows, module.weight.T):
+        return nn.Linear.forward(module, x)
+    y = onednn.matmul(rows, module.weight.T, None)
+    return (y if module.bias is None else y.add_(module.bias)).view(*x.shape[:-1], -1)
 
 
 class _Learned(torch.autograd.Function):

@@ -99,9 +99,9 @@ def _targeted(skeleton: Skeleton) -> list[str]:
     names = [*skeleton.projections, *(name for name in skeleton.stacks if name.rpartition(".")[0] in holders)]
     refused = unloadable(skeleton) if adapts_experts else set()  # Older runs have adapters on these.
     idle = in_indexers(skeleton.layer_modules()) if job.run_format >= INDEXERS_FORMAT else set()
-    towers = [name for name in names if in_tower(name, skeleton.towers)]  # lora_targets is about the language model.
-    names = [name for name in names if name not in refused and name not in idle and name not in towers]
-    towers *= skeleton.blueprint.tunes_vision
+    names = [name for name in names if name not in refused and name not in idle]
+    towers = [name for name in names if in_tower(name, skeleton.towers) and skeleton.blueprint.tunes_vision]
+    names = [name for name in names if not in_tower(name, skeleton.towers)]  # lora_targets is about these alone.
     targets = [target for target in job.lora_targets if target != "all-linear"]
     for target in targets:
         if {name in refused for name in skeleton.projections if name.endswith(f".{target}")} == {True}:

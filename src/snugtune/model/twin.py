@@ -16,11 +16,12 @@ from snugtune.data.images.image import Image
 from snugtune.families.clone import clone_makers
 from snugtune.families.records import layers_of, stand_ins
 from snugtune.families.recurrent import keep_to_torch
-from snugtune.families.vision import IMAGE_TOKEN, types_argument, with_small_tower
+from snugtune.families.vision import IMAGE_TOKEN, with_small_tower
 from snugtune.families.wrappers import towers_of, vision_towers_of
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.forwards import replace_forward
 from snugtune.model.network import Network
+from snugtune.model.tower import stock_inputs
 from snugtune.private.transformers import init_weights
 from snugtune.spec.tasks import REWARD, SFT
 from snugtune.storage.source import Source
@@ -43,9 +44,8 @@ class Twin:
         job = blueprint.job.but(quantize="none", add_tokens=(), lora_targets=(), lora_dropout=0.0, task=task)
         if load := blueprint.images:
             config = with_small_tower(config)
-            blueprint = replace(
-                blueprint, images=replace(load, processor=replace(load.processor, max_size=_SIDE), total=2**20)
-            )
+            processor = replace(load.processor, config=config, max_size=_SIDE)
+            blueprint = replace(blueprint, images=replace(load, processor=processor, total=2**20))
         self.blueprint = replace(
             blueprint, job=job, source=Source("clone", config), dtype=torch.float32, labels=(), vocabulary=0
         )
@@ -158,15 +158,13 @@ class Twin:
     def _image(self, width: int, height: int) -> Span:
         assert self.blueprint.images
         image = Image.blank(width, height, width)
-        slots, grid = self.blueprint.images.processor.extent(image)
+        slots, grid, _ = self.blueprint.images.processor.extent(image)
         return Span(np.full(slots, IMAGE_TOKEN, np.int32), np.zeros(slots, bool), (Placed(0, slots, image, grid),))
 
     def _image_inputs(self, trunk: Span, tokens: Tensor) -> dict[str, Any]:
         if not (trunk.images and self.blueprint.images):
             return {}
-        inputs = self.blueprint.images.processor.inputs([each.image for each in trunk.images])
-        name = types_argument(self.model.config)
-        return inputs | ({name: (tokens[None] == IMAGE_TOKEN).long()} if name else {})
+        return stock_inputs(self.blueprint.images.processor, tokens.numpy(), [each.image for each in trunk.images])
 
     def run(self, trunk: Span, branch: Span) -> Tensor:
         """A classifier's score, or the log-probabilities of the branch's tokens."""

@@ -262,7 +262,10 @@ class Estimator:
             phases["save"] = resting + 4 * self._slice
         if (tower := self.profiler.tower).weights:
             # Passes that go together encode their images in turn, while the features of the others wait.
-            waiting = plan.together * max(plan.tokens, self.workload.least) * tower.slot_bytes * 3
+            tokens = plan.together * max(plan.tokens, self.workload.least)
+            waiting = int(tokens * (3 * tower.slot_bytes + tower.held))
+            if tower.in_model:  # The rows before it in the pass hold their activations.
+                waiting += in_pass["activations"]
             brought = tower.weights * plan.host_tower + tower.preparing * card.is_cpu
             phases["encode images"] = resting + brought + int((1 + self._slack) * tower.working) + waiting
         if rewards:  # They score one after another.

@@ -72,9 +72,8 @@ class Ladders:
         tables = [False, True] if estimator.profiler.network.can_host_embeddings() and start.shards == 1 else [False]
         rewards = [False, True][floor.host_reward :] if estimator.reward_models else [False]
         stays: dict[str, Any] = {name: getattr(floor, name) for name in vars(floor) if name.startswith("disk_")}
-        towers = (
-            [False, True][floor.host_tower :] if estimator.profiler.tower.weights and start.shards == 1 else [False]
-        )
+        movable = estimator.profiler.tower.weights and not estimator.profiler.tower.in_model and start.shards == 1
+        towers = [False, True][floor.host_tower :] if movable else [False]
         states = _STATES[: 1 + 2 * estimator.learning]
         for (optimizer, gradients), table, reward, tower in product(states, tables, rewards, towers):
             if (

@@ -73,8 +73,9 @@ def sample(
             _recompute(sampler, [draft for group in alike.values() for draft in group], lockstep)
         elif not network.blueprint.packed:
             for group in alike.values():
-                for start in range(0, len(group), network.plan.sequences):
-                    _generate(sampler, group[start : start + network.plan.sequences], lockstep)
+                at_once = 1 if group[0].images else network.plan.sequences  # It would encode them for each sequence.
+                for start in range(0, len(group), at_once):
+                    _generate(sampler, group[start : start + at_once], lockstep)
         elif alike:
             lengths = max(map(len, prompts)), sampling.max_new_tokens
             allowed = Room.of(network.plan.sequences, *(planned or (len(prompts), copies)), *lengths)
@@ -109,6 +110,7 @@ def _generate(sampler: TokenSampler, drafts: list[Draft], lockstep: Lockstep) ->
         return device.put(np.full(len(drafts), all(draft.answer for draft in drafts)))
 
     tokens = device.put(np.stack([draft.context() for draft in drafts])).long()
+    images = network.tower.inputs_of(drafts[0].context(), drafts[0].images) if network.tower else {}
     # With the model's own KV cache, each layer would compile anew.
     with (
         network.layers.running(PassContext(may_compile=False)),
@@ -124,4 +126,5 @@ def _generate(sampler: TokenSampler, drafts: list[Draft], lockstep: Lockstep) ->
             eos_token_id=None,
             logits_processor=[impose],
             stopping_criteria=[finished],
+            **images,
         )

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from snugtune.data.images.layouts import LAYOUTS
+from snugtune.data.images.own_processor import OwnProcessor
 from snugtune.data.images.processor import Processor
 from snugtune.spec.errors import InputError, first_line
 from snugtune.spec.job import FORMAT_VERSION
@@ -85,7 +87,8 @@ class Source:
 
     def processor(self, max_image_size: int | None) -> Processor:
         """The base's, for images."""
-        return Processor(self.config, self.files.on_disk, max_image_size)
+        kind = Processor if self.config.model_type in LAYOUTS else OwnProcessor
+        return kind(self.config, self.files.on_disk, max_image_size)
 
     def weight_files(self) -> list[Path]:
         """Downloads them if need be. Every load comes through here, so none reads a base that has changed."""

@@ -19,17 +19,22 @@ class Extent(NamedTuple):
 
     slots: int
     grid: tuple[int, int]
+    tokens: bytes = b""  # int64: all that stand for it, where a processor was asked and no `Layout` says
 
 
 class Layout:
-    """`config` is the model's. `processor` is an image processor of the class `name`, from transformers' `module`."""
+    """`config` is the model's, and `side` the job's `max_image_size`.
+
+    `processor` is an image processor of the class `name`, from transformers' `module`.
+    """
 
     module: ClassVar[str]
     name: ClassVar[str]
     inputs: ClassVar[tuple[str, ...]] = ("pixel_values",)  # those of its results that the model takes
+    types: ClassVar[str | None] = None  # the argument that tells the stock model which tokens are an image's
 
-    def __init__(self, config: Any) -> None:
-        self.config, self.vision = config, config.vision_config
+    def __init__(self, config: Any, side: int | None) -> None:
+        self.config, self.vision, self.side = config, config.vision_config, side
 
     @property
     def code(self) -> Any:
@@ -47,6 +52,10 @@ class Layout:
         """What the model's processor passes to the image processor in each call."""
         return {}
 
+    def scaled(self, processor: Any, picture: Any) -> Any:
+        """The PIL image as the image processor is to get it."""
+        return picture
+
     def extent(self, processor: Any, width: int, height: int) -> Extent:
         raise NotImplementedError
 
@@ -62,7 +71,8 @@ class Layout:
 class Qwen(Layout):
     """A token for each square of patches, at about the image's own size."""
 
-    module, name, inputs = "qwen2_vl", "Qwen2VLImageProcessorPil", ("pixel_values", "image_grid_thw")
+    module, name, inputs = "qwen2_vl", "Qwen2VLImageProcessor", ("pixel_values", "image_grid_thw")
+    types = "mm_token_type_ids"
 
     def assumed(self) -> Settings:
         return {"patch_size": self.vision.patch_size, "size": {"shortest_edge": 256**2, "longest_edge": 4096**2}}
@@ -72,16 +82,28 @@ class Qwen(Layout):
         least, most = min(processor.size["shortest_edge"], most), min(processor.size["longest_edge"], most)
         return {"size": {"shortest_edge": least, "longest_edge": most}, "min_pixels": least, "max_pixels": most}
 
+    def options(self) -> Settings:
+        return {"do_resize": False} if self.side else {}
+
+    def scaled(self, processor: Any, picture: Any) -> Any:
+        """Its settings can limit only an area, so the longer side is limited here."""
+        step, (rows, columns) = processor.patch_size * processor.merge_size, self.extent(processor, *picture.size).grid
+        return picture.resize((columns * step, rows * step), processor.resample) if self.side else picture
+
     def extent(self, processor: Any, width: int, height: int) -> Extent:
         step, size = processor.patch_size * processor.merge_size, processor.size
-        height, width = self.code.smart_resize(height, width, step, size["shortest_edge"], size["longest_edge"])
-        return Extent(height * width // step**2, (height // step, width // step))
+        sides = self.code.smart_resize(height, width, step, size["shortest_edge"], size["longest_edge"])
+        rows, columns = (side // step for side in sides)
+        if self.side and max(sides) > self.side:
+            most = max(1, self.side // step)
+            rows, columns = (max(1, round(most * side / max(width, height))) for side in (height, width))
+        return Extent(rows * columns, (rows, columns))
 
 
 class Gemma3(Layout):
     """Every image is brought to one size."""
 
-    module, name = "gemma3", "Gemma3ImageProcessorPil"
+    module, name, types = "gemma3", "Gemma3ImageProcessor", "token_type_ids"
 
     def assumed(self) -> Settings:
         return {"size": dict.fromkeys(("height", "width"), self.vision.image_size)}
@@ -102,7 +124,8 @@ class Gemma3(Layout):
 class Gemma4(Layout):
     """Every image is scaled, in its own proportions, to one of five budgets of tokens."""
 
-    module, name, inputs = "gemma4", "Gemma4ImageProcessorPil", ("pixel_values", "image_position_ids")
+    module, name, inputs = "gemma4", "Gemma4ImageProcessor", ("pixel_values", "image_position_ids")
+    types = "mm_token_type_ids"
 
     def capped(self, processor: Any, side: int) -> Settings:
         most = min(processor.max_soft_tokens, side**2 / (processor.patch_size * processor.pooling_kernel_size) ** 2)
@@ -123,7 +146,7 @@ class Gemma4(Layout):
 class Mistral3(Layout):
     """As Qwen's, with a token at the end of each row of squares."""
 
-    module, name, inputs = "pixtral", "PixtralImageProcessorPil", ("pixel_values", "image_sizes")
+    module, name, inputs = "pixtral", "PixtralImageProcessor", ("pixel_values", "image_sizes")
 
     def assumed(self) -> Settings:
         return {"size": {"longest_edge": self.vision.image_size}}
@@ -151,7 +174,7 @@ class Mistral3(Layout):
 class Idefics3(Layout):
     """The image is scaled to a fixed size and cut into tiles, after which comes the whole of it as one more tile."""
 
-    module, name, inputs = "idefics3", "Idefics3ImageProcessorPil", ("pixel_values", "pixel_attention_mask")
+    module, name, inputs = "idefics3", "Idefics3ImageProcessor", ("pixel_values", "pixel_attention_mask")
 
     def assumed(self) -> Settings:
         tile = self.vision.image_size
@@ -177,12 +200,13 @@ class Idefics3(Layout):
 
 
 class SmolVlm(Idefics3):
-    module, name = "smolvlm", "SmolVLMImageProcessorPil"
+    module, name = "smolvlm", "SmolVLMImageProcessor"
 
 
 # The keys are the `model_type` of the whole model.
 LAYOUTS: dict[str, type[Layout]] = {
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), Qwen),
+    **dict.fromkeys(("qwen4", "qwen4_moe", "qwen4_exp"), Qwen),
     "gemma3": Gemma3,
     "gemma4": Gemma4,
     "mistral3": Mistral3,

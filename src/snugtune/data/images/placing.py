@@ -1,9 +1,9 @@
 """From a chat template's text, which has a placeholder for each image, to tokens that know their images."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -56,7 +56,7 @@ class Placer:
 
     def __init__(self, processor: Processor, tokenizer: Any) -> None:
         self.processor, self._tokenizer = processor, tokenizer
-        self._text, self._length = cache(self._text_of), cache(self._length_of)
+        self._text, self._length = lru_cache(1024)(self._text_of), lru_cache(4096)(self._length_of)
         self.counts = Counter[str]()  # of rows with images, of their images, and of those images' slots
         self._largest, self._most, self._pixels = (0, 0, 0), 0, 0
 
@@ -67,21 +67,22 @@ class Placer:
 
     @cached_property
     def placeholder(self) -> str:
-        return self.processor.layout.placeholder(self._spell)
+        return self.processor.placeholder(self._spell)
 
     def _text_of(self, extent: Extent) -> str:
-        return self.processor.layout.text(extent, self._spell)
+        return self.processor.text(extent, self._spell)
 
     def _length_of(self, extent: Extent) -> int:
         return tokens_of(self._tokenizer).count(self._text(extent))
 
-    def length(self, image: Image) -> int:
-        """The tokens that stand for it."""
-        return self._length(self.processor.extent(image))
+    def length(self, images: Sequence[Image]) -> int:
+        """The tokens that stand for the images of one row."""
+        return sum(map(self._length, self.processor.extents(images)))
 
-    def note(self, images: Iterable[Image]) -> None:
+    def note(self, images: Sequence[Image]) -> None:
         """Count one row's images."""
-        sizes = [(self.processor.extent(image).slots, image.width, image.height) for image in images]
+        extents = self.processor.extents(images)
+        sizes = [(extent.slots, image.width, image.height) for image, extent in zip(images, extents, strict=True)]
         slots = sum(size[0] for size in sizes)
         self.counts.update(rows=1, images=len(sizes), slots=slots)
         self._largest, self._most = max(self._largest, *sizes), max(self._most, slots)
@@ -98,7 +99,7 @@ class Placer:
         """`images` are those of the whole chat, of which the text may be only the beginning."""
         text, ranges = marked
         first, *following = text.split(self.placeholder)
-        extents = [self.processor.extent(image) for image in images[: len(following)]]
+        extents = self.processor.extents(images[: len(following)]) if following else ()
         written = [self._text(extent) for extent in extents]
 
         def moved(at: int) -> int:
@@ -108,7 +109,7 @@ class Placer:
 
         whole = first + "".join(own + after for own, after in zip(written, following, strict=False))
         span = tokenise((whole, [(moved(start), moved(end)) for start, end in ranges]))
-        slots = np.flatnonzero(span.tokens == self.processor.config.image_token_id).tolist()
+        slots = np.flatnonzero(span.tokens == self.processor.token).tolist()
         if len(following) > len(images) or len(slots) != sum(extent.slots for extent in extents):
             raise BadRow("its text holds the model's own token for images", "Remove that token")
         placed, done = [], 0
