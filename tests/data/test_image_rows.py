@@ -179,6 +179,17 @@ def test_the_tokens_are_those_of_the_models_own_processor(kind, tmp_path):
         assert example.trunk.tokens.tolist() == list(own(images=[row["image"]], text=text)["input_ids"][0])
 
 
+def test_max_image_size_limits_the_longer_side(model):
+    sizes = np.random.default_rng(0).integers(4, 200, (20, 2)).tolist()
+    rows = [chat("What?") | {"image": seeing.picture(*size)} for size in sizes]
+    data = opened(model, rows, max_image_size=24)
+    for (width, height), example in zip(sizes, data.whole, strict=True):
+        (placed,) = example.trunk.images
+        _, high, wide = 4 * data.images.processor.inputs([placed.image])["image_grid_thw"][0]
+        assert max(high, wide) <= 24 and high * wide == 64 * (placed.stop - placed.start)
+        assert (wide - high) * (width - height) >= 0
+
+
 def test_memory_does_not_grow_with_the_number_of_images(model, tmp_path):
     data, peaks = file_of(seeing.picture(150, 150)), []
     for count in (1, 110, 330):  # The first warms up.

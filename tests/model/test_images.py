@@ -1,6 +1,12 @@
 """Rows with images against stock transformers and PEFT, a row at a time."""
 
+import io
+import json
+import re
+from types import SimpleNamespace
+
 import peft
+import PIL.Image
 import pytest
 import seeing
 import stock
@@ -20,6 +26,7 @@ from snugtune.model.loading import load
 from snugtune.model.network import Network
 from snugtune.objectives import objective_for
 from snugtune.ops.device import Device
+from snugtune.report.talking import talk
 from snugtune.spec.job import Job
 from snugtune.spec.plan import Plan
 from snugtune.storage.source import open_source
@@ -171,3 +178,28 @@ def test_four_megapixels_a_row_plan_onto_a_t4():
     job = {"model": str(tiny.SHARED / "models/Qwen/Qwen3.5-9B"), "gpu": "t4", "host_memory": "12GiB"}
     report = snugtune.plan(**job, images=4, max_image_size=1024, max_length=4608)
     assert report.fits and "encode images" in report.phases
+
+
+def test_plan_offers_a_size_with_its_figure_and_never_sets_it(tmp_path):
+    base = seeing.save("qwen3_vl", tmp_path)
+    sizes = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 2**21}}
+    (base / "preprocessor_config.json").write_text(json.dumps(sizes))
+    config = json.loads((base / "config.json").read_text())
+    config["text_config"]["max_position_embeddings"] = 2**16
+    (base / "config.json").write_text(json.dumps(config))
+    row = {"prompt": "What?", "completion": "A cat.", "image": PIL.Image.new("RGB", (1400, 1400))}
+    job = {"model": str(base), "data": [row], "gpu": "t4", "max_length": 2**16}
+    roomy = snugtune.plan(**job)
+    report = snugtune.plan(**job, memory=roomy.least_bytes - 2**20)
+    assert roomy.fits and not report.fits and report.planning.blueprint.job.max_image_size is None
+    side, mebibytes = map(int, re.search(r"--max-image-size (\d+) +\((\d+) MiB", str(report)).groups())
+    smaller = snugtune.plan(**job, memory=report.budget_bytes, max_image_size=side)
+    assert smaller.fits and smaller.peak_bytes == pytest.approx(mebibytes * 2**20, rel=0.05)
+
+
+def test_a_chat_shows_an_image_with_the_next_turn_only(tmp_path, monkeypatch):
+    said = []
+    chat = SimpleNamespace(waiting=[], say=lambda text, on_text, images: said.append((text, images)) or {"ended": True})
+    monkeypatch.setattr("sys.stdin", io.StringIO("/image a b.png\n/image 'c.png'\nWhat?\nAnd now?\n"))
+    list(talk(chat, None))
+    assert said == [("What?", ["a b.png", "c.png"]), ("And now?", [])]

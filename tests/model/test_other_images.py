@@ -52,6 +52,16 @@ def test_the_same_for_other_families(kind, tmp_path):
     assert path == ("packed" if kind == "qwen4" else "rows")
 
 
+def test_an_image_token_in_an_answer_is_no_place_for_an_image(llava):
+    """A model may sample one, and its own forward pass would then refuse the row."""
+    inputs = open_inputs(Job(model=str(llava), data=seeing.rows("dpo")[:1], eval_fraction=0))
+    (example,), network = inputs.data.whole, seeing.learner(inputs).network
+    before = network.logprobs(network.pack([example]))[0]
+    example.branches[0].tokens[3] = network.tower.token
+    after = network.logprobs(network.pack([example]))[0]
+    assert after.isfinite().all() and after[:3].tolist() == before[:3].tolist()
+
+
 def test_a_processor_that_rewrites_the_text_around_an_image_is_refused(llava, monkeypatch):
     call = transformers.LlavaProcessor.__call__
 

@@ -366,7 +366,7 @@ class Network:
             options["position_ids"] = positions + first_position(self.config)
         embedded = context.images.embedded(decoder_of(self.model)[1]) if context.images else nullcontext()
         with self.layers.running(context), embedded:
-            return module(input_ids=tokens, **options, **context.inputs)
+            return module(**{"input_ids": tokens, **options, **context.inputs})
 
     def can_capture(self) -> bool:
         """Whether training passes can be CUDA graphs."""
@@ -426,7 +426,7 @@ class Network:
         """The plain path: one row of the pack, with the model's own attention, positions and use of images."""
         inputs = {name: x[:, row] for name, x in inputs.items()}
         if self.tower:
-            images = [each for each in packed.images if row.start <= each.start < row.stop]
+            images = [each.moved(-row.start) for each in packed.images if row.start <= each.start < row.stop]
             inputs |= self.tower.inputs_of(packed.tokens[row], images)
         recurrence = self.recurrence_of([[0, row.stop - row.start]]) if self.blueprint.recurs else None
         return self.run(module, tokens[:, row], None, PassContext(recurrence=recurrence, inputs=inputs))[0]

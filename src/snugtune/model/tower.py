@@ -5,6 +5,7 @@ Where rows go one at a time, the model's own forward pass calls it.
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from itertools import chain
@@ -30,6 +31,7 @@ from snugtune.spec.plan import Plan
 from snugtune.spec.sizes import GiB, MiB
 
 LEAST_KEPT, MOST_KEPT = 128 * MiB, 2 * GiB  # of features; between the two, an update's worth
+PREPARED_AT_ONCE = 4  # images
 
 
 class Tower:
@@ -93,10 +95,14 @@ class Tower:
         return checkpoint(run, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)
 
     def inputs_of(self, tokens: NDArray[np.integer], images: Sequence[Placed]) -> dict[str, Any]:
-        """What the model's own forward pass takes beside the tokens of one sequence. A trace gets nothing."""
+        """What the model's own forward pass takes for one sequence with images. A trace needs none of it."""
         if not images or self.weights[0].is_meta:
             return {}
-        return self.prepared(stock_inputs(self.processor, tokens, [each.image for each in images]), self.device.torch)
+        plain = np.where(tokens == self.token, 0, tokens)  # It would refuse an image token that was merely sampled.
+        for start, stop, *_ in images:
+            plain[start:stop] = tokens[start:stop]
+        inputs = stock_inputs(self.processor, plain, [each.image for each in images])
+        return self.prepared(inputs, self.device.torch)
 
     def prepared(self, inputs: dict[str, Any], device: torch.device | str) -> dict[str, Any]:
         """A processor's results as the tower takes them. The tower itself is made ready: it never has dropout."""
@@ -129,8 +135,8 @@ class Tower:
         for image, own in zip(images, grad.split([self.processor.extent(x).slots for x in images], 1), strict=True):
             sums[image] = sums.get(image, 0) + own
         with self._on_the_device(), torch.enable_grad():
-            for image, own in sums.items():
-                self._encoded(image).backward(own)
+            for features, own in zip(self._encoded([*sums]), sums.values(), strict=True):
+                features.backward(own)
 
     @torch.no_grad()
     def values(self, images: Sequence[Image]) -> Tensor:
@@ -141,7 +147,7 @@ class Tower:
         found = {image.key: kept[image.key] for image in images if image.key in kept}
         if new := {image.key: image for image in images if image.key not in found}:
             with self._on_the_device():
-                found |= {key: self._encoded(image).cpu() for key, image in new.items()}
+                found |= zip(new, map(Tensor.cpu, self._encoded([*new.values()])), strict=True)
         for key, each in found.items():
             kept[key] = each
             kept.move_to_end(key)
@@ -150,8 +156,17 @@ class Tower:
             held -= kept.popitem(last=False)[1].nbytes
         return torch.cat([found[image.key] for image in images], 1).to(self.device.torch)
 
-    def _encoded(self, image: Image) -> Tensor:
-        features = self.encode(self.prepared(self.processor.inputs([image]), self.device.torch))
+    def _encoded(self, images: Sequence[Image]) -> Iterator[Tensor]:
+        """A card would wait while an image is decoded and scaled, so there that is done for several at once."""
+        ahead = PREPARED_AT_ONCE if self.device.is_card else 1
+        with ThreadPoolExecutor(ahead) as pool:
+            for start in range(0, len(images), ahead):
+                some = images[start : start + ahead]
+                inputs = (pool.map if len(some) > 1 else map)(self.processor.inputs, [[image] for image in some])
+                yield from map(self._checked_features, some, inputs)
+
+    def _checked_features(self, image: Image, inputs: dict[str, Any]) -> Tensor:
+        features = self.encode(self.prepared(inputs, self.device.torch))
         self.device.trim_heap()
         if features.shape[:2] != (self.depth, slots := self.processor.extent(image).slots):
             raise InputError(
@@ -182,9 +197,9 @@ class Tower:
 
 
 def stock_inputs(processor: Processor, tokens: NDArray[np.integer], images: Sequence[Image]) -> dict[str, Any]:
-    """What the stock model takes beside the `tokens`, (tokens,), of a sequence with these images."""
-    types = processor.token_types(tokens[None])
-    return processor.inputs(images) | {name: torch.from_numpy(x) for name, x in types.items()}
+    """What the stock model takes for a sequence with these images. tokens: (tokens,)."""
+    each_token = {"input_ids": tokens[None].astype(np.int64), **processor.token_types(tokens[None])}
+    return processor.inputs(images) | {name: torch.from_numpy(x) for name, x in each_token.items()}
 
 
 def _linear(module: nn.Linear, x: Tensor) -> Tensor:

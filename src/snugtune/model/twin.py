@@ -161,16 +161,13 @@ class Twin:
         slots, grid, _ = self.blueprint.images.processor.extent(image)
         return Span(np.full(slots, IMAGE_TOKEN, np.int32), np.zeros(slots, bool), (Placed(0, slots, image, grid),))
 
-    def _image_inputs(self, trunk: Span, tokens: Tensor) -> dict[str, Any]:
-        if not (trunk.images and self.blueprint.images):
-            return {}
-        return stock_inputs(self.blueprint.images.processor, tokens.numpy(), [each.image for each in trunk.images])
-
     def run(self, trunk: Span, branch: Span) -> Tensor:
         """A classifier's score, or the log-probabilities of the branch's tokens."""
         tokens = torch.from_numpy(np.concatenate([trunk.tokens, branch.tokens])).long()
-        options = {} if self.blueprint.encoder else {"use_cache": False}
-        logits = self.model(input_ids=tokens[None], **options, **self._image_inputs(trunk, tokens)).logits[0]
+        inputs: dict[str, Any] = {"input_ids": tokens[None]} | ({} if self.blueprint.encoder else {"use_cache": False})
+        if trunk.images and (load := self.blueprint.images):
+            inputs |= stock_inputs(load.processor, tokens.numpy(), [each.image for each in trunk.images])
+        logits = self.model(**inputs).logits[0]
         if self.blueprint.classifier:
             return logits
         return logits[len(trunk) - 1 : -1].log_softmax(-1).gather(1, tokens[len(trunk) :, None])[:, 0]

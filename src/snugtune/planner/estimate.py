@@ -11,6 +11,7 @@ from snugtune.engine.gradients import PIECE
 from snugtune.model.graph_policy import filled_size
 from snugtune.model.loading import READERS
 from snugtune.model.streaming import BUFFERS
+from snugtune.model.tower import PREPARED_AT_ONCE
 from snugtune.ops import onednn
 from snugtune.ops.group import ALONE, Group
 from snugtune.planner.generation import Generation
@@ -327,7 +328,8 @@ class Estimator:
         gradients = own.gradients * (plan.host_gradients - plan.disk_gradients)
         state = gradients + own.moments * (plan.host_optimizer - plan.disk_optimizer)
         others = self._copy_in_memory(plan, own) + sum(each.host - HOST_PROCESS for each in rewards)
-        others += self.profiler.tower.kept + self.profiler.tower.preparing
+        tower = self.profiler.tower
+        others += tower.kept + tower.preparing * (1 if tower.in_model or self.card.is_cpu else PREPARED_AT_ONCE)
         return HOST_PROCESS + self._away(plan, own)[0] + pinned + state + others
 
     def _disk_bytes(self, plan: Plan, own: Holdings) -> int:

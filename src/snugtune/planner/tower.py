@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from snugtune.data.example import Span
 from snugtune.families.wrappers import decoder_of
 from snugtune.model.tower import Tower, stock_inputs
 from snugtune.planner.tracer import Tracer
@@ -46,7 +45,7 @@ class TowerCost:
             tower.in_block = _FusedAttention
             with _TowerTracer(tower.weights) as tracer, torch.set_grad_enabled(tower.learns):
                 with _FusedAttention():
-                    features = _embeddings(tower, row, inputs) if tower.in_model else tower.encode(inputs)
+                    features = _embeddings(tower, inputs) if tower.in_model else tower.encode(inputs)
                 held = tracer.live * tower.learns / slots
                 if tower.learns:
                     trained = [w for module in tower.modules for w in module.parameters() if w.requires_grad]
@@ -69,7 +68,7 @@ class _Reached(Exception):
     """A pass has come to the language model, with these embeddings."""
 
 
-def _embeddings(tower: Tower, row: Span, inputs: dict[str, Any]) -> Tensor:
+def _embeddings(tower: Tower, inputs: dict[str, Any]) -> Tensor:
     """The model's own forward pass, as far as its first layer."""
 
     def stop(module: Any, args: Any, options: dict[str, Any]) -> None:
@@ -77,7 +76,7 @@ def _embeddings(tower: Tower, row: Span, inputs: dict[str, Any]) -> Tensor:
 
     try:
         with decoder_of(tower.model)[1].register_forward_pre_hook(stop, with_kwargs=True):
-            tower.model(input_ids=torch.from_numpy(row.tokens).long()[None], use_cache=False, **inputs)
+            tower.model(**inputs, use_cache=False)
     except _Reached as reached:
         return reached.args[0]
     raise ValueError("its forward pass does not call its language model")

@@ -31,12 +31,14 @@ def talk(chat: Any, out: IO[str] | None) -> Iterator[dict[str, Any]]:
             tell(f"The result of {chat.waiting[0]}: " if chat.waiting else "You: ", "")
         turn = _turn()
         if turn is None or turn.strip() in ("/exit", "/quit"):
+            if images and not typed:
+                raise InputError("The input ends with an image, and no turn to show it with.\nAdd a question after it.")
             return
         if turn.strip() == "/reset":
             chat.reset()
             images = []
-        elif turn.strip().startswith("/image "):
-            images.append(turn.strip().removeprefix("/image ").strip())
+        elif turn.split()[:1] == ["/image"]:
+            images.append(turn.strip().removeprefix("/image").strip(" \t\"'"))  # A terminal quotes a dropped file.
         elif turn.strip():
             shown, images = images, []
             try:

@@ -117,7 +117,7 @@ def _generate(sampler: TokenSampler, drafts: list[Draft], lockstep: Lockstep) ->
         network.model.register_forward_pre_hook(lambda *_: lockstep.before_pass()),
     ):
         network.model.generate(
-            tokens,
+            **{"input_ids": tokens} | images,
             attention_mask=torch.ones_like(tokens),
             max_new_tokens=sampler.sampling.max_new_tokens - len(drafts[0].tokens),
             do_sample=False,
@@ -126,5 +126,4 @@ def _generate(sampler: TokenSampler, drafts: list[Draft], lockstep: Lockstep) ->
             eos_token_id=None,
             logits_processor=[impose],
             stopping_criteria=[finished],
-            **images,
         )

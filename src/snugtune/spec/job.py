@@ -209,7 +209,7 @@ class Job(BaseModel):
     max_length: int | None = _field(None, "most tokens of prompt plus answer (default: the model's context)", ge=2)
     max_prompt_length: int | None = _field(None, "most tokens of a prompt", ge=1)
     max_image_size: int | None = _field(
-        None, "images are scaled to at most N x N pixels; this changes results (default: as the model does)",
+        None, "most pixels of an image's longer side; this changes results (default: as the model does)",
         ge=16, le=16384,
     )  # fmt: skip
     max_new_tokens: int | None = _field(None, "most tokens of a sampled answer (default: 256)", ge=1)

@@ -73,7 +73,8 @@ def pillow() -> Any:
 def read_image(source: str | bytes) -> Image:
     """Its pixels are decoded only where its format has no other way to show that none is missing."""
     data = _bytes_of(source)
-    with _opened(data, source) as opened:
+    quietly = warnings.catch_warnings(action="ignore", category=pillow().DecompressionBombWarning)  # It is refused.
+    with quietly, _opened(data, source) as opened:
         width, height = opened.size
         if opened.format != "MPO" and getattr(opened, "n_frames", 1) > 1:  # An MPO is a photo with its previews.
             raise BadRow(f"{_named(source)} has {opened.n_frames} frames or pages", "Give each as an image of its own")
@@ -164,8 +165,7 @@ def _opened(data: bytes, source: str | bytes) -> Iterator[Any]:
 def _explained(source: str | bytes) -> Iterator[None]:
     library = pillow()
     try:
-        with warnings.catch_warnings(action="ignore", category=library.DecompressionBombWarning):
-            yield
+        yield
     except (BadRow, MemoryError):
         raise
     except library.DecompressionBombError:
