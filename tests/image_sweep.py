@@ -122,7 +122,7 @@ def _inputs(processor, row, answered=True):
     )
     text += (row["completion"] + "<|im_end|>") * answered
     images = [row["images"]] if row["images"] else None
-    return processor(images=images, text=[text], add_special_tokens=False, return_tensors="pt").to(torch.float32)
+    return processor(images=images, text=[text], return_tensors="pt").to(torch.float32)
 
 
 def _loss(model, processor, rows):

@@ -95,6 +95,11 @@ def _eval(arguments: argparse.Namespace) -> Outcome:
 
 def _predict(arguments: argparse.Namespace) -> Outcome:
     rows = arguments.text or _value("data", arguments.data)
+    if arguments.image and not arguments.text:
+        raise InputError("--image goes with --text. In a file, each row names its own images.")
+    if arguments.image:
+        images = [{"type": "image", "image": path} for path in arguments.image]
+        rows = [{"messages": [{"role": "user", "content": [*images, {"type": "text", "text": text}]}]} for text in rows]
     run, options = snugtune.Run(arguments.folder), _fields(arguments, PREDICTING)
     if arguments.file:
         count = run.write_predictions(rows, arguments.file, overwrite=arguments.overwrite, **options)
@@ -231,6 +236,7 @@ def _parser() -> tuple[Parser, dict[str, Parser]]:
     given = predict.add_mutually_exclusive_group(required=True)
     given.add_argument("--text", action="append", help="a prompt, or a text to classify or score; may be repeated")
     given.add_argument("--data", help="files, folders or hub data sets of them", **files)
+    predict.add_argument("--image", help="images to show with each --text", **files)
     predict.add_argument(
         "--out", dest="file", metavar="FILE", help="write the rows with their results: csv, tsv, xlsx or jsonl"
     )

@@ -11,6 +11,7 @@ import PIL.Image
 import pytest
 import seeing
 import transformers
+from tokenizers.processors import TemplateProcessing
 
 from snugtune.api.setup import open_inputs
 from snugtune.data.images.image import read_image
@@ -56,12 +57,18 @@ def test_every_form_gives_the_same_row(model, tmp_path):
     ]
     rows = [chat([part, text]) for part in parts]
     rows += [chat(content) | {"images": ["a.png"]} for content in ("<image>What?", "What?", [{"type": "image"}, text])]
+    rows += [chat("<img>a.png</img>What?"), chat("<image 1>What?") | {"image_1": f"..\\{tmp_path.name}\\a.png"}]
     plain = {"question": "What?", "answer": "A cat."}
-    table = datasets.Dataset.from_list([plain | {"image": PICTURE}])
+    table = datasets.Dataset.from_list([plain | {"photo": PICTURE}])
     table.to_parquet(tmp_path / "rows.parquet")
     sources = [written(tmp_path, *rows), [plain | {"image": PICTURE}], table, str(tmp_path / "rows.parquet")]
+    sources += [[{"texts": [{"user": "What?", "assistant": "A cat."}], "images": [data], "image_path": "gone.png"}]]
     examples = [example for source in sources for example in opened(model, source).whole]
-    assert len(examples) == len(rows) + 3
+    examples += opened(model, written(tmp_path, plain | {"file_name": "a.png"})).whole
+    for template in ("What?", "{image}What?"):
+        captions = [{"image": PICTURE, "caption": "A cat."}]
+        examples += opened(model, captions, prompt_template=template, answer_column="caption").whole
+    assert len(examples) == len(rows) + 7
     for example in examples:
         text = transformers.AutoTokenizer.from_pretrained(model).decode(example.trunk.tokens)
         assert (
@@ -97,6 +104,12 @@ def test_a_bad_image_is_named_with_its_row(model, tmp_path, content, cause):
         (chat("<image><image>") | {"image": PICTURE}, {}, "places for 2 images, and it gives 1"),
         (chat("What?") | {"image": PICTURE}, {"max_length": 24}, "leaves no room"),
         ({"image": PICTURE, "text": "A cat."}, {}, "no question"),
+        (chat("<image>What?") | {"image_id": "COCO_1"}, {}, "an <image> tag, but no image"),
+        (chat("What?") | {"photo": "gone.jpg"}, {}, "(?s)no image file.*--ignore-columns photo"),
+        (chat("What?") | {"image": 7}, {"image_column": "image"}, "an image is a number"),
+        ({"question": "Draw.", "answer": "<image>", "image": PICTURE}, {}, "an image in an answer"),
+        (chat("<ref-object>?") | {"image": PICTURE, "objects": {"ref": ["cat"]}}, {}, '"objects" would not be used'),
+        ({"image": "a.png", "label": "cat"}, {}, "holds images, but the task classify takes no images"),
         (
             {"image": PICTURE, "text": "What?", "label": "a"},
             {"task": "classify"},
@@ -107,6 +120,23 @@ def test_a_bad_image_is_named_with_its_row(model, tmp_path, content, cause):
 def test_what_cannot_be_trained_is_refused(model, row, fields, cause):
     with pytest.raises(InputError, match=cause):
         opened(model, [row], **fields)
+
+
+def test_text_about_images_stays_text(model):
+    rows = [chat("What does <image> do in SVG?"), {"question": "Open a.png", "answer": "a.png"}]
+    assert not any(opened(model, [row]).images for row in rows)
+    with_names = [chat("<image>What?") | {"file_name": "gone.png"}]
+    assert not opened(model, with_names, run_format=4).images
+    assert not opened(model, with_names, ignore_columns=["file_name", "image"]).images
+
+
+def test_a_chat_gets_the_start_token_that_the_processor_would_add(tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(seeing.save("qwen3_vl", tmp_path))
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.save_pretrained(tmp_path)
+    (example,) = opened(str(tmp_path), [chat("What?") | {"image": PICTURE}]).whole
+    assert tokenizer.decode(example.trunk.tokens[:2]) == "<s><|im_start|>"
+    assert tokenizer.decode(example.trunk.tokens[example.trunk.trained]) == "A cat.<|im_end|>"
 
 
 def test_images_are_read_as_a_viewer_shows_them():

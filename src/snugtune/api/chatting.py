@@ -49,6 +49,7 @@ class Chat:
         """
         before, called = self.messages, self.waiting[:1]
         turn = {"role": "tool", "name": called[0]} if called else {"role": "user"}
+        images = images if isinstance(images, list | tuple) else [images]
         parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
         self.messages = [*before, turn | {"content": parts if images else text}]
         if self.waiting:

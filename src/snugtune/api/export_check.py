@@ -227,8 +227,8 @@ class ExportCheck:
         source = open_sources([Entry(own[0].source)], reading_for(job, for_eval=job.eval_data is not None))[0]
         head = list(islice(source.read(), _READ))
         if any(isinstance(cells, dict) for *_, cells in head):
-            columns = Columns(source.name, head, job, True)
-            reader = reader_for(columns, self._read_as, [], self._trained.processor.obstacle)
+            columns = Columns(source.name, head, job, True, self._trained.processor.obstacle)
+            reader = reader_for(columns, self._read_as, [])
             for _, number, cells in head:
                 with suppress(BadRow):
                     if isinstance(cells, dict) and not (row := reader.read(number, cells)).images:

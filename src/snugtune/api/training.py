@@ -357,6 +357,7 @@ class _Training:
             "data_fingerprint": data.fingerprint,
             "columns": list(data.columns),
             "overflowed": self.inputs.source.overflowed,
+            "images": bool(network.blueprint.images),
             "fresh_rows": list(network.blueprint.fresh_rows),
             RECORDED_AS: self.inputs.borrowed,
             **lineage(data.job, self.inputs.source),

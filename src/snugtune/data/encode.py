@@ -171,7 +171,7 @@ class RowEncoder:
         if text_of_row.count(self.placer.placeholder) != len(images):
             fix = "Use the model's instruct version, or give that as --chat-template; remove the images"
             raise BadRow(f"the chat template does not write {self.placer.placeholder} once for each image", fix)
-        added = self.placer.length(images)
+        added = self.placer.length(images) + 1  # It may get a start token too.
         if text + added > self.limits.prompt:
             self.encode(row)  # It refuses a row whose images leave no room.
         self.placer.note(images)

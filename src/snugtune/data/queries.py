@@ -76,8 +76,8 @@ def open_queries(
             yield from (query(source, record, None) for record in head)
             head = [record] if (record := next(records, None)) else []
         if head:
-            columns = Columns(source.name, head, job, lenient=True)
-            reader = query_reader(columns, task, format.kind == "text", scores and in_a_list, reading.no_images)
+            columns = Columns(source.name, head, job, True, reading.no_images)
+            reader = query_reader(columns, task, format.kind == "text", allow_empty=scores and in_a_list)
             checker = Checker(coder, None, skip=None, reader=reader)
             yield from (query(source, record, checker) for record in chain(head, records))
 

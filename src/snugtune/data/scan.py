@@ -108,17 +108,18 @@ class Scan:
         job, several = self._job, len(sources) > 1
         parts = [part for part in ("text", "prompt", "answer", "label") if getattr(job, f"{part}_column")]
         unmet, refusal = {*parts, *["prompt"] * bool(job.prompt_template)}, None
+        no_images = self._reading.no_images
         for source in sources:
             records = source.read()
             if not (head := head_of(source, records, job, self._reading)):
                 continue
             if not isinstance(fault := head[0][2], BadRow) or any(isinstance(cells, dict) for *_, cells in head):
                 try:
-                    columns = Columns(source.name, head, job, lenient)
+                    columns = Columns(source.name, head, job, lenient, no_images)
                 except InputError as error:
                     if not several:
                         raise
-                    columns, refusal = Columns(source.name, head, job, lenient=True), refusal or error
+                    columns, refusal = Columns(source.name, head, job, True, no_images), refusal or error
                 unmet -= columns.given.keys()
                 self.columns |= columns.names
                 yield _Opened(source, chain(head, records), columns)
@@ -142,7 +143,7 @@ class Scan:
             self._reading.notes.append(
                 f"{name}: a text file is read as one document. For a row a line, pass --line-by-line."
             )
-        reader = reader_for(opened.columns, task, self._reading.notes, self._reading.no_images)
+        reader = reader_for(opened.columns, task, self._reading.notes)
         if any(bool(each.second) != bool(reader.layout.second) for each in self._layouts):
             raise InputError(
                 f"Of {self._first} and {name}, one has two texts a row to classify and the other has one.\n"

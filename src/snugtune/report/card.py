@@ -15,6 +15,8 @@ from snugtune.storage.source import Source
 
 _SETTINGS = ("batch_size", "learning_rate", "schedule", "beta", "max_length", "seed")
 _CHAT = '[{"role": "user", "content": "..."}]'
+_PARTS = '[{"type": "image", "path": "photo.jpg"}, {"type": "text", "text": "..."}]'
+_CHAT_WITH_IMAGE = f'[{{"role": "user", "content": {_PARTS}}}]'
 
 
 def model_card(source: Source, dtype: str, name: str, summary: dict[str, Any], commands: str = "") -> str:
@@ -22,6 +24,7 @@ def model_card(source: Source, dtype: str, name: str, summary: dict[str, Any], c
     record, base = source.record, source.base if source.adapter and source.repo else source.record["job"]["model"]
     job, task = record["job"], task_named(record["task"])
     tag = "text-generation" if task.generates else "text-classification"
+    tag = "image-text-to-text" if record.get("images") else tag
     library, usage = (
         ("gguf", f"sh\n{commands}") if commands else ("transformers", f"python\n{_usage(source, tag, name)}")
     )
@@ -60,6 +63,8 @@ def _usage(source: Source, tag: str, name: str) -> str:
     record, encoder = source.record, is_encoder(source.config)
     lines = ["from transformers import pipeline", "", f'model = pipeline("{tag}", {json.dumps(name)})']
     chat, rewards = record["format"]["kind"] != "text", task_named(record["task"]).head == "score"
+    if tag == "image-text-to-text":
+        return "\n".join([*lines, f"print(model(text={_CHAT_WITH_IMAGE}, max_new_tokens=256))"])
     if tag == "text-generation":
         given = _CHAT if chat else '"..."'
         return "\n".join([*lines, f"print(model({given}, max_new_tokens=256))"])

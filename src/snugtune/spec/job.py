@@ -29,10 +29,11 @@ from snugtune.spec.tasks import TASKS, Task, TaskName, task_named
 from snugtune.spec.user_cache import user_cache
 
 MAX_JOB_FILE = MiB
-FORMAT_VERSION = 4  # of run folders and checkpoints
+FORMAT_VERSION = 5  # of run folders and checkpoints
 MIXTURES_FORMAT = 3  # From this one on, experts get adapters, routers do not, and full tuning balances them.
 OWN_EXPERTS_FORMAT = 4  # From this one on, so it is with experts that do not follow transformers' interface.
 INDEXERS_FORMAT = 4  # From this one on, the indexer of sparse attention gets no adapter.
+IMAGES_FORMAT = 5  # From this one on, a column of any name may hold images, and `<image>` needs one.
 LABEL_SETS_FORMAT = 3  # From this one on, a cell may hold several labels.
 PLAIN_TEMPLATE = "plain"  # as chat_template, it never names a file
 METRICS = ("exact", "contains", "json")  # As the metric, these never name a file.

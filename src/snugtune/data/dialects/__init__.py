@@ -21,6 +21,7 @@ ROWS: dict[Callable[[Cells], Cells], set[str]] = {
     bedrock.tool_config: {"toolconfig", "tool_config"},
     bedrock.candidates: {"messages"},
     swift.rejected: {"rejected_response", "rejected_messages"},
+    swift.texts: {"texts"},
     alpaca.history: {"history"},
     alpaca.extracted_answer: {"answers"},
 }

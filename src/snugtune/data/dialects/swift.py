@@ -22,6 +22,13 @@ def rejected(cells: Cells) -> Cells:
     return cells | {"messages": chat[:asked], "chosen": chat[asked:]}
 
 
+def texts(cells: Cells) -> Cells:
+    """The Cauldron and FineVision keep such exchanges under "texts"."""
+    given = structured(cells.get("texts"))
+    are_exchanges = isinstance(given, list) and given and isinstance(given[0], dict) and "assistant" in given[0]
+    return renamed(cells, texts="messages") if are_exchanges and "messages" not in cells else cells
+
+
 def exchange(given: Fields) -> list[Fields] | None:
     """{"human": ..., "assistant": ...}"""
     if "assistant" not in given or "role" in given:

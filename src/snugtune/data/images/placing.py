@@ -69,6 +69,12 @@ class Placer:
     def placeholder(self) -> str:
         return self.processor.placeholder(self._spell)
 
+    @cached_property
+    def _opening(self) -> str:
+        """Unlike a tokenizer, a processor adds the start token to a chat whose template does not write it."""
+        tokenizer = self._tokenizer
+        return tokenizer.bos_token if tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id else ""
+
     def _text_of(self, extent: Extent) -> str:
         return self.processor.text(extent, self._spell)
 
@@ -102,12 +108,13 @@ class Placer:
         extents = self.processor.extents(images[: len(following)]) if following else ()
         written = [self._text(extent) for extent in extents]
 
-        def moved(at: int) -> int:
-            return at + sum(
-                len(each) - len(self.placeholder) for each in written[: text.count(self.placeholder, 0, at)]
-            )
+        opening = "" if text.startswith(self._opening) else self._opening
 
-        whole = first + "".join(own + after for own, after in zip(written, following, strict=False))
+        def moved(at: int) -> int:
+            before = written[: text.count(self.placeholder, 0, at)]
+            return len(opening) + at + sum(len(each) - len(self.placeholder) for each in before)
+
+        whole = opening + first + "".join(own + after for own, after in zip(written, following, strict=False))
         span = tokenise((whole, [(moved(start), moved(end)) for start, end in ranges]))
         slots = np.flatnonzero(span.tokens == self.processor.token).tolist()
         if len(following) > len(images) or len(slots) != sum(extent.slots for extent in extents):

@@ -7,13 +7,14 @@ from typing import Any
 
 from snugtune.data.reading import two_texts
 from snugtune.data.reading.cells import Cells, is_empty, structured
+from snugtune.data.reading.image_columns import image_columns
 from snugtune.data.reading.meaning import BOOKKEEPING, is_number, kind_named
 from snugtune.data.reading.messages import is_message, role_of
 from snugtune.data.reading.prompt_template import PromptTemplate
 from snugtune.data.reading.rewriting import COMPOSED, Rewriter
-from snugtune.data.records import BadRow, Record, column_key, listed, quoted
+from snugtune.data.records import BadRow, Reading, Record, column_key, listed, quoted
 from snugtune.spec.errors import InputError, nearest
-from snugtune.spec.job import Job
+from snugtune.spec.job import IMAGES_FORMAT, Job
 from snugtune.spec.tasks import CLASSIFY, DPO, REWARD, SFT, Task
 
 # Where a file has several names of one part, the earlier name wins.
@@ -68,14 +69,18 @@ def known_names(job: Job) -> frozenset[str]:
 class Columns:
     """The columns of a source's first rows. `names` spells each key as the user does."""
 
-    def __init__(self, source: str, head: Iterable[Record], job: Job, lenient: bool = False) -> None:
+    def __init__(
+        self, source: str, head: Iterable[Record], job: Job, lenient: bool = False, no_images: str = Reading.no_images
+    ) -> None:
         """`lenient`: the job's own column names may be absent, as in a file other than the one it trains on."""
-        self.source, self.job, self.lenient = source, job, lenient
+        self.source, self.job, self.lenient, self.no_images = source, job, lenient, no_images
         records = [(number, cells) for _, number, cells in head if isinstance(cells, dict)]
         self.names = {column_key(name): str(name).strip() for _, record in records for name in record}
         self._written = list(filter(None, self.names.values()))
         asked = {part: name for part in _CHOSEN_BY_JOB if (name := getattr(job, f"{part}_column")) is not None}
-        self.rewriter = Rewriter(source, self.names, [column_key(name) for name in asked.values()], job, lenient)
+        named = [column_key(name) for name in asked.values()]
+        self.images = self._image_columns([record for _, record in records], named)  # whether or not they can be used
+        self.rewriter = Rewriter(source, self.names, named, job, lenient, () if no_images else self.images)
         self.head = self._rewritten(records)
         self.keys = list(dict.fromkeys(key for cells in self.head for key in cells))
         self.given = {"prompt": COMPOSED} if self.rewriter.template else {}
@@ -101,6 +106,13 @@ class Columns:
             if key in free and (part in ("chosen", "rejected") or self.holds_text(key))
         }
         self.parts = {part: key for part, key in self._others.items() if part in ("chosen", "rejected")} | self.parts
+
+    def _image_columns(self, records: list[dict[Any, Any]], named: list[str]) -> list[str]:
+        job, others = self.job, {*named, *map(column_key, self.job.ignore_columns)}
+        head = [{column_key(name): cell for name, cell in record.items()} for record in records]
+        head = [{key: cell for key, cell in cells.items() if key not in others} for cells in head]
+        today = job.run_format >= IMAGES_FORMAT
+        return image_columns(head, job.image_column, by_cells=today) if today or not self.no_images else []
 
     def _choose_label(self, keys: list[str]) -> None:
         """Of two such as "stars" and "price", neither is taken unasked."""
@@ -308,7 +320,7 @@ class Columns:
         is_dialogue = task.rows in ("answers", "pairs") and (usual.prompt or usual.body in NAMES["messages"])
         if self.job.run_format == 1 or self.given or not is_dialogue or filled.keys() & set(usual.columns()):
             return None
-        alone = Columns(self.source, [(self.source, 0, filled)], self.job, self.lenient)
+        alone = Columns(self.source, [(self.source, 0, filled)], self.job, self.lenient, self.no_images)
         if not (alone.parts.keys() & {"messages", "chosen"} or all(alone._question_and_answer())):
             return None
         return alone.layout(task)

@@ -4,8 +4,10 @@ import base64
 import binascii
 import os
 import re
-from collections.abc import Iterable
+import shlex
+from collections.abc import Collection, Iterable
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -14,20 +16,23 @@ from snugtune.data.chats import Chat, as_chat
 from snugtune.data.images.image import Image, encoded, read_image
 from snugtune.data.images.marks import CLOSE, OPEN, TAG, keys_in, mark
 from snugtune.data.reading.cells import Cells, Fields, decoded, field_key, fields, is_empty, structured
-from snugtune.data.reading.meaning import is_number
-from snugtune.data.records import BadRow, column_key, kind_of, listed, plain_value, quoted
+from snugtune.data.reading.image_columns import BASE64, FILE, NAMED, has_pixels, is_blank
+from snugtune.data.records import BadRow, Reading, column_key, kind_of, listed, plain_value, quoted
 from snugtune.data.rows import Row
 from snugtune.spec.errors import InputError
+from snugtune.spec.job import IMAGES_FORMAT, Job
 
 MAX_IMAGES = 64  # in a row
-_COLUMN = re.compile(r"(image|img)s?(_?(path|url|file|file_?name|bytes|\d+)s?)?")
+ASK_ONE_QUESTION = "To ask the same of every image, give --prompt-template 'Describe it.' and the --answer-column"
 _PART_TYPES = ("image", "image_url", "input_image")
 # The keys under which a file, its bytes or its address may lie, at any depth. Bytes win over the name that they had.
 _SOURCES = ("bytes", "data", "base64", "image", "image_url", "url", "path", "value", "source", "inline_data")
 _ELSEWHERE = ("file_data", "file_uri", "s3_location", "uri")
 _BESIDE = ("type", "mime_type", "media_type", "format", "detail")
-_BASE64 = re.compile(r"data:[^,]{0,100};base64,|(?=(/9j/|iVBORw0KGg|R0lGOD|UklGR)[\w+/]{20})")
-_WAITING = re.compile(f"{TAG}|{OPEN}#(\\d*){CLOSE}")  # a place for one of the column's images, which may say for which
+_ANY_BASE64 = re.compile(f"data:[^,]{{0,100}};base64,|{BASE64.pattern}")
+# A place for one of the column's images. A part may say for which, from 0, and a tag as in MMMU, from 1.
+_WAITING = re.compile(f"{OPEN}#(\\d*){CLOSE}|<image(?: ([1-9]\\d?))?>")
+_INLINE = re.compile(f"<img>({FILE.pattern})</img>", re.IGNORECASE)  # as Qwen-VL and ms-swift name a file in the text
 
 
 def is_image_part(kind: str | None, block: Fields) -> bool:
@@ -42,9 +47,14 @@ class Gallery:
     """Reads the images of one source's rows, a row at a time. `obstacle` is why the job takes none, if it does not."""
 
     def __init__(
-        self, source: str = "", obstacle: str = "images cannot be read here", column: str | None = None
+        self, source: str = "", obstacle: str = Reading.no_images, keys: Collection[str] = (), job: Job | None = None
     ) -> None:
-        self._source, self.obstacle, self._named = source, obstacle, column and column_key(column)
+        """`keys` are the columns that have images in the first rows."""
+        self._source, self.obstacle, self._keys = source, obstacle, keys
+        self._named = bool(job and job.image_column and column_key(job.image_column) in keys)
+        # Someone who leaves out the images has asked to train on the text as it stands.
+        left_out = any(NAMED.fullmatch(column_key(name)) for name in job.ignore_columns) if job else True
+        self._reads_tags = bool(job and job.run_format >= IMAGES_FORMAT) and not left_out
         self._found: dict[str, Image] = {}
 
     @cached_property
@@ -57,7 +67,7 @@ class Gallery:
         """Those of these keys whose cells are images."""
         if self.obstacle:
             return []
-        return [key for key in keys if (key == self._named if self._named else _COLUMN.fullmatch(key))]
+        return [key for key in keys if key in self._keys or (not self._named and NAMED.fullmatch(key))]
 
     def part(self, block: Fields, what: str) -> str:
         """The text that stands for an image part. What has been read is taken out of `block`."""
@@ -73,18 +83,31 @@ class Gallery:
 
     def attached(self, row: Row, cells: Cells, keys: list[str]) -> Row:
         """The row with the images of its parts, and with those of the columns `keys` put in their places."""
-        if not (keys or self._found or any(OPEN in message["content"] for chat in row.chats() for message in chat)):
+        asked = [message["content"] for chat in row.chats() for message in chat if message["role"] != "assistant"]
+        asked += [row.prompt] if isinstance(row.prompt, str) else []
+        inline = self._reads_tags and any("<img>" in text and _INLINE.search(text) for text in asked)
+        try:
+            given = [self._marked(each) for each in self._listed(cells, keys)]
+        except BadRow as fault:  # A column that was told by its cells alone may not have been meant for the model.
+            guessed = [key for key in keys if not (self._named or NAMED.fullmatch(key))]
+            fault.fix += "".join(f", give --ignore-columns {shlex.quote(key)}" for key in guessed[:1])
+            raise
+        if not (given or inline or self._found or any(OPEN in m["content"] for chat in row.chats() for m in chat)):
+            if self._reads_tags and any(_awaits_an_image(text, surely=bool(keys)) for text in asked):
+                fix = "Give one (--image-column names its column); to keep the tag as text, give --ignore-columns image"
+                raise BadRow(f"it has an {TAG} tag, but no image", fix)
             return row
-        given = [self._marked(each) for each in self._listed(cells, keys)]
-        if given and not row.chats() and not isinstance(row.prompt, str):
-            fix = "Give messages, or a question and an answer"
-            raise BadRow("it has an image, but no question about it", fix)
-        if given and isinstance(row.prompt, str):
+        if not row.chats() and not isinstance(row.prompt, str):
+            raise BadRow("it has an image, but no question about it", ASK_ONE_QUESTION)
+        if isinstance(row.prompt, str):
             answers: Any = row.answers
             row = row._replace(
                 prompt=as_chat(row.prompt, "user"), answers=tuple(as_chat(a, "assistant") for a in answers)
             )
-        _fill([message for chat in row.chats() for message in chat], given, tags=bool(keys))
+        messages = [message for chat in row.chats() for message in chat]
+        for message in (each for each in messages if inline and each["role"] != "assistant"):
+            message["content"] = _INLINE.sub(lambda found: self._marked(found[1]), message["content"])
+        _fill(messages, given, tags=bool(given))
         used = [key for chat in row.chats() for key in keys_in(chat)]
         if len(used) > MAX_IMAGES:
             raise _too_many()
@@ -100,8 +123,11 @@ class Gallery:
         self._found = {}
 
     def _listed(self, cells: Cells, keys: list[str]) -> list[Any]:
-        filled = [key for key in keys if not _is_blank(cells[key])]
-        if len(filled) > 1 and not all(key[-1].isdigit() for key in filled):
+        filled = [key for key in keys if not (is_empty if self._named else is_blank)(cells[key])]
+        numbered = all(key[-1].isdigit() for key in filled)
+        if len(filled) > 1 and not numbered and len(whole := [key for key in filled if has_pixels(cells[key])]) == 1:
+            filled = whole  # The others have the names that those images once had.
+        if len(filled) > 1 and not numbered:
             raise InputError(
                 f"{self._source}: {listed(filled)} may each hold a row's images.\nChoose with --image-column."
             )
@@ -138,7 +164,7 @@ class Gallery:
         if not isinstance(given, str | os.PathLike):
             raise BadRow(f"an image is {kind_of(given)}", "Give a path, a data URL, bytes or a PIL image")
         text = str(given).strip()
-        if found := _BASE64.match(text):
+        if found := _ANY_BASE64.match(text):
             try:
                 return base64.b64decode(text[found.end() :])
             except (binascii.Error, ValueError):
@@ -148,18 +174,16 @@ class Gallery:
                 f"the image {quoted(text)} is a web address, which is never fetched", "Download it and give its path"
             )
         name = os.path.expanduser(unquote(text[7:]) if text.startswith("file://") else text)  # noqa: PTH111
-        for folder in self._folders:
-            if os.path.isfile(folder / name):  # noqa: PTH113 (it answers False to a name that is too long)
-                return str(folder / name)
+        for folder, spelt in product(self._folders, (name, name.replace("\\", "/"))):  # It may come from Windows.
+            if os.path.isfile(folder / spelt):  # noqa: PTH113 (it answers False to a name that is too long)
+                return str(folder / spelt)
         where = "" if Path(name).is_absolute() else f" in {' or '.join(map(str, dict.fromkeys(self._folders)))}"
         raise BadRow(f"there is no image file {quoted(text)}{where}", "Correct its path")
 
 
-def _is_blank(cell: Any) -> bool:
-    """A number under such a name is an id or a count."""
-    if isinstance(cell, str):
-        return cell.strip() in ("", "[]") or is_number(cell)
-    return is_empty(cell) or isinstance(cell, int | float)
+def _awaits_an_image(text: str, surely: bool) -> bool:
+    """In a file without images, only a tag at either end counts, since one within the text may be SVG's."""
+    return TAG in text and (surely or text.lstrip().startswith(TAG) or text.rstrip().endswith(TAG))
 
 
 def _too_many() -> BadRow:
@@ -169,8 +193,9 @@ def _too_many() -> BadRow:
 def _fill(messages: Chat, given: list[str], tags: bool) -> None:
     """Put the marks `given` in the places that wait for them, or else before the first question."""
     askers = [message for message in messages if message["role"] != "assistant"]
-    places = [found for message in askers for found in _WAITING.finditer(message["content"]) if tags or found[0] != TAG]
-    if any(f"{OPEN}#" in message["content"] for message in messages if message["role"] == "assistant"):
+    places = [found for each in askers for found in _WAITING.finditer(each["content"]) if tags or OPEN in found[0]]
+    answers = "".join(message["content"] for message in messages if message["role"] == "assistant")
+    if f"{OPEN}#" in answers or (TAG in answers and len(places) < len(given)):
         raise BadRow("it has an image in an answer", "Move it into a user's message")
     if not places:
         if missing := [each for each in given if not any(each in message["content"] for message in askers)]:
@@ -179,7 +204,7 @@ def _fill(messages: Chat, given: list[str], tags: bool) -> None:
                 raise BadRow("it has an image, but no user message to show it in", "Add one")
             question["content"] = "".join(missing) + question["content"]
         return
-    wanted = [int(found[1] or number) for number, found in enumerate(places)]
+    wanted = [int(found[2]) - 1 if found[2] else int(found[1] or number) for number, found in enumerate(places)]
     if set(wanted) != set(range(len(given))):
         cause = f"its messages have places for {len(set(wanted))} images, and it gives {len(given)}"
         raise BadRow(cause, f"Write one {TAG} for each image, in their order")

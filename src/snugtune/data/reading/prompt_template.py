@@ -9,7 +9,7 @@ from snugtune.data.reading.cells import Cells, structured
 from snugtune.data.records import BadRow, column_key, is_missing, plain_value, quoted
 from snugtune.spec.errors import InputError
 
-_FORM = 'Write a column as {name}, as in "{title}: {body}", and a brace that is meant as text twice.'
+FORM = 'Write a column as {name}, as in "{title}: {body}", and a brace that is meant as text twice.'
 
 
 class PromptTemplate:
@@ -21,13 +21,11 @@ class PromptTemplate:
         try:
             parsed = list(Formatter().parse(text))
         except ValueError as error:
-            raise InputError(f"prompt_template cannot be read ({error}).\n{_FORM}") from None
+            raise InputError(f"prompt_template cannot be read ({error}).\n{FORM}") from None
         if any(name == "" or spec or conversion for _, name, spec, conversion in parsed):
-            raise InputError(f"prompt_template has braces that hold more or less than a column's name.\n{_FORM}")
+            raise InputError(f"prompt_template has braces that hold more or less than a column's name.\n{FORM}")
         self._pieces = [(literal, name) for literal, name, _, _ in parsed]
         self.names = list(dict.fromkeys(name for _, name in self._pieces if name))
-        if not self.names:
-            raise InputError(f"prompt_template names no column, so every row would have the same input.\n{_FORM}")
 
     @staticmethod
     def path(name: str, columns: Any) -> list[str]:
@@ -38,7 +36,7 @@ class PromptTemplate:
     def filled(self, cells: Cells) -> str:
         """Empty if every cell that it names is."""
         values = {name: _written(self._value(name, cells)) for name in self.names}
-        if not any(value.strip() for value in values.values()):
+        if values and not any(value.strip() for value in values.values()):
             return ""
         return "".join(literal + (values[name] if name else "") for literal, name in self._pieces)
 

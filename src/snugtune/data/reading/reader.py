@@ -8,13 +8,14 @@ from snugtune.data.dialects import format_1
 from snugtune.data.example import Span
 from snugtune.data.reading.cells import Cells, is_empty, structured
 from snugtune.data.reading.columns import NAMES, SYSTEMS, Columns, Layout
-from snugtune.data.reading.gallery import Gallery
+from snugtune.data.reading.gallery import ASK_ONE_QUESTION, Gallery
+from snugtune.data.reading.image_columns import NAMED, has_pixels, is_blank
 from snugtune.data.reading.label_cells import LabelReader
 from snugtune.data.reading.meaning import BOOKKEEPING
 from snugtune.data.reading.messages import ChatReader
 from snugtune.data.reading.parts import MASKS, PartReader
 from snugtune.data.reading.unused import Unused
-from snugtune.data.records import BadRow, BlankRow, Reading, column_key, listed, plain_value, quoted
+from snugtune.data.records import BadRow, BlankRow, column_key, listed, plain_value, quoted
 from snugtune.data.rows import Part, Row
 from snugtune.spec.errors import InputError
 from snugtune.spec.tasks import Task
@@ -25,30 +26,28 @@ _BLANKS = 5  # among the first rows
 _MOST_FORMS = 100  # sets of filled columns in one file
 
 
-def reader_for(columns: Columns, task: Task, notes: list[str], no_images: str = Reading.no_images) -> "RowReader":
+def reader_for(columns: Columns, task: Task, notes: list[str]) -> "RowReader":
     """For training or evaluating on one source."""
-    reader = RowReader(columns, columns.layout(task), task, notes, no_images=no_images)
+    reader = RowReader(columns, columns.layout(task), task, notes)
     notes.extend(f"{columns.source}: {note}" for note in reader.introduction())
     return reader
 
 
-def query_reader(columns: Columns, task: Task, plain_text: bool, allow_empty: bool, no_images: str) -> "RowReader":
+def query_reader(columns: Columns, task: Task, plain_text: bool, allow_empty: bool) -> "RowReader":
     """For prediction, which needs no answers or labels, and lets a row have any other cells."""
-    return RowReader(columns, columns.inputs(task, plain_text), task, None, allow_empty, no_images)
+    return RowReader(columns, columns.inputs(task, plain_text), task, None, allow_empty)
 
 
 class RowReader:
     """Reads the records of one source. With no `notes`, the cells that it does not use are not looked at."""
 
     def __init__(
-        self, columns: Columns, layout: Layout, task: Task, notes: list[str] | None, allow_empty: bool = False,
-        no_images: str = Reading.no_images,
-    ) -> None:  # fmt: skip
+        self, columns: Columns, layout: Layout, task: Task, notes: list[str] | None, allow_empty: bool = False
+    ) -> None:
         job = columns.job
-        if not no_images and not task.generates:
-            no_images = f"the task {task} takes no images"
-        self._gallery = Gallery(columns.source, no_images, job.image_column)
-        self._pictured = self._image_columns(columns, layout)
+        no_images = columns.no_images or ("" if task.generates else f"the task {task} takes no images")
+        self._gallery = Gallery(columns.source, no_images, columns.images, job)
+        _check_image_columns(columns, layout, no_images)
         self.layout, self.task, self._columns, self._notes = layout, task, columns, notes
         self._today, self._last_only = job.run_format > 1, job.train_on == "last" and task.rows == "answers"
         self._unused = Unused(columns, task, [] if notes is None else notes, no_images)
@@ -64,20 +63,6 @@ class RowReader:
         blanks = len(columns.head) - len(columns.values("text")) if columns.keys == ["text"] else 0
         self._passes_blanks = self._today and task.rows == "answers" and notes is not None and blanks >= _BLANKS
         self._documents = bool(chats) and all(chat == ["assistant"] for chat in chats)
-
-    def _image_columns(self, columns: Columns, layout: Layout) -> set[str]:
-        """Those that have images in the first rows."""
-        named, obstacle = columns.job.image_column, self._gallery.obstacle
-        if named and not columns.lenient and (obstacle or column_key(named) not in columns.keys):
-            cause = obstacle or f"there is no such column among {listed(columns.names.values())}"
-            raise InputError(f"{columns.source}: image_column is {quoted(named)}, but {cause}.\nLeave it out.")
-        keys = {key for key in self._gallery.columns(columns.keys) if columns.values(key)} - {*columns.given.values()}
-        if taken := keys.intersection(layout.columns()):
-            raise InputError(
-                f"{columns.source}: {listed(taken)} holds images, and no column has a question about them.\n"
-                "Add one, and name it with --prompt-column."
-            )
-        return keys
 
     def introduction(self) -> list[str]:
         """What the user should know of how the columns are read."""
@@ -104,12 +89,14 @@ class RowReader:
             and layout.answers[0] not in (*NAMES["answer"], *columns.given.values())
         ):
             notes.append(f"the answers are the column {listed(map(name, layout.answers))}.")
+        if unnamed := [key for key in self._gallery.columns(columns.images) if not NAMED.fullmatch(key)]:
+            notes += [f"the images are the column {listed(map(name, unnamed))}."] * (not columns.job.image_column)
         if columns.job.prompt_template and not columns.rewriter.template:
             notes.append("it has none of the columns of prompt_template, so its inputs are taken as they stand.")
         takes = (*self._contexts, *(_BESIDE_A_PROMPT if self._today else ("system", "tools")))
         expected = {
             *self._keys,
-            *self._pictured,
+            *self._gallery.columns(columns.images),
             f"{layout.label}_text",
             *(takes if layout.prompt or layout.body in NAMES["messages"] else ()),
         }
@@ -135,9 +122,7 @@ class RowReader:
         if filled not in self._other_readers and len(self._other_readers) < _MOST_FORMS and self._notes is not None:
             self._other_readers[filled] = None
             if layout := self._columns.other_layout(cells, self.task, self.layout):
-                self._other_readers[filled] = RowReader(
-                    self._columns, layout, self.task, self._notes, no_images=self._gallery.obstacle
-                )
+                self._other_readers[filled] = RowReader(self._columns, layout, self.task, self._notes)
                 self._unused.note(f"some rows are read from {listed(layout.columns())} instead.")
         return self._other_readers.get(filled)
 
@@ -175,14 +160,14 @@ class RowReader:
         return row
 
     def _with_images(self, row: Row, cells: Cells, used: list[str]) -> Row:
-        keys = [
-            key
-            for key in self._gallery.columns(cells)
-            if key not in used and (key in self._pictured or not is_empty(cells[key]))
-        ]
+        keys = [key for key in self._gallery.columns(cells) if key not in used]
         used += keys
+        if keys and not is_blank(cells.get("rejected_images")):  # as ms-swift has them
+            if cells["rejected_images"] != cells[keys[0]]:
+                raise BadRow("its rejected answer has other images than its chosen one", "Give both the same")
+            used.append("rejected_images")
         if row.columns:  # A reward is given an image's path, but not its pixels.
-            pixels = {key for key in keys if not all(isinstance(each, str) for each in _each(cells[key]))}
+            pixels = {key for key in keys if has_pixels(cells[key])}
             row = row._replace(columns={n: cell for n, cell in row.columns.items() if column_key(n) not in pixels})
         return self._gallery.attached(row, cells, keys)
 
@@ -310,8 +295,15 @@ class RowReader:
         return prompt, tuple(map(last_answer_only, chats) if self._last_only else chats)
 
 
-def _each(cell: Any) -> list[Any]:
-    return cell if isinstance(cell, list) else [cell]
+def _check_image_columns(columns: Columns, layout: Layout, no_images: str) -> None:
+    named = columns.job.image_column
+    if named and not columns.lenient and (no_images or column_key(named) not in columns.keys):
+        cause = no_images or f"there is no such column among {listed(columns.names.values())}"
+        raise InputError(f"{columns.source}: image_column is {quoted(named)}, but {cause}.\nCorrect that.")
+    if taken := [columns.names[key] for key in columns.images if key in layout.columns()]:
+        cause = f"but {no_images}" if no_images else "and no column has a question about them"
+        fix = "To train on their names, give it as --text-column." if columns.no_images else f"{ASK_ONE_QUESTION}."
+        raise InputError(f"{columns.source}: {listed(taken)} holds images, {cause}.\n{fix}")
 
 
 def _lists_tools(parts: tuple[Part | None, ...], tools: list[Tool]) -> bool:

@@ -5,25 +5,39 @@ from functools import lru_cache
 from typing import Any
 
 from snugtune.data import dialects
+from snugtune.data.images.marks import TAG
 from snugtune.data.reading.cells import Cells
-from snugtune.data.reading.prompt_template import PromptTemplate
+from snugtune.data.reading.image_columns import count_in
+from snugtune.data.reading.prompt_template import FORM, PromptTemplate
 from snugtune.data.records import column_key, listed, quoted
 from snugtune.spec.errors import InputError, nearest
 from snugtune.spec.job import Job
 
 COMPOSED = "prompt_template"  # the key of the cell that the template makes
+_ASKING = ("prompt", "question", "query", "instruction", *dialects.CHAT_COLUMNS)
 
 
 class Rewriter:
-    """For one source. `names` are its columns as the user spells them, by key, and `named` the keys the job gives."""
+    """For one source. `names` are its columns as the user spells them, by key, and `named` the keys the job gives.
 
-    def __init__(self, source: str, names: dict[str, str], named: Collection[str], job: Job, lenient: bool) -> None:
+    Where the template names one of the columns of `images`, it gets the place of that image.
+    """
+
+    def __init__(
+        self, source: str, names: dict[str, str], named: Collection[str], job: Job, lenient: bool,
+        images: Collection[str] = (),
+    ) -> None:  # fmt: skip
         self.ignored = frozenset(map(column_key, job.ignore_columns))
         self._named, self._has_dialects = named, job.run_format > 1
         self.template = PromptTemplate(job.prompt_template) if job.prompt_template else None
-        self._composed_of = (
-            [PromptTemplate.path(name, names)[0] for name in self.template.names] if self.template else []
-        )
+        in_template = [PromptTemplate.path(name, names)[0] for name in self.template.names] if self.template else []
+        self._composed_of = [key for key in in_template if key not in images]
+        self._images = [key for key in in_template if key in images]
+        if self.template and not self._composed_of:  # It is one question for every image.
+            if lenient and not (images and names.keys().isdisjoint(_ASKING)):
+                self.template = None
+            elif not images:
+                raise InputError(f"prompt_template names no column, so every row would have the same input.\n{FORM}")
         self._text_as: str | None = None
         # A name such as translation.fr is a value within a cell.
         within = (key for key in named if key not in names and PromptTemplate.path(key, names)[0] in names)
@@ -48,7 +62,8 @@ class Rewriter:
         if self._within:
             cells |= {key: path.filled(cells) for key, path in self._within.items()}
         if self.template:
-            composed = self.template.filled({self._text_as: cells.pop("text", "")} if self._text_as else cells)
+            places = {key: TAG * count_in(cells.get(key)) for key in self._images}
+            composed = self.template.filled({self._text_as: cells.pop("text", "")} if self._text_as else cells | places)
             cells = {key: cell for key, cell in cells.items() if key not in self._composed_of or key in self._named}
             cells[COMPOSED] = composed
         if self.template or self.ignored:
