@@ -10,6 +10,7 @@ from snugtune.private.torch import onednn_linear
 # oneDNN compiles a kernel for each shape, in about a millisecond. These many multiplications repay that: where every
 # layer has the same shape, and where the shape will hardly come again.
 LEAST_WORK, LEAST_RARE_WORK = 2**22, 2**27
+LEAST_WEIGHT = 2**18  # A weight of these many elements repays it for any rows, such as the one of a decoding step.
 SPARE = 2**21  # A copy of `a`, or a product that is to be added, has about this many elements at a time.
 LEAST_ROWS = 256  # Each call arranges `b` anew, which fewer rows or columns than this would not repay.
 
@@ -25,7 +26,9 @@ def pays(a: Tensor, b: Tensor, rare: bool = False) -> bool:
     """Whether `matmul` should take a @ b, where a is (m, k) and b is (k, n). It has no backward pass."""
     if a.dtype != torch.float32 or not (a.is_cpu or a.is_meta):
         return False
-    if len(a) == 1 or len(a) * b.numel() < (LEAST_RARE_WORK if rare else LEAST_WORK):
+    much_work = len(a) > 1 and len(a) * b.numel() >= (LEAST_RARE_WORK if rare else LEAST_WORK)
+    large_weight = len(a) > 0 and not rare and b.numel() >= LEAST_WEIGHT and b.T.is_contiguous()
+    if not (much_work or large_weight):
         return False
     dense = (b.is_contiguous() or b.T.is_contiguous()) and (a.is_contiguous() or b.shape[1] >= LEAST_ROWS)
     return dense and not (torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)) and beats_mkl()
