@@ -75,7 +75,7 @@ class Example:
 
     @property
     def trained_tokens(self) -> int:
-        return sum(int(span.trained.sum()) for span in (self.trunk, *self.branches))
+        return sum(int(np.count_nonzero(span.trained)) for span in (self.trunk, *self.branches))
 
 
 def place_in_words(row: int, file: str) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -43,6 +44,8 @@ class Tokens:
         self.added: dict[str, int] = {token.content: index for index, token in added.items()}
         special = [token for token in added.values() if token.special]
         self.special = any_of(token.content for token in special)
+        self._splits_at_special = not any(self.special.search(text, 1) for text in self.added)  # No token holds one.
+        self._last = "", np.zeros((3, 0), np.int32)
         steps = [normalizers.Replace(_BREAK, ""), *filter(None, [backend.normalizer])]
         backend.normalizer = normalizers.Sequence(steps)
         late = [token for token in special if token.normalized]
@@ -63,18 +66,43 @@ class Tokens:
 
         With `keep_prompts`, the newlines that end a prompt are the tokens that they are before any answer is written.
         """
-        spans = []
-        for text, ranges in texts:
+        return [self._span(text, ranges, keep_prompts) for text, ranges in texts]
+
+    def _span(self, text: str, ranges: list[tuple[int, int]], keep_prompts: bool) -> Span:
+        if len(text) > WINDOW:
             tokens = np.concatenate(list(self._windows(text)), axis=1)
-            for start, _ in ranges if keep_prompts else ():
-                if text[start - 1] == "\n" and "\n\n" in text[max(start - 2, 0) : start + 1]:
-                    tokens = self._parted(text, tokens, start)
-            ids, starts, ends = tokens
-            trained = np.zeros(len(ids), bool)
-            for start, end in ranges:
-                trained[np.searchsorted(ends, start, "right") : np.searchsorted(starts, end - 1, "right")] = True
-            spans.append(Span(ids.copy(), trained))
-        return spans
+        elif ranges and ranges != [(0, len(text))]:
+            tokens = self._after_last(text)
+        else:  # All of it is trained or none, so it does not matter where each token lies.
+            ids = np.array(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.int32)
+            return Span(ids, np.full(len(ids), bool(ranges)))
+        for start, _ in ranges if keep_prompts else ():
+            if text[start - 1] == "\n" and "\n\n" in text[max(start - 2, 0) : start + 1]:
+                tokens = self._parted(text, tokens, start)
+        ids, starts, ends = tokens
+        trained = np.zeros(len(ids), bool)
+        for start, end in ranges:
+            trained[ends.searchsorted(start, "right") : starts.searchsorted(end - 1, "right")] = True
+        return Span(ids.copy(), trained)
+
+    def _after_last(self, text: str) -> NDArray[np.int32]:
+        """As `_window`, without tokenising again what the last text also began with, such as its system prompt.
+
+        A tokenizer first splits a text at its special tokens, so the tokens before one never depend on what follows.
+        """
+        (last, known), at, end = self._last, 0, 0
+        for found in self.special.finditer(last) if self._splits_at_special else ():
+            if not text.startswith(last[end : found.end()], end):
+                break
+            at, end = found.span()
+        tokens = self._window(text, at)
+        if at:
+            count, token = known[1].searchsorted(at), [self.added[text[at:end]], at]
+            # Its text need not be that token here: it may take the spaces before it, or count only as a whole word.
+            is_split = known[:2, count : count + 1].T.tolist() == [token] == tokens[:2, :1].T.tolist()
+            tokens = np.concatenate([known[:, :count], tokens], axis=1) if is_split else self._window(text, 0)
+        self._last = text, tokens
+        return tokens
 
     def _parted(self, text: str, tokens: NDArray[np.int32], at: int) -> NDArray[np.int32]:
         """With the newlines before `at` tokenised apart from those after it, and from the text that follows."""
@@ -95,8 +123,8 @@ class Tokens:
     def _window(self, text: str, start: int) -> NDArray[np.int32]:
         """(3, tokens): each one's id, and where in `text` it starts and ends."""
         (encoding,) = self._backend.encode_batch([text[start : start + WINDOW]], add_special_tokens=False)
-        offsets = np.array(encoding.offsets, np.int32).reshape(-1, 2).T + start
-        return np.vstack([np.array(encoding.ids, np.int32), offsets])
+        offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.int32).reshape(-1, 2).T + start
+        return np.concatenate([np.array([encoding.ids], np.int32), offsets])
 
     def _windows(self, text: str) -> Iterator[NDArray[np.int32]]:
         """The text's tokens, in pieces that are joined where two windows, away from their edges, start a token."""

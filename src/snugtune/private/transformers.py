@@ -1,4 +1,4 @@
-"""Private attributes of transformers' models and configs. It imports nothing, so that light commands stay light."""
+"""Private names of transformers' models, configs and templates. It is light to import, so light commands stay light."""
 
 import copy
 import inspect
@@ -71,3 +71,10 @@ def columns_kept(trainer: Any) -> list[str]:
     twin = copy.copy(trainer)
     twin._set_signature_columns_if_needed()
     return list(twin._signature_columns)
+
+
+def compile_chat_template(source: str) -> Any:
+    """The Jinja template that `apply_chat_template` renders, with its sandbox, filters and functions."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    return _compile_jinja_template(source)

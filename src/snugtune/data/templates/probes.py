@@ -11,6 +11,7 @@ from snugtune.data.chats import Chat, Message, as_json
 from snugtune.data.images.marks import OPEN, as_parts
 from snugtune.data.records import BadRow
 from snugtune.data.templates.options import ChatTemplate, Options, text_of, variables
+from snugtune.data.templates.renderer import Renderer
 from snugtune.data.templates.thoughts import THINK, block_of
 from snugtune.spec.errors import InputError
 
@@ -38,6 +39,7 @@ class Probed:
     def __init__(self, tokenizer: Any, source: ChatTemplate) -> None:
         self._tokenizer = copy.copy(tokenizer)
         self._tokenizer.chat_template = source
+        self._renderer = Renderer(self._tokenizer)
         self.block = block_of(text_of(source))
         # Some templates loop over the tools without asking whether there are any.
         sources = [source, _WITH_TOOLS + source] if isinstance(source, str) else [source]
@@ -67,9 +69,7 @@ class Probed:
         if self.wants_parts or any(OPEN in message["content"] for message in chat):
             chat = [message | {"content": self._content(message["content"])} for message in chat]
         try:
-            return self._tokenizer.apply_chat_template(
-                chat, tools=tools, add_generation_prompt=generate, tokenize=False, **options or {}
-            )
+            return self._renderer(chat, tools, generate, options)
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
             raise BadRow(f"the model's chat template refuses it ({str(error)[:200]})") from None
 
