@@ -3,11 +3,11 @@
 import gc
 import os
 import re
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from glob import iglob
-from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from snugtune.data.images.image import Image
 from snugtune.data.images.placing import ImageLoad
 from snugtune.data.queries import Unanswerable, query_entries
 from snugtune.data.records import counted
+from snugtune.data.spool import batched, spooled
 from snugtune.engine.loop import EVALUATION_ROWS
 from snugtune.engine.runner import Runner
 from snugtune.planner.workload import Workload
@@ -26,7 +27,7 @@ from snugtune.report.plan import PlanReport
 from snugtune.report.progress import Display
 from snugtune.rollout.sampler import Sampling
 from snugtune.spec.entries import is_glob
-from snugtune.spec.errors import DiskFailed, Overflowed
+from snugtune.spec.errors import DiskFailed, InputError, Overflowed
 from snugtune.spec.job import Job
 from snugtune.spec.tasks import CLASSIFY, SFT
 
@@ -49,6 +50,16 @@ class _Need:
 def _are_files(rows: Any) -> bool:
     names = [entry.source for entry in query_entries(rows)]
     return all(isinstance(name, str) and (os.path.lexists(name) or is_glob(name)) for name in names)
+
+
+def _read_ahead(batches: Iterable[list[Example | Unanswerable]]) -> Iterator[list[Example | Unanswerable]]:
+    """They wait on disk with their tokens, so that no row is read or tokenised twice."""
+    try:
+        with spooled(batches) as again:
+            yield from again
+    except OSError as error:
+        folder = tempfile.gettempdir()
+        raise InputError(f"Cannot keep the rows in {folder} ({error.strerror}).\nSet TMPDIR elsewhere.") from None
 
 
 def is_among(path: Path, rows: Any) -> bool:
@@ -78,27 +89,32 @@ class Predictor:
         """Each row's cells, and its result. `job` says how rows are read and sampled."""
         most = job.max_new_tokens or NEW_TOKENS
         need, cut = _Need(), 0
-        if _are_files(rows):  # a bad row, or one too long to fit, is found before the first answer
-            need = self._needed((each for each in self.trained.inputs(rows, job) if isinstance(each, Example)), most)
         notes: list[str] = []
-        queries = self.trained.inputs(rows, job, notes)
-        for number in count():
-            batch = list(islice(queries, EVALUATION_ROWS))
-            while notes:
-                self.display.say(notes.pop(0))
-            if not batch:
-                break
+
+        def read() -> Iterator[list[Example | Unanswerable]]:
+            nonlocal need
+            for batch in batched(self.trained.inputs(rows, job, notes), EVALUATION_ROWS):
+                need |= self._needed((each for each in batch if isinstance(each, Example)), most)
+                yield batch
+
+        # Files are read to their end first, so a bad row, or one too long to fit, is found before the first answer.
+        for number, batch in enumerate(_read_ahead(read()) if _are_files(rows) else read()):
+            self._tell(notes)
             examples = [each for each in batch if isinstance(each, Example)]
-            need |= self._needed(examples, most)
             answer = partial(self._answered, examples, need, job, temperature, number, on_text)
             results = iter(self._without_overflow(answer) if examples else ())
             cut += sum(example.cut for example in examples)
             for query in batch:
                 place = ({"file": query.file} if query.file else {}) | {"row": query.row}
                 yield query.columns, place | (next(results) if isinstance(query, Example) else self._no_answer(query))
+        self._tell(notes)
         if cut:
             oldest = " A chat loses its oldest exchanges first." * (self.trained.format.kind != "text")
             self.display.say(f"Cut {counted(cut, 'row')} to the length that this model takes.{oldest}")
+
+    def _tell(self, notes: list[str]) -> None:
+        while notes:
+            self.display.say(notes.pop(0))
 
     def _without_overflow(self, answer: Callable[[], list[dict[str, Any]]]) -> list[dict[str, Any]]:
         try:

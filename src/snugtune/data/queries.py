@@ -62,7 +62,7 @@ def open_queries(
     def query(source: Source, record: Record, checker: Checker | None) -> Example | Unanswerable:
         file = record[0] if len(sources) > 1 or source.found or record[0] != source.name else ""
         result = checker.checked(record) if checker and not _is_empty(record) else _fault_of(record)
-        cells = record[2] if isinstance(record[2], dict) else {}
+        cells = dict(record[2]) if isinstance(record[2], dict) else {}
         if isinstance(result, EmptyCell) and not alone:
             return Unanswerable(record[1], result.cause, file, cells)
         if isinstance(result, BadRow):

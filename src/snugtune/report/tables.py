@@ -4,28 +4,29 @@ import csv
 import datetime
 import json
 import os
-import pickle
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain, islice
+from collections.abc import Collection, Iterable, Mapping
+from itertools import chain
 from math import isfinite
 from pathlib import Path
 from typing import Any
 
 from snugtune.data.records import Shown, quoted
+from snugtune.data.spool import batched, spooled
 from snugtune.spec.errors import InputError
 
 Cells = dict[str, Any]
+Columns = list[list[Any]]  # the cells of some rows
 MOST_SHEET_ROWS, MOST_SHEET_COLUMNS, MOST_SHEET_TEXT = 1_048_575, 16_384, 32_767
 _NAMES = {"row": "input_row", "file": "input_file", "error": "prediction_error", "ended": "prediction_ended"}
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"-|[-+]?\d[\d.,]*([eE][-+]?\d+)?%?")
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _MOMENTS = (datetime.datetime, datetime.date, datetime.time, datetime.timedelta)
-_SCALARS = frozenset({str, int, bool, type(None)})
-_NESTED = frozenset({list, dict})
-_TOGETHER = 64  # rows in one write to the file in which they wait
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_ENDINGS = (".csv", ".tsv", ".jsonl", ".xlsx")
+_TOGETHER = 256  # rows in one write to the file in which they wait
 
 
 def with_result(cells: Mapping[Any, Any], result: Mapping[str, Any]) -> Cells:
@@ -41,8 +42,8 @@ def with_result(cells: Mapping[Any, Any], result: Mapping[str, Any]) -> Cells:
 
 
 def check_place(path: Path, overwrite: bool) -> None:
-    if path.suffix.lower() not in _WRITERS:
-        raise InputError(f"{path}: predictions are written as {', '.join(_WRITERS)}. Give --out one of these endings.")
+    if path.suffix.lower() not in _ENDINGS:
+        raise InputError(f"{path}: predictions are written as {', '.join(_ENDINGS)}. Give --out one of these endings.")
     if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise InputError(f"{path} cannot be written. Give --out a file in a folder that is there.")
     if os.path.lexists(path) and not overwrite:
@@ -50,42 +51,58 @@ def check_place(path: Path, overwrite: bool) -> None:
 
 
 def write_table(path: Path, rows: Iterable[Cells]) -> int:
-    """Return the count of rows. They wait on disk until all columns are known, so the file appears only whole."""
-    names: dict[str, None] = {}
-    count = 0
-
-    def checked() -> Iterator[Cells]:
-        nonlocal count
-        is_sheet = path.suffix.lower() == ".xlsx"
-        for count, cells in enumerate(map(_plain_row, rows), 1):
-            if not cells.keys() <= names.keys():
-                names.update(dict.fromkeys(cells))
-            if is_sheet:
-                _check_fits_a_sheet(cells, count, len(names))
-            yield cells
-
+    """Return the count of rows. The file appears only whole."""
     try:
         with tempfile.TemporaryDirectory(prefix=".predicting-", dir=path.parent) as folder:
-            waiting, whole = Path(folder, "rows"), Path(folder, path.name)
-            with waiting.open("wb") as file:
-                coming = checked()
-                while some := list(islice(coming, _TOGETHER)):
-                    pickle.dump(some, file)
-            with waiting.open("rb") as kept:
-                again = chain.from_iterable(pickle.load(kept) for _ in range(0, count, _TOGETHER))
-                _WRITERS[path.suffix.lower()](whole, list(names), again)
+            whole = Path(folder, path.name)
+            count = (_write_lines if path.suffix.lower() == ".jsonl" else _write_grid)(whole, rows)
             whole.replace(path)
     except OSError as error:
         raise InputError(f"{path} could not be written ({error.strerror}).") from None
     return count
 
 
-def _plain_row(row: Cells) -> Cells:
-    """Most rows are plain already."""
-    for cell in row.values():
-        if type(cell) not in _SCALARS and not (type(cell) is float and isfinite(cell)):
-            return {name: _plain(cell) for name, cell in row.items()}
-    return dict(row)
+def _write_lines(path: Path, rows: Iterable[Cells]) -> int:
+    count = 0
+    with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        for row in rows:
+            file.write(_as_json(row if _are_plain(row.values()) else _plain(row)) + "\n")
+            count += 1
+    return count
+
+
+def _write_grid(path: Path, rows: Iterable[Cells]) -> int:
+    """The rows wait on disk until all columns are known. They go by the column, whose cells are mostly of one type."""
+    names: dict[str, None] = {}
+    count, is_sheet = 0, path.suffix.lower() == ".xlsx"
+
+    def as_columns(some: list[Cells]) -> Columns:
+        nonlocal count
+        names.update(dict.fromkeys(chain.from_iterable(some)))
+        columns = [_flat([row.get(name) for row in some]) for name in names]
+        for number, cells in enumerate(zip(*columns, strict=True), count + 1) if is_sheet else ():
+            _check_fits_a_sheet(dict(zip(names, cells, strict=True)), number)
+        count += len(some)
+        return columns
+
+    with spooled(map(as_columns, batched(rows, _TOGETHER)), path.parent) as blocks:
+        widened = (block + [[None] * len(block[0])] * (len(names) - len(block)) for block in blocks if block)
+        (_write_sheet if is_sheet else _write_separated)(path, list(names), widened)
+    return count
+
+
+def _are_plain(cells: Collection[Any]) -> bool:
+    """Most are plain already."""
+    kinds = set(map(type, cells))
+    floats = (cell for cell in cells if type(cell) is float) if len(kinds) > 1 else cells
+    return kinds <= _SCALARS and (float not in kinds or all(map(isfinite, floats)))
+
+
+def _flat(column: list[Any]) -> list[Any]:
+    """With lists and objects as JSON."""
+    if _are_plain(column):
+        return column
+    return [_as_json(cell) if isinstance(cell, list | dict) else cell for cell in map(_plain, column)]
 
 
 def _plain(value: Any) -> Any:
@@ -107,55 +124,37 @@ def _as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _check_fits_a_sheet(cells: Cells, number: int, columns: int) -> None:
-    if number > MOST_SHEET_ROWS or columns > MOST_SHEET_COLUMNS:
+def _check_fits_a_sheet(cells: Cells, number: int) -> None:
+    if number > MOST_SHEET_ROWS or len(cells) > MOST_SHEET_COLUMNS:
         raise InputError("There are more rows or columns than a sheet holds. Write a .csv file.")
     for name, cell in cells.items():
-        if type(cell) is float:
-            continue
-        if len(_as_json(cell) if isinstance(cell, list | dict) else str(cell)) > MOST_SHEET_TEXT:
+        if isinstance(cell, str) and len(cell) > MOST_SHEET_TEXT:
             raise InputError(
                 f"Row {cells.get('input_row', number)}: the {quoted(name)} cell has over {MOST_SHEET_TEXT:,} "
                 "characters, more than a sheet holds. Write a .csv file."
             )
 
 
-def _flat(names: list[str], rows: Iterable[Cells]) -> Iterator[list[Any]]:
-    """The header and then the rows, with lists and objects as JSON."""
-    yield list(names)
-    for row in rows:
-        cells = list(map(row.get, names))
-        yield (
-            cells if _NESTED.isdisjoint(map(type, cells)) else [_as_json(c) if type(c) in _NESTED else c for c in cells]
-        )
-
-
-def _write_lines(path: Path, names: list[str], rows: Iterable[Cells]) -> None:
-    with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        file.writelines(_as_json(row) + "\n" for row in rows)
-
-
-def _write_separated(path: Path, names: list[str], rows: Iterable[Cells]) -> None:
+def _write_separated(path: Path, names: list[str], blocks: Iterable[Columns]) -> None:
     """A spreadsheet would run a cell that starts like a formula, so such a cell gets a leading apostrophe."""
 
-    def inert(row: list[Any]) -> list[Any]:
-        for place, cell in enumerate(row):
-            if (
-                isinstance(cell, str)
-                and not cell[:1].isalnum()
-                and _FORMULA.match(cell)
-                and not _NUMBER.fullmatch(cell)
-            ):
-                row[place] = f"'{cell}"
-        return row
+    def inert(cells: list[Any]) -> list[Any]:
+        return [
+            f"'{cell}"
+            if isinstance(cell, str) and not cell[:1].isalnum() and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
+            else cell
+            for cell in cells
+        ]
 
     # Without the byte order mark, Excel takes the file for the system's own encoding.
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
-        writer.writerows(map(inert, _flat(names, rows)))
+        writer.writerow(inert(names))
+        for columns in blocks:
+            writer.writerows(zip(*map(inert, columns), strict=True))
 
 
-def _write_sheet(path: Path, names: list[str], rows: Iterable[Cells]) -> None:
+def _write_sheet(path: Path, names: list[str], blocks: Iterable[Columns]) -> None:
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
 
@@ -174,14 +173,6 @@ def _write_sheet(path: Path, names: list[str], rows: Iterable[Cells]) -> None:
         cell.data_type = "s"
         return cell
 
-    for row in _flat(names, rows):
+    for row in chain([names], (row for columns in blocks for row in zip(*columns, strict=True))):
         sheet.append(list(map(typed, row)))
     book.save(path)
-
-
-_WRITERS: dict[str, Callable[[Path, list[str], Iterable[Cells]], None]] = {
-    ".csv": _write_separated,
-    ".tsv": _write_separated,
-    ".jsonl": _write_lines,
-    ".xlsx": _write_sheet,
-}
