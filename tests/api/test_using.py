@@ -1,8 +1,10 @@
 """eval, predict and the answers before and after, against training's own log and against transformers with PEFT."""
 
+import errno
 import json
 import shutil
 from functools import cache
+from unittest.mock import Mock
 
 import pytest
 import runs
@@ -13,6 +15,8 @@ import snugtune
 from snugtune import InputError, Run, cli
 from snugtune.api import answers, predicting
 from snugtune.api.comparison import NEW_TOKENS
+from snugtune.data import spool
+from snugtune.data.encode import RowEncoder
 from snugtune.engine.learner import Learner
 from snugtune.report import progress
 
@@ -127,6 +131,33 @@ def test_sampling_follows_the_seed_and_never_reaches_the_terminal_raw(trained, c
     out = command(capsys, "predict", run.path, "--text", "red", "--seed=1", "--temperature=3", "--max-new-tokens=60")[1]
     assert controls
     assert not controls & set(out)
+
+
+def test_a_temperature_that_would_overflow_is_greedy_in_use_and_refused_in_training(trained, tiny_model, tmp_path):
+    run = trained()
+    greedy = run.predict("a", max_new_tokens=4)
+    assert [run.predict("a", max_new_tokens=4, temperature=each) for each in (1e-30, 1e-40, 5e-324)] == [greedy] * 3
+    with pytest.raises(InputError, match="temperature 1e-40 is under 1e-30"):
+        runs.train(tiny_model(), tmp_path, "grpo", temperature=1e-40)
+
+
+def test_a_run_on_a_quantised_run_is_recorded_and_compared_as_quantised(trained, tmp_path):
+    first = trained(family="gpt2", quantize="nf4")
+    second = runs.train(first.path, tmp_path, max_steps=1)
+    assert json.loads((second.path / "model/snugtune.json").read_text())["quantize"] == "nf4"
+    compared = snugtune.compare([trained().path, first.path, second.path]).to_json()
+    assert [each["differs"]["quantize"] for each in compared] == ["none", "nf4", "nf4"]
+
+
+def test_a_files_rows_are_tokenised_once_and_a_full_temporary_folder_is_named(trained, tmp_path, monkeypatch):
+    run, texts, encode, seen = trained("classify"), [f"text {n}" for n in range(300)], RowEncoder.encode, []
+    (path := tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    expected = run.predict(texts)
+    monkeypatch.setattr(RowEncoder, "encode", lambda *a: seen.append(1) or encode(*a))
+    assert run.predict(path) == expected and len(seen) == 300
+    monkeypatch.setattr(spool.pickle, "dump", Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
+    with pytest.raises(InputError, match=r"No space left\).\nSet TMPDIR"):
+        run.predict(path)
 
 
 def test_an_answer_stops_at_the_models_context(tiny_model, tmp_path):

@@ -13,7 +13,7 @@ from pydantic_core import from_json
 from snugtune.report.compared import MARK, Compared, Record
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
-from snugtune.spec.run_files import HELD_OUT, JOB, METRICS, SUMMARY
+from snugtune.spec.run_files import HELD_OUT, JOB, METRICS, MODEL, RECORD, SUMMARY
 
 
 def compare(runs: Sequence[str | os.PathLike[str]], page: str | os.PathLike[str] | None = None) -> Compared:
@@ -41,7 +41,15 @@ def _record(run: Path) -> Record:
     with suppress(OSError, ValueError):
         summary = json.loads((run / SUMMARY).read_bytes())
     is_current = bool(lines) and summary.get("steps") == lines[-1]["step"]
-    return Record(str(run), Job.read(run / JOB).record(), lines, summary if is_current else {}, _digest(run / HELD_OUT))
+    return Record(str(run), _settings(run), lines, summary if is_current else {}, _digest(run / HELD_OUT))
+
+
+def _settings(run: Path) -> dict[str, Any]:
+    """The job has the quantisation that was asked for. The model's record also knows one that came with the base."""
+    job = Job.read(run / JOB).record()
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        job["quantize"] = str(json.loads((run / MODEL / RECORD).read_bytes())["quantize"])
+    return job
 
 
 def _digest(held_out: Path) -> str | None:

@@ -15,6 +15,7 @@ from snugtune.api.trained import Trained
 from snugtune.data.reading.messages import is_message, role_of
 from snugtune.engine.folder import RunFolder
 from snugtune.report import tables
+from snugtune.rollout.drawing import LEAST_TEMPERATURE
 from snugtune.rollout.rewards import rewards_of
 from snugtune.spec.entries import is_source
 from snugtune.spec.errors import InputError, nearest
@@ -138,6 +139,7 @@ class Run:
         if self._held is None or self._held[0] != holding:
             self.close()
             self._held = holding, Predictor(self._trained, job)
+        greedy |= job.temperature < LEAST_TEMPERATURE  # Only the likeliest token has any chance long before that.
         return self._held[1].predict(rows, job, 0.0 if greedy else job.temperature, on_text)
 
     def export(

@@ -16,6 +16,7 @@ from snugtune.objectives.regress import Regress
 from snugtune.objectives.reward import Reward
 from snugtune.objectives.sft import Sft
 from snugtune.objectives.user_code import callbacks_of, loaded
+from snugtune.rollout.drawing import LEAST_TEMPERATURE
 from snugtune.rollout.grader import Grader
 from snugtune.rollout.reward_model import RewardRun
 from snugtune.rollout.rewards import KINDS, function_of, rewards_of, weights_of
@@ -46,6 +47,11 @@ def check_task_options(job: Job) -> None:
         raise InputError(f"balance_classes is for classify, and the task is {task}. Leave it out.")
     if job.balance_classes and job.multi_label:
         raise InputError("balance_classes is for rows with one class, and these have several labels. Leave it out.")
+    if task.samples and job.temperature < LEAST_TEMPERATURE:
+        raise InputError(
+            f"temperature {job.temperature:g} is under {LEAST_TEMPERATURE:g}, and logits divided by it overflow. "
+            f"Raise it: {task} learns only from answers that vary, and 1 is usual."
+        )
     if task.rows == "rated" and job.batch_size == 1:
         raise InputError(f"{task} estimates its KL from an update's other rows. Give a batch_size of 2 or more.")
 

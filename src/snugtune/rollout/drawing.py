@@ -17,6 +17,7 @@ from snugtune.families.config import output_vocabulary
 from snugtune.model.network import Network
 
 NUCLEUS = 512  # On a CPU, top_p looks among this many tokens before it sorts them all.
+LEAST_TEMPERATURE = 1e-30  # Logits that are divided by less may overflow float32.
 
 
 @dataclass(frozen=True)
