@@ -1,8 +1,10 @@
 """eval, predict and the answers before and after, against training's own log and against transformers with PEFT."""
 
 import errno
+import gc
 import json
 import shutil
+import weakref
 from functools import cache
 from unittest.mock import Mock
 
@@ -158,6 +160,14 @@ def test_a_files_rows_are_tokenised_once_and_a_full_temporary_folder_is_named(tr
     monkeypatch.setattr(spool.pickle, "dump", Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
     with pytest.raises(InputError, match=r"No space left\).\nSet TMPDIR"):
         run.predict(path)
+
+
+def test_a_model_that_gives_way_to_another_is_freed_and_nothing_stays_frozen(trained):
+    run, frozen = trained(), gc.get_freeze_count()
+    run.predict("a", max_new_tokens=1, dtype="float32")
+    first = weakref.ref(run._held[1]._ready[2].network.model)
+    run.predict("a", max_new_tokens=1, dtype="bfloat16")
+    assert first() is None and gc.get_freeze_count() <= frozen
 
 
 def test_an_answer_stops_at_the_models_context(tiny_model, tmp_path):

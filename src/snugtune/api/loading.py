@@ -23,7 +23,7 @@ from snugtune.spec.plan import Plan
 @contextmanager
 def within_budget(report: PlanReport, device: Device) -> Iterator[None]:
     """Hold the process to the budget, and afterwards free any model that is no longer referred to."""
-    with device.limited(report.budget_bytes, report.estimate.between_layers(report.budget_bytes)), _only_new_objects():
+    with device.limited(report.budget_bytes, report.estimate.between_layers(report.budget_bytes)), only_new_objects():
         try:
             yield
         except BaseException as error:
@@ -34,7 +34,7 @@ def within_budget(report: PlanReport, device: Device) -> Iterator[None]:
 
 
 @contextmanager
-def _only_new_objects() -> Iterator[None]:
+def only_new_objects() -> Iterator[None]:
     """Spare the collector the libraries' million objects. A model that is loaded within is made of new ones."""
     ours = not gc.get_freeze_count()  # What the program itself has frozen stays so.
     if ours:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sized
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import starmap
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, overload
 
 from snugtune.api import evaluation, shipping
 from snugtune.api.chatting import Chat
+from snugtune.api.loading import only_new_objects
 from snugtune.api.predicting import Predictor, is_among
 from snugtune.api.trained import Trained
 from snugtune.data.reading.messages import is_message, role_of
@@ -94,7 +96,8 @@ class Run:
     def predict(self, inputs: Any, **options: Any) -> Result | list[Result]:
         """For a text, a row or a chat's messages, its result; for a list, a frame or a file's Path, a list of them."""
         inputs = _as_row(inputs)
-        results = list(self.predictions([inputs] if _is_one(inputs) else inputs, **options))
+        with self._sparing_the_collector():
+            results = list(self.predictions([inputs] if _is_one(inputs) else inputs, **options))
         return results[0] if _is_one(inputs) else results
 
     def predictions(
@@ -111,7 +114,12 @@ class Run:
         tables.check_place(path, overwrite)
         if path.exists() and is_among(path, rows):
             raise InputError(f"{path} is among the files to predict on. Give another --out.")
-        return tables.write_table(path, starmap(tables.with_result, self._answered(rows, None, options)))
+        with self._sparing_the_collector():
+            return tables.write_table(path, starmap(tables.with_result, self._answered(rows, None, options)))
+
+    def _sparing_the_collector(self) -> AbstractContextManager[None]:
+        """Only in the call that loads the model. In a later one the model is old, and could not be freed for another."""
+        return nullcontext() if self._held else only_new_objects()
 
     def chat(self, system: str | None = None, tools: Any = None, **options: Any) -> Chat:
         """A conversation. `tools` is a list or a JSON file of them, and `options` are those of `predict`."""

@@ -48,8 +48,8 @@ def shared_length(sequences: Sequence[Span]) -> int:
     """How many tokens all begin with, leaving each at least one of its own."""
     most = min(map(len, sequences)) - 1
     first = sequences[0].identity()[:most]
-    same = np.logical_and.reduce([s.identity()[:most] == first for s in sequences])
-    return int(np.append(same, False).argmin())
+    differing = ((s.identity()[:most] != first).nonzero()[0] for s in sequences[1:])
+    return min((int(places[0]) for places in differing if len(places)), default=len(first))
 
 
 def forked(sequences: Sequence[Span]) -> tuple[Span, tuple[Span, ...]]:
