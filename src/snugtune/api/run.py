@@ -118,7 +118,7 @@ class Run:
             return tables.write_table(path, starmap(tables.with_result, self._answered(rows, None, options)))
 
     def _sparing_the_collector(self) -> AbstractContextManager[None]:
-        """Only in the call that loads the model. In a later one the model is old, and could not be freed for another."""
+        """Only in the call that loads the model. In a later one the model is old, and could not be freed."""
         return nullcontext() if self._held else only_new_objects()
 
     def chat(self, system: str | None = None, tools: Any = None, **options: Any) -> Chat:
