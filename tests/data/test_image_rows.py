@@ -26,6 +26,9 @@ def file_of(picture, format="PNG", **options):
     return file.getvalue()
 
 
+JPEG = file_of(PICTURE, "JPEG")
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return str(seeing.save("qwen3_vl", tmp_path_factory.mktemp("model")))
@@ -84,11 +87,12 @@ def test_every_form_gives_the_same_row(model, tmp_path):
         (None, "there is no image file"),
         (file_of(PICTURE)[:-200], "cut short"),
         (file_of(PICTURE, "JPEG")[:-200], "cut short"),
+        (JPEG[:-300] + b"\xff\x55" * 9 + JPEG[-300:], "cannot be shown"),
         (b"words", "none of the formats"),
         (file_of(PIL.Image.new("1", (9000, 9000))), "over the limit of 64 megapixels"),
         (file_of(PICTURE, "GIF", save_all=True, append_images=[seeing.picture(40, 24, 1)]), "2 frames"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_image_is_named_with_its_row(model, tmp_path, content, cause):
     if content:
@@ -120,6 +124,12 @@ def test_a_bad_image_is_named_with_its_row(model, tmp_path, content, cause):
 def test_what_cannot_be_trained_is_refused(model, row, fields, cause):
     with pytest.raises(InputError, match=cause):
         opened(model, [row], **fields)
+
+
+def test_whole_photos_are_checked_without_being_decoded(monkeypatch):
+    files = [JPEG, file_of(PICTURE, "JPEG", progressive=True), file_of(PICTURE)]
+    monkeypatch.setattr("PIL.ImageFile.ImageFile.load", lambda self: pytest.fail("It was decoded."))
+    assert {(image.width, image.height) for image in map(read_image, files)} == {PICTURE.size}
 
 
 def test_text_about_images_stays_text(model):

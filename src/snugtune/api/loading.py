@@ -86,7 +86,7 @@ class Ladder:
 
     def replanned(self, workload: Workload) -> Planning:
         """For other work by the same model."""
-        self._planning = replace(self.planning, workload=workload)
+        self._planning = self.planning.of(workload)
         return self._planning
 
 

@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from glob import iglob
 from pathlib import Path
@@ -15,8 +15,7 @@ from snugtune.api import answers
 from snugtune.api.loading import Ladder, device_for, goes_on_in_float32, loaded, rehearse_for_use
 from snugtune.api.trained import Trained, fitting
 from snugtune.data.example import Example
-from snugtune.data.images.image import Image
-from snugtune.data.images.placing import ImageLoad
+from snugtune.data.images.placing import ImageTally
 from snugtune.data.queries import Unanswerable, query_entries
 from snugtune.data.records import counted
 from snugtune.data.spool import batched, spooled
@@ -40,8 +39,6 @@ class _Need:
     longest: int = 0
     rows: int = 0
     new_tokens: int = 0
-    slots: int = 0  # of the images in one row
-    pixels: int = 0  # of the largest image
 
     def __or__(self, other: "_Need") -> "_Need":
         return _Need(*map(max, vars(self).values(), vars(other).values()))
@@ -80,7 +77,7 @@ class Predictor:
         # Whatever its objective was, a model is used in one of two ways: a reward model is a classifier of one score.
         self.job = job.but(task=(SFT if self.generates else CLASSIFY).name, tune="lora", reward=None)
         self._number = "value" if job.task_spec.head == "value" else "score"  # the name of a single output
-        self._need, self._largest = _Need(), Image.blank(0, 0)
+        self._need, self._images = _Need(), ImageTally(trained.processor)
         self._ready: tuple[PlanReport, Ladder, Runner] | None = None
 
     def predict(
@@ -162,32 +159,23 @@ class Predictor:
         return result | {"probabilities": dict(zip(labels, chances, strict=True))}
 
     def _needed(self, examples: Iterable[Example], new_tokens: int) -> _Need:
-        longest = rows = slots = pixels = 0
+        longest = rows = 0
         for example in examples:
-            if images := [each.image for each in example.trunk.images]:
-                slots = max(slots, sum(self.trained.processor.extent(image).slots for image in images))
-                pixels = max(pixels, *(image.width * image.height for image in images))
-                self._largest = max(
-                    images + [self._largest] * bool(self._largest.width),
-                    key=lambda x: self.trained.processor.extent(x).slots,
-                )
+            if example.trunk.images:
+                self._images.note([each.image for each in example.trunk.images])
             longest, rows = max(longest, len(example)), min(rows + 1, EVALUATION_ROWS)
         context = self.trained.context
         new_tokens = min(new_tokens, context - longest) * self.generates
-        return _Need(min(-(-longest // _STEP) * _STEP, context - new_tokens), rows, new_tokens, slots, pixels)
+        return _Need(min(-(-longest // _STEP) * _STEP, context - new_tokens), rows, new_tokens)
 
     def _prepared(self, need: _Need) -> tuple[PlanReport, Ladder, Runner]:
-        need |= self._need
-        if self._ready and need == self._need:
+        need, images = need | self._need, self._images.worst_row()
+        if self._ready and need == self._need and images == self._ready[0].planning.workload.images:
             return self._ready
         shapes = ((max(2, need.longest),),) * need.rows
-        workload = Workload(shapes, need.longest, need.rows, updates=1, new_tokens=need.new_tokens)
-        if need.slots:
-            largest = Image.blank(self._largest.width, self._largest.height)
-            load = ImageLoad(self.trained.processor, largest, need.slots, need.slots, need.slots, need.pixels)
-            workload = replace(workload, images=load)
-            if (need.slots, need.pixels) != (self._need.slots, self._need.pixels):
-                self.unload()  # The model is built for its images.
+        workload = Workload(shapes, need.longest, need.rows, updates=1, new_tokens=need.new_tokens, images=images)
+        if images and self._ready and not self._ready[2].network.tower:
+            self.unload()  # It was loaded without its vision tower.
         if self._ready:
             _, ladder, runner = self._ready
             planning = ladder.replanned(workload)  # the model is already loaded, and so counts as memory in use

@@ -142,7 +142,7 @@ def open_data(
     if repeated := int(np.isin(np.frombuffer(eval_store.digests, np.uint64)[eval_rows], digests).sum()):
         notes.append(f"Evaluation rows that also occur in training: {repeated:,} of {len(eval_rows):,}.")
 
-    images = coder.placer.load(coder.tally.rows)
+    images = coder.placer.tally.load(coder.tally.rows)
     notes.extend(image_notes(coder.placer, images, job, for_training=format is None))
     if stream and images:  # Its later rows may be all images, of any size.
         images = ImageLoad.stated(images.processor, images.processor.largest(limits.length), limits.length, 2**40)
@@ -205,7 +205,7 @@ def reopened(
         sizes=_sizes(store, encode, lengths.largest),
         _lengths=lengths,
         _dropped=0,
-        images=coder.placer.load(len(store)),
+        images=coder.placer.tally.load(len(store)),
     )
 
 

@@ -174,7 +174,7 @@ class RowEncoder:
         added = self.placer.length(images) + 1  # It may get a start token too.
         if text + added > self.limits.prompt:
             self.encode(row)  # It refuses a row whose images leave no room.
-        self.placer.note(images)
+        self.placer.tally.note(images)
         return added
 
     def _images(self, row: Row, dropped: int) -> list[Image]:

@@ -59,7 +59,7 @@ def image_notes(placer: Placer, load: ImageLoad | None, job: Job, for_training: 
         if for_training and (asked := [name for name in ("max_image_size", "tune_vision") if getattr(job, name)]):
             raise InputError(f"{asked[0]} is for rows with images, and these have none.\nLeave it out.")
         return
-    largest, counts = load.largest, placer.counts
+    largest, counts = load.largest, placer.tally.counts
     note = (
         f"{counted(counts['rows'], 'row')} with {counted(counts['images'], 'image')}. The costliest, of "
         f"{largest.width:,} x {largest.height:,} pixels, takes {placer.length([largest]):,} tokens."

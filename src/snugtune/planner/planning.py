@@ -50,6 +50,13 @@ class Planning:
     measured_disk: Callable[[], float] | None = None  # It gives the rate of this machine's, if the plan is for that.
     _profilers: dict[object, Profiler] = field(default_factory=dict, repr=False, compare=False)
 
+    def of(self, workload: Workload) -> "Planning":
+        """For other work by the same model. Its traces still hold, unless the images differ."""
+        if workload.images == self.workload.images:
+            return replace(self, workload=workload)
+        blueprint = replace(self.blueprint, images=workload.images)
+        return replace(self, workload=workload, blueprint=blueprint, _profilers={})
+
     @cached_property
     def kernels(self) -> Kernels:
         if self.blueprint.job.plain:
@@ -194,9 +201,7 @@ class Planning:
         if self.workload.images:  # A cut leaves images whole, so a shorter length is not offered.
             sides = list(self.workload.images.smaller_sides())
             for side in sides:
-                workload = self.workload.with_image_size(side)
-                blueprint = replace(self.blueprint, images=workload.images)
-                smaller = replace(self, workload=workload, blueprint=blueprint, _profilers={})
+                smaller = self.of(self.workload.with_image_size(side))
                 if smaller.best or side == sides[-1]:
                     yield f"--max-image-size {side}", smaller
                     return

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +22,8 @@ MAX_BYTES = 64 * MiB
 MAX_PIXELS = 64_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Pillow opens some others by running a program.
 _ORIENTATION, _ON_ITS_SIDE = 0x0112, (5, 6, 7, 8)  # EXIF's tag, and the values that exchange width and height
+# In a JPEG's scan, any marker but a restart; in a progressive one, also none that begins the next scan.
+_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]"), re.compile(rb"\xff[^\x00\xd0-\xd7\xff\xc4\xda]")
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ def read_image(source: str | bytes) -> Image:
         width, height = opened.size
         if opened.format != "MPO" and getattr(opened, "n_frames", 1) > 1:  # An MPO is a photo with its previews.
             raise BadRow(f"{_named(source)} has {opened.n_frames} frames or pages", "Give each as an image of its own")
-        ends = opened.format in ("JPEG", "MPO") and data.endswith(b"\xff\xd9")
+        ends = opened.format in ("JPEG", "MPO") and _is_whole_jpeg(opened, data)
         has_checksums = opened.format == "PNG" and b"eXIf" not in data and b"tXML:" not in data
         if not (ends or has_checksums):
             width, height = viewed(opened).size
@@ -87,6 +90,12 @@ def read_image(source: str | bytes) -> Image:
         if has_checksums:
             opened.verify()
     return Image(_key(data), width, height, source)
+
+
+def _is_whole_jpeg(opened: Any, data: bytes) -> bool:
+    """Whether the first marker that cannot lie amid its compressed pixels is the one that ends it."""
+    found = _MARKER[bool(opened.info.get("progressive"))].search(data, opened.fp.tell())
+    return bool(found and found[0] == b"\xff\xd9" and (found.end() == len(data) or opened.format == "MPO"))
 
 
 def encoded(picture: Any) -> bytes:

@@ -51,14 +51,42 @@ class ImageLoad:
                 yield side
 
 
+class ImageTally:
+    """Keeps count of rows' images. `counts` has the rows with images, their images, and those images' slots."""
+
+    def __init__(self, processor: Processor) -> None:
+        self.processor, self.counts = processor, Counter[str]()
+        self._largest, self._most, self._pixels = (0, 0, 0), 0, 0
+
+    def note(self, images: Sequence[Image]) -> None:
+        """Count one row's images."""
+        extents = self.processor.extents(images)
+        sizes = [(extent.slots, image.width, image.height) for image, extent in zip(images, extents, strict=True)]
+        slots = sum(extent.slots for extent in extents)
+        self.counts.update(rows=1, images=len(sizes), slots=slots)
+        self._largest, self._most = max(self._largest, *sizes), max(self._most, slots)
+        self._pixels = max(self._pixels, *(width * height for _, width, height in sizes))
+
+    def load(self, rows: int) -> ImageLoad | None:
+        """Of the images noted so far, which lay among this many rows."""
+        if not (total := self.counts["slots"]):
+            return None
+        largest = Image.blank(*self._largest[1:])
+        return ImageLoad(self.processor, largest, self._most, total / max(rows, 1), total, self._pixels)
+
+    def worst_row(self) -> ImageLoad | None:
+        """For work that sees each row once. It stays equal until a larger image or row is noted."""
+        load = self.load(1)
+        return load and replace(load, mean=load.most, total=load.most)
+
+
 class Placer:
-    """Writes images' tokens into texts, and keeps count of the images that it is asked about."""
+    """Writes images' tokens into texts."""
 
     def __init__(self, processor: Processor, tokenizer: Any) -> None:
         self.processor, self._tokenizer = processor, tokenizer
         self._text, self._length = lru_cache(1024)(self._text_of), lru_cache(4096)(self._length_of)
-        self.counts = Counter[str]()  # of rows with images, of their images, and of those images' slots
-        self._largest, self._most, self._pixels = (0, 0, 0), 0, 0
+        self.tally = ImageTally(processor)
 
     def _spell(self, token: int) -> str:
         if (text := self._tokenizer.convert_ids_to_tokens(token)) not in tokens_of(self._tokenizer).added:
@@ -84,22 +112,6 @@ class Placer:
     def length(self, images: Sequence[Image]) -> int:
         """The tokens that stand for the images of one row."""
         return sum(map(self._length, self.processor.extents(images)))
-
-    def note(self, images: Sequence[Image]) -> None:
-        """Count one row's images."""
-        extents = self.processor.extents(images)
-        sizes = [(extent.slots, image.width, image.height) for image, extent in zip(images, extents, strict=True)]
-        slots = sum(size[0] for size in sizes)
-        self.counts.update(rows=1, images=len(sizes), slots=slots)
-        self._largest, self._most = max(self._largest, *sizes), max(self._most, slots)
-        self._pixels = max(self._pixels, *(width * height for _, width, height in sizes))
-
-    def load(self, rows: int) -> ImageLoad | None:
-        """Of the images noted so far, which lay among this many rows."""
-        if not (total := self.counts["slots"]):
-            return None
-        largest = Image.blank(*self._largest[1:])
-        return ImageLoad(self.processor, largest, self._most, total / max(rows, 1), total, self._pixels)
 
     def span(self, marked: Marked, images: Sequence[Image], tokenise: Callable[[Marked], Span]) -> Span:
         """`images` are those of the whole chat, of which the text may be only the beginning."""
