@@ -203,6 +203,6 @@ def test_plan_offers_a_size_with_its_figure_and_never_sets_it(tmp_path):
 def test_a_chat_shows_an_image_with_the_next_turn_only(tmp_path, monkeypatch):
     said = []
     chat = SimpleNamespace(waiting=[], say=lambda text, on_text, images: said.append((text, images)) or {"ended": True})
-    monkeypatch.setattr("sys.stdin", io.StringIO("/image a b.png\n/image 'c.png'\nWhat?\nAnd now?\n"))
+    monkeypatch.setattr("sys.stdin", io.StringIO("/image a\\ b.png\n/image 'c.png'\nWhat?\nAnd now?\n"))
     list(talk(chat, None))
     assert said == [("What?", ["a b.png", "c.png"]), ("And now?", [])]

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import tempfile
+from base64 import b64encode
 from collections.abc import Collection, Iterable, Mapping
 from itertools import chain
 from math import isfinite
@@ -117,6 +118,8 @@ def _plain(value: Any) -> Any:
         return list(map(_plain, value))
     if isinstance(value, float) and not isfinite(value):
         return None
+    if isinstance(value, bytes):  # An image is read from this again.
+        return b64encode(value).decode()
     return value if isinstance(value, int | float | None) else str(value)
 
 

@@ -38,7 +38,8 @@ def talk(chat: Any, out: IO[str] | None) -> Iterator[dict[str, Any]]:
             chat.reset()
             images = []
         elif turn.split()[:1] == ["/image"]:
-            images.append(turn.strip().removeprefix("/image").strip(" \t\"'"))  # A terminal quotes a dropped file.
+            # A terminal quotes the name of a file that is dropped on it, or escapes its spaces.
+            images.append(turn.strip().removeprefix("/image").strip(" \t\"'").replace("\\ ", " "))
         elif turn.strip():
             shown, images = images, []
             try:
