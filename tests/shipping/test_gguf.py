@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import converter_stand_in
 import pytest
 import runs
+import seeing
 import transformers
 
 import snugtune
@@ -52,6 +53,15 @@ def test_the_folder_gets_a_file_and_a_modelfile(run, llama_cpp, tmp_path, capsys
     modelfile = (out / "Modelfile").read_text()
     assert f"\nFROM ./{file.name}\n" in modelfile and '\nPARAMETER stop "<|im_end|>"\n' in modelfile
     assert "bot" not in modelfile and f"llama-server -m {file.name} --jinja\n" in (out / "README.md").read_text()
+
+
+def test_a_run_on_images_gets_its_tower_too(llama_cpp, tmp_path):
+    base, out = seeing.save("gemma3", tmp_path / "base"), tmp_path / "out"
+    run = snugtune.train(model=str(base), data=seeing.rows(), max_steps=1, eval_fraction=0, out=str(tmp_path / "run"))
+    result = run.export(out, format="gguf", llama_cpp=llama_cpp, check=False)
+    seen = json.loads(Path(result["tower_file"]).read_text())
+    assert "--mmproj" in seen["options"] and "preprocessor_config.json" in seen["files"]
+    assert "--mmproj mmproj.gguf" in (out / "README.md").read_text()
 
 
 def test_the_converter_gets_every_added_token_and_no_code(tiny_model, llama_cpp, tmp_path):

@@ -26,6 +26,7 @@ from snugtune.storage.listing import read_object
 
 # A smaller model is merged in about the time that the converter takes to start, so a trial would only slow it down.
 TRIED_FROM = GiB
+_TOWER = "mmproj.gguf"
 
 
 @dataclass(frozen=True)
@@ -109,11 +110,15 @@ def _export_gguf(
         file, generation = folder / f"model-{kind}.gguf", read_object(model / GENERATION)
         ends = read_object(model / RECORD)["end_tokens"]
         stops = list(dict.fromkeys([*ends, *stop_tokens(generation.get("eos_token_id"))]))
-        made = modelfile(file.name, trained.tokenizer, trained.format, stops, generation, trained.job.max_length or 0)
+        tower, length = _TOWER if trained.source.record.get("images") else "", trained.job.max_length or 0
+        made = modelfile(file.name, trained.tokenizer, trained.format, stops, generation, length, bool(tower))
         (folder / MODELFILE).write_text(made.text, encoding="utf-8", newline="\n")
         _say(f"Converting to {kind} with llama.cpp.")
+        if tower:
+            llama_cpp.convert_tower(model, folder / tower, result["dtype"])
+            result["tower_file"] = str(asked.out / tower)
         llama_cpp.convert(model, file, result["dtype"], name)
-        card = model_card(trained.source, kind, name, summary, commands=_commands(trained, file.name, ends))
+        card = model_card(trained.source, kind, name, summary, commands=_commands(trained, file.name, tower, ends))
         (folder / "README.md").write_text(card, encoding="utf-8")
         result.update(out=str(asked.out), file=str(asked.out / file.name), type=kind, bytes=file.stat().st_size)
         result["ollama_limits"] = made.limits
@@ -122,9 +127,9 @@ def _export_gguf(
     return result
 
 
-def _commands(trained: Trained, file: str, ends: list[int]) -> str:
+def _commands(trained: Trained, file: str, tower: str, ends: list[int]) -> str:
     """The GGUF file names only the tokenizer's own end token, so llama.cpp is told of any other that ends a turn."""
-    words = ["llama-server", "-m", file, "--jinja"]
+    words = ["llama-server", "-m", file, *["--mmproj", tower] * bool(tower), "--jinja"]
     if ends and ends[0] != trained.tokenizer.eos_token_id:
         words += ["--override-kv", f"tokenizer.ggml.eot_token_id=int:{ends[0]}"]
     return f"{shlex.join(words)}\nollama create my-model -f {MODELFILE} && ollama run my-model"

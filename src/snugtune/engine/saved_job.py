@@ -86,5 +86,6 @@ class SavedJob:
         # Changed options send a job to today's format, where its rows cannot be compared with those of an older one.
         comparable = not changed or self.run_format == job.run_format
         if comparable and not self.has_same_rows(job, fingerprint):
-            changed.append(f"the rows of the data are not those that it was trained on ({self.fields.get('data')})")
+            rows = "the rows of the data" + ", with their images," * bool(self.record.get("images"))
+            changed.append(f"{rows} are not those that it was trained on ({self.fields.get('data')})")
         return changed

@@ -267,9 +267,7 @@ class Estimator:
             waiting = int(tokens * (3 * tower.slot_bytes + tower.held))
             if tower.in_model:  # The rows before it in the pass hold their activations.
                 waiting += in_pass["activations"]
-            working = max(
-                int((1 + self._slack) * tower.working), tower.preparing * card.is_cpu
-            )  # One follows the other.
+            working = max(int((1 + self._slack) * tower.working), tower.preparing * card.is_cpu)
             phases["encode images"] = resting + tower.weights * plan.host_tower + working + waiting
         if rewards:  # They score one after another.
             phases["score"] = resting + max(each.peak - each.parts["weights"] for each in rewards) - base

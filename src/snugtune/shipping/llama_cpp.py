@@ -53,6 +53,10 @@ class LlamaCpp:
         """Convert the config and the tokenizer alone, which shows a missing package or an unknown family."""
         self._convert(model, model / "vocabulary.gguf", "--vocab-only")
 
+    def convert_tower(self, model: Path, file: Path, dtype: str) -> None:
+        """llama.cpp keeps the vision tower in a file of its own."""
+        self._convert(model, file, "--outtype", OUTTYPES[dtype], "--mmproj")
+
     def convert(self, model: Path, file: Path, dtype: str, name: str) -> None:
         """The folder `model` is used up, so that the disk never holds three copies of the weights."""
         first = file.with_name("unquantized.gguf") if self.quantizer else file

@@ -25,14 +25,16 @@ class Modelfile(NamedTuple):
 
 
 def modelfile(
-    gguf: str, tokenizer: Any, format: PromptFormat, stops: Sequence[int], generation: dict[str, Any], length: int
-) -> Modelfile:
+    gguf: str, tokenizer: Any, format: PromptFormat, stops: Sequence[int], generation: dict[str, Any], length: int,
+    images: bool = False,
+) -> Modelfile:  # fmt: skip
     """`generation` is the export's generation config, and `length` the most tokens that a trained row could have."""
     source, limits = (_AS_IT_STANDS, []) if format.kind == "text" else _template(tokenizer, format)
     texts = [tokenizer.decode([token]) for token in stops]
     # A Modelfile has no escapes, so a token is written only where it cannot be read as anything else.
     safe = [text for text in texts if text and text.isprintable() and '"' not in text]
     limits += [f"The stop token {text!a} cannot be written in a Modelfile." for text in texts if text not in safe]
+    limits += ["With this Modelfile, Ollama takes no images. llama-server does."] * images
     parameters = [("stop", f'"{text}"') for text in safe] + list(_sampling(generation))
     if length > _OLLAMA_CONTEXT:
         parameters.append(("num_ctx", str(length)))
