@@ -34,6 +34,7 @@ KERNELS = {
     "lora_down": {"lora.lora_down"},
     "lora_up": {"lora.lora_up"},
     "lora_gate": {"gates.gate", "gates.gate_backward"},
+    "lora_grads": {"lora_grads.add"},
     "experts": {"experts.matmul", "experts.outer"},
     "expert_gate": {"experts.gate", "experts.gate_backward"},
     "logprobs": {"logprobs.terms"},
@@ -51,7 +52,8 @@ HYBRID_KERNELS = {
     "delta_rule": {f"delta.{name}" for name in _DELTA},
     "delta_step": {"delta.step"},
 }
-MATMULS = {"lora_down", "lora_up", "lora_gate", "experts", "attention", "int8_matmul"}  # no other has a `tl.dot`
+# No other operation has a `tl.dot`.
+MATMULS = {"lora_down", "lora_up", "lora_gate", "lora_grads", "experts", "attention", "int8_matmul"}
 
 # Cases are written as benchmarks/kernel_report.py reads them. The models are named by the size of their heads.
 HEADS_64 = "smollm2-135m"
@@ -128,6 +130,7 @@ CASES = {
         *alternatives("lora_gate", f"{HEADS_128} lora_rank=32", "gates"),
         *alternatives("lora_up", HEADS_128, "lora_up"),
         *alternatives("int8_matmul", f"{HEADS_64} quantize=int8", "int8"),
+        *alternatives("lora_grads", f"{HEADS_96} lora_rank=80", "lora_grads"),
     ],
     "sm_120": [HEADS_256, FP8, DROPOUT, *REST, *attention_alternatives(HEADS_256)],
     "gfx942": [

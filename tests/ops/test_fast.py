@@ -13,7 +13,17 @@ from snugtune.ops import fp8, quantized
 from snugtune.ops.candidates import candidates
 from snugtune.ops.logprobs import Head, token_logprobs
 from snugtune.ops.masks import token_keys
-from snugtune.ops.plain import Dropout, Factors, GateAdapters, LinearWeight, LogitTransform, Norm, Plain, Rotation
+from snugtune.ops.plain import (
+    Dropout,
+    Factors,
+    GateAdapters,
+    GradSums,
+    LinearWeight,
+    LogitTransform,
+    Norm,
+    Plain,
+    Rotation,
+)
 from snugtune.spec.kernels import Kernels
 from snugtune.tuning.bench import Bench, Trial
 from snugtune.tuning.cases import MethodCase
@@ -128,6 +138,56 @@ def test_joined_adapters_and_their_gradients_equal_autograds(outputs, rank, plai
         torch.testing.assert_close(total.cpu(), start + 2 * grad)
 
 
+def each_lora_grads(triton):
+    device = tiny.card()
+    for name in candidates(device.abilities, triton[1])["lora_grads"]:
+        device.kernels = replace(device.kernels, lora_grads=name)
+        yield device.operations(True)
+
+
+def assert_added(sums, before, expected, dtype):
+    for total, start, grad in zip(tree_leaves(sums), tree_leaves(before), expected, strict=True):
+        assert not total.numel() or tiny.distance(total.cpu() - start, grad) < torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize(
+    ("outputs", "rank", "trained"), [((90,), 16, 16), ((100, 40), 5, 3), ((64, 17, 17), 24, 24), ((8,) * 4, 2, 2)]
+)
+def test_loras_gradients_are_added_to_each_adapters_own_sums(outputs, rank, trained, noise, triton):
+    """Ranks past the `trained` ones are an earlier run's. `d_low` is a part of a wider tensor."""
+    tokens, ranks = 140, len(outputs) * rank
+    x, grad, low = noise(tokens, 72), noise(tokens, sum(outputs)), noise(tokens, ranks)
+    d_low, expected = noise(tokens, ranks + 8)[:, :ranks], []
+    for parts in zip(
+        exact(d_low).split(rank, 1), exact(grad).split(outputs, 1), exact(low).split(rank, 1), strict=True
+    ):
+        expected += [0.5 * parts[0][:, :trained].T @ exact(x), parts[1].T @ parts[2][:, :trained]]
+    for ops in each_lora_grads(triton):
+        sums = tuple(Factors(noise(trained, 72).float(), noise(size, trained).float()) for size in outputs)
+        before = exact(sums)
+        ops.add_lora_grads(GradSums(sums, 0.5), x, d_low, grad, low)
+        assert_added(sums, before, expected, x.dtype)
+
+
+@pytest.mark.parametrize(("linears", "rank", "trained", "of_down"), [(2, 16, 16, 16), (1, 5, 5, 2), (2, 6, 4, 0)])
+def test_an_mlps_six_gradients_are_added_to_their_sums(linears, rank, trained, of_down, noise, triton):
+    width, hidden = 100, 72
+    x, grad, by_column = noise(TOKENS, hidden), noise(TOKENS, hidden), noise(11, 3, width, rank).float()
+    d_low, down_low = noise(TOKENS, (linears + 1) * rank).split([linears * rank, rank], 1)
+    columns, expected = exact(by_column).sum(0), []
+    for part, d_b in zip(exact(d_low).chunk(linears, 1), columns[:2].flatten(0, 1).chunk(linears), strict=True):
+        expected += [0.5 * part[:, :trained].T @ exact(x), d_b[:, :trained]]
+    expected += [3 * columns[2, :, :of_down].T, exact(grad).T @ exact(down_low)[:, :of_down]]
+    for ops in each_lora_grads(triton):
+        shapes = [((trained, hidden), (2 * width // linears, trained))] * linears
+        sums = [
+            Factors(noise(*a).float(), noise(*b).float()) for a, b in (*shapes, ((of_down, width), (hidden, of_down)))
+        ]
+        before, gate_up, down = exact(sums), GradSums(tuple(sums[:-1]), 0.5), GradSums((sums[-1],), 3.0)
+        ops.add_mlp_lora_grads(gate_up, down, x, d_low, grad, down_low, by_column)
+        assert_added(sums, before, expected, x.dtype)
+
+
 @pytest.mark.parametrize(("rank", "linears", "as_fp8"), [(16, 2, False), (5, 1, False), (24, 2, True)])
 def test_the_adapted_gate_equals_autograd(rank, linears, as_fp8, noise, request):
     ops, width = request.getfixturevalue("with_fp8") if as_fp8 else fast(), 208
@@ -150,7 +210,9 @@ def test_the_adapted_gate_equals_autograd(rank, linears, as_fp8, noise, request)
     assert tiny.distance(decoded(back.d_gate_up) / scales if as_fp8 else back.d_gate_up, d_gu) < (
         FP8_ERROR if as_fp8 else close
     )
-    for ours, theirs in zip((low, *back[1:]), (down_low, d_first_low, d_b, d_a, down_low), strict=True):
+    by_column = torch.stack([*d_b.chunk(2), d_a.T])
+    found = low, back.d_low, back.by_column.sum(0), back.down_low
+    for ours, theirs in zip(found, (down_low, d_first_low, by_column, down_low), strict=True):
         assert tiny.distance(ours, theirs) < close
 
 
@@ -184,7 +246,7 @@ def test_dropout_has_one_mask_a_sibling_in_all_three_products_whichever_are_kern
     found = (
         ops.lora_down(x, a, dropout),
         ops.lora_up(torch.zeros_like(x), grad, a, None, dropout),
-        ops.lora_down_backward(grad, x, dropout),
+        ops.dropout_lora_down_backward(grad, x, dropout),
     )
     for ours, theirs in zip(found, (low, *torch.autograd.grad(low, leaves, exact(grad))), strict=True):
         assert tiny.distance(ours, theirs) < 2 * torch.finfo(x.dtype).eps
@@ -197,7 +259,8 @@ def test_fp8_codes(noise, with_fp8):
     normed, rows = with_fp8.norm(x, Norm(weights, 0.01, 0.0), round_to="fp8")
     assert tiny.distance(decoded(rows), normed) < FP8_ERROR
     codes = ours[0].view(torch.uint8)
-    assert torch.equal(with_fp8.transpose(codes, "fp8"), codes.T)
+    transposed, ones = with_fp8.transpose(codes, "fp8")
+    assert torch.equal(transposed, codes.T) and ones.tolist() == [1] * 2100
 
 
 @pytest.mark.gpu

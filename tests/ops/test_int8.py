@@ -9,7 +9,7 @@ import torch
 
 from snugtune.ops import int8, quantized
 from snugtune.ops.candidates import candidates
-from snugtune.ops.plain import LinearWeight, Norm, Plain
+from snugtune.ops.plain import LinearWeight, LoraTerm, Norm, Plain
 
 
 def rotation(width):
@@ -100,6 +100,22 @@ def test_each_candidate_on_the_card_gives_the_formula(tokens, shape, backward):
     for dtype, ops in on_the_card():
         found = ops.linear(x.to("cuda", dtype), frozen(weight, "cuda"), dtype, backward)
         assert tiny.distance(found, formula(x.to(dtype), weight, backward)) < max(torch.finfo(dtype).eps / 2, 2e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tokens", "rank", "added", "backward"), [(3, 5, (80,), False), (140, 48, (140, 80), False), (140, 24, None, True)]
+)
+def test_each_candidate_adds_the_lora_term_and_a_bias_or_a_residual(tokens, rank, added, backward):
+    x, weight = drawn(1, tokens, (80, 192), backward)
+    low, up = torch.randn(tokens, rank + 8), torch.randn(weight.shape[backward], rank).T / 4
+    add = torch.randn(added) if added else None
+    for dtype, ops in on_the_card():
+        wider, *others = (each if each is None else each.to("cuda", dtype) for each in (low, up, add))
+        term = LoraTerm(wider[:, :rank], *others)
+        found = ops.adapted_linear(x.to("cuda", dtype), frozen(weight, "cuda"), dtype, backward, term)
+        expected = formula(x.to(dtype), weight, backward) + term.low.cpu().double() @ term.up.cpu().double()
+        assert tiny.distance(found, expected + (add.to(dtype) if added else 0)) < max(torch.finfo(dtype).eps, 2e-3)
 
 
 @pytest.mark.gpu

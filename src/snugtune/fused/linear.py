@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from snugtune.adapters.projection import Projection
 from snugtune.ops.joined import joined, parts_of
-from snugtune.ops.plain import Dropout, Factors, LinearWeight, Plain, RoundedRows
+from snugtune.ops.plain import Dropout, Factors, GradSums, LinearWeight, LoraTerm, Plain, RoundedRows
 from snugtune.ops.quantized import BLOCK, EIGHT_BIT, can_hold
 from snugtune.private.torch import parameters_of
 
@@ -111,18 +111,15 @@ class FusedAdapter:
         shapes = (rank, module.in_features), (module.out_features, rank)
         return Factors(*(module.weight.new_zeros(shape, dtype=torch.float32) for shape in shapes))
 
-    def add_grads(self, d_a: Tensor, d_b: Tensor, grads: WeightGrads) -> None:
-        """Split the gradients of `a` and `b` among the modules' own adapters.
-
-        d_a: (modules * rank, in). d_b: (out, modules * rank), or (out, rank) without the zeros beside the diagonal.
-        """
+    def sums(self, grads: WeightGrads) -> GradSums:
+        """Return where each module's own adapter adds up its gradients. One that is not trained gets spare tensors."""
         sums = (
             Factors(_sum_of(module.lora_a, grads), _sum_of(module.lora_b, grads))
             if module in self.active
             else self._zeros(module, self.trained_rank)
             for module in self.linear.modules
         )
-        self.ops.add_adapter_grads(tuple(sums), Factors(d_a, d_b), self.scale)
+        return GradSums(tuple(sums), self.scale)
 
 
 def _sum_of(weight: Tensor, grads: WeightGrads) -> Tensor:
@@ -183,9 +180,8 @@ class LinearCall:
         """Multiply by the base weight, in either direction, and add `low @ up` and `add`."""
         linear, values = self.linear, self.fused("weight")
         weight = LinearWeight(values, self.fused("scales") if linear.kind else values, linear.shape, linear.kind)
-        if low is not None and up is not None and add is None and not (dropout or self.eight_bit):
-            # The base matmul accumulates onto the LoRA term, which saves reading and writing the output again.
-            return self.ops.linear(x, weight, self.dtype, backward, onto=self.ops.matmul(low, up))
+        if low is not None and up is not None and not dropout:
+            return self.ops.adapted_linear(x, weight, self.dtype, backward, LoraTerm(low, up, add))
         y = self.ops.linear(x, weight, self.dtype, backward)
         if low is not None and up is not None:
             return self.ops.lora_up(y, low, up, add, dropout)
@@ -194,8 +190,12 @@ class LinearCall:
     def add_grads(self, x: Tensor, grad: Tensor, low: Tensor | None, d_low: Tensor | None, grads: WeightGrads) -> None:
         """Add the trained weights' gradients to `grads`. x: (tokens, in). grad: (tokens, out)."""
         if self.adapter and self.adapter.active and low is not None and d_low is not None:
-            d_a = self.ops.lora_down_backward(d_low, x, self.dropout)
-            self.adapter.add_grads(d_a, self.ops.matmul(grad.T, low), grads)
+            sums = self.adapter.sums(grads)
+            if self.dropout:
+                d_a = self.ops.dropout_lora_down_backward(d_low, x, self.dropout)
+                self.ops.add_adapter_grads(sums.modules, Factors(d_a, self.ops.matmul(grad.T, low)), sums.scale)
+            else:
+                self.ops.add_lora_grads(sums, x, d_low, grad, low)
         for part in self.linear.parts:
             weights = self.linear.tensors(part)
             if weights[0].requires_grad:

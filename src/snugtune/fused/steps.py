@@ -257,8 +257,8 @@ class Mlp(Step):
             gate = ops.lora_gate_backward(d_x, down_d_low, gate_up, adapters, self.activation, scales)
             del d_x, gate_up
             d_x, x = self.input_backward(gate_up_proj, gate.d_gate_up, gate.d_low, hidden, self.norm, residual)
-            down_proj.adapter.add_grads(gate.d_a, grad.T @ gate.down_low, weight_grads)
-            gate_up_proj.adapter.add_grads(gate.d_low.T @ x, gate.d_b, weight_grads)
+            sums = gate_up_proj.adapter.sums(weight_grads), down_proj.adapter.sums(weight_grads)
+            ops.add_mlp_lora_grads(*sums, x, gate.d_low, grad, gate.down_low, gate.by_column)
             return d_x
         gated = ops.gate_backward(d_x, gate_up, self.activation)
         down_proj.add_grads(gated, grad, down_proj.lora_down(gated), down_d_low, weight_grads)

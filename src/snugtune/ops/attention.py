@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import dropout as drop
@@ -164,7 +165,10 @@ class Ragged:
             options["enable_gqa"] = True
         else:
             k, v = _ungrouped(q, k, v)
-        return varlen_attn(q, k, v, self.bounds, self.bounds, self.longest, self.longest, **options)[None]
+        out = varlen_attn(q, k, v, self.bounds, self.bounds, self.longest, self.longest, **options)
+        if isinstance(out.grad_fn, FunctionCtx):  # Autograd would fill zeros for two more outputs, which nothing reads.
+            out.grad_fn.set_materialize_grads(False)
+        return out[None]
 
 
 @cache

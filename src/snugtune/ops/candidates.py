@@ -29,6 +29,7 @@ def candidates(abilities: Abilities, dtype: torch.dtype) -> dict[str, list[str]]
         "lora_down": (matmul, ["triton"]),
         "lora_up": (matmul, tilings.lora_up(abilities)),
         "lora_gate": (matmul, tilings.lora_gate(abilities, 16)),
+        "lora_grads": (matmul, tilings.lora_grads(abilities)),
         "experts": (matmul, tilings.experts(abilities)),
         "expert_gate": (elementwise, ["triton"]),
         "few_rows": (elementwise, tilings.few_rows(abilities, 1, 2)),

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
+from itertools import accumulate
 from typing import Any, Self, TypeVar, cast
 
 import torch
@@ -18,8 +19,10 @@ from snugtune.ops.plain import (
     Factors,
     GateAdapters,
     GateGrads,
+    GradSums,
     LinearWeight,
     LogitTransform,
+    LoraTerm,
     Norm,
     PerHead,
     Plain,
@@ -33,6 +36,7 @@ from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Kernels
 MOST_GATE_RANK = 32  # Past this, the gate's kernels would run out of registers.
 MOST_JOINED, JOINED_BLOCK = 4, 1024  # The adapters' kernels take this many modules, and elements in a program.
 NORM_ROWS = 8  # This many rows share one partial sum of a trained norm's gradient.
+INT8_PER_16_BIT = 4  # A card does at most this many INT8 multiplications in the time of one in 16 bits.
 PROGRAMS = 1024  # This many programs keep any card busy.
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -156,7 +160,7 @@ class Fast(Plain):
         out, tile_scales = self._gate_outputs(gate_up, 1, grid[0], as_fp8)
         by_row = gate_up.new_empty(grid[0], len(gate_up), len(adapters.a))
         launch("gates.gate", grid, gate_up, *adapters, out, tile_scales, by_row, *arguments, **constants)
-        return _with_row_scales(out, tile_scales, 1, constants), by_row.sum(0)
+        return _merged(out, tile_scales, by_row, 1, constants)
 
     @serves("lora_gate")
     def lora_gate_backward(
@@ -171,10 +175,9 @@ class Fast(Plain):
         by_column = gate_up.new_empty(grid[1], 3, width, rank, dtype=torch.float32)
         inputs = gate_up, grad, *adapters, d_low, None if tile_scales is None else scales
         launch("gates.gate_backward", grid, *inputs, out, tile_scales, None, by_row, by_column, *arguments, **constants)
-        rows, columns = by_row.sum(0), by_column.sum(0)
+        d_gate_up, rows = _merged(out, tile_scales, by_row, 2, constants)
         d_low = rows[:, : 2 * rank] if constants["UP"] else rows[:, :rank] + rows[:, rank : 2 * rank]
-        d_gate_up = _with_row_scales(out, tile_scales, 2, constants)
-        return GateGrads(d_gate_up, d_low, columns[:2].flatten(0, 1), columns[2].T, rows[:, 2 * rank :])
+        return GateGrads(d_gate_up, d_low, by_column, rows[:, 2 * rank :])
 
     def _gate_outputs(self, gate_up: Tensor, halves: int, tiles: int, as_fp8: bool) -> tuple[Tensor, Tensor | None]:
         """Allocate (tokens, halves * mlp_width) for a gate kernel, and for FP8 its scales, (tokens, halves * tiles).
@@ -213,6 +216,22 @@ class Fast(Plain):
         )  # fmt: skip
         return sums
 
+    @serves("lora_grads")
+    def add_lora_grads(self, sums: GradSums, x: Tensor, d_low: Tensor, grad: Tensor, low: Tensor) -> object:
+        if len(sums.modules) > MOST_JOINED:
+            return Plain.add_lora_grads(self, sums, x, d_low, grad, low)
+        _add_lora_grads(tilings.lora_grads(self.abilities)[self.kernels.lora_grads], sums, sums, x, d_low, grad, low)
+        return sums.modules
+
+    @serves("lora_grads")
+    def add_mlp_lora_grads(
+        self, gate_up: GradSums, down: GradSums, x: Tensor, d_low: Tensor, grad: Tensor, down_low: Tensor,
+        by_column: Tensor,
+    ) -> object:  # fmt: skip
+        tiling = tilings.lora_grads(self.abilities)[self.kernels.lora_grads]
+        _add_lora_grads(tiling, gate_up, down, x, d_low, grad, down_low, by_column)
+        return [gate_up.modules, down.modules]
+
     @serves("dropout")
     def apply_dropout(self, x: Tensor, dropout: Dropout, mask: int) -> Tensor:
         out, width = torch.empty_like(x), x.shape[1]
@@ -233,12 +252,11 @@ class Fast(Plain):
     def lora_up(self, y: Tensor, low: Tensor, up: Tensor, add: Tensor | None, dropout: Dropout | None) -> Tensor:
         rows, columns, warps, stages = tilings.lora_up(self.abilities)[self.kernels.lora_up]
         rate, seed, masks, keys = dropout or (0.0, 0, 1, None)
-        rank, stride = len(up) // masks, 0 if add is None or add.ndim == 1 else add.stride(0)
+        rank, term = len(up) // masks, _term_arguments(LoraTerm(low, up, add))
         launch(
-            "lora.lora_up", (blocks(len(y), rows) * blocks(y.shape[1], columns),), y, low.contiguous(), up, add,
-            stride, *up.stride(), len(y), seed, keys, rate, WIDTH=y.shape[1], RANK=rank, MASKS=masks,
-            DROPS=bool(dropout), ROWS=rows, COLUMNS=columns, RANKS=min(64, padded(rank, 16)),
-            num_warps=warps, num_stages=stages,
+            "lora.lora_up", (blocks(len(y), rows) * blocks(y.shape[1], columns),), y, *term, len(y), seed, keys, rate,
+            WIDTH=y.shape[1], RANK=rank, MASKS=masks, DROPS=bool(dropout), ROWS=rows, COLUMNS=columns,
+            RANKS=min(64, padded(rank, 16)), num_warps=warps, num_stages=stages,
         )  # fmt: skip
         return y
 
@@ -275,11 +293,12 @@ class Fast(Plain):
         return rounded
 
     @serves("{}_codes")
-    def transpose(self, codes: Tensor, kind: str) -> Tensor:
+    def transpose(self, codes: Tensor, kind: str) -> tuple[Tensor, Tensor]:
         height, width = codes.shape
-        out, grid = codes.new_empty(width, height), (blocks(height, 128), blocks(width, 128))
-        launch("quantize.transpose", grid, codes, out, height, width, SIDE=128)
-        return out
+        out, ones = codes.new_empty(width, height), codes.new_empty(width, dtype=torch.float32)
+        grid = blocks(height, 128), blocks(width, 128)
+        launch("quantize.transpose", grid, codes, out, ones, height, width, SIDE=128)
+        return out, ones
 
     @serves("fp8_matmul")
     def fp8_matmul(
@@ -290,18 +309,33 @@ class Fast(Plain):
 
     @serves("int8_matmul")
     def int8_matmul(self, x: RoundedRows, codes: Tensor, scales: Tensor, dtype: torch.dtype, backward: bool) -> Tensor:
-        tiling = tilings.int8_matmul(self.abilities, few_rows=len(x[0]) <= tilings.FEW_ROWS and not backward)
-        if self.kernels.int8_matmul not in tiling:  # The twin calls the card's library when `multiplies_int8` is set.
-            return Plain.int8_matmul(self, x, codes, scales, dtype, backward)
-        rows, columns, summed, warps, stages = tiling[self.kernels.int8_matmul]
-        weight = self.transpose(codes, "int8") if backward else codes
-        (width, depth), tokens = weight.shape, len(x[0])
+        if self.kernels.int8_matmul not in tilings.int8_matmul(self.abilities):
+            return Plain.int8_matmul(self, x, codes, scales, dtype, backward)  # It calls the card's library.
+        return self._own_int8_matmul(x, codes, scales, dtype, backward, None)
+
+    @serves("int8_matmul")
+    def adapted_int8_matmul(
+        self, x: RoundedRows, codes: Tensor, scales: Tensor, dtype: torch.dtype, backward: bool, term: LoraTerm
+    ) -> Tensor:
+        # Triton would round the inputs of a float32 matmul to 19 bits.
+        if self.kernels.int8_matmul not in tilings.int8_matmul(self.abilities) or dtype == torch.float32:
+            return Plain.adapted_int8_matmul(self, x, codes, scales, dtype, backward, term)
+        return self._own_int8_matmul(x, codes, scales, dtype, backward, term)
+
+    def _own_int8_matmul(
+        self, x: RoundedRows, codes: Tensor, scales: Tensor, dtype: torch.dtype, backward: bool, term: LoraTerm | None
+    ) -> Tensor:
+        offered = tilings.int8_matmul(self.abilities, few_rows=len(x[0]) <= tilings.FEW_ROWS and not backward)
+        rows, columns, summed, warps, stages = offered[self.kernels.int8_matmul]
+        weight = self.transpose(codes, "int8")[0] if backward else codes
+        (width, depth), tokens, rank = weight.shape, len(x[0]), len(term.up) if term else 0
         out = x[0].new_empty(tokens, width, dtype=dtype)
+        touched = sum(each.nbytes for each in (x[0], weight, out, *(term or ())) if each is not None)
         launch(
             "int8.matmul", (blocks(tokens, rows) * blocks(width, columns),), x[0], weight, x[1],
-            None if backward else scales, out, tokens, DEPTH=depth, WIDTH=width, ROTATED=int8.block_of(width),
-            ROWS=rows, COLUMNS=columns, SUMMED=summed, BAND=8, num_warps=warps, num_stages=stages,
-            work=(x[0].nbytes + weight.nbytes + out.nbytes, 2 * tokens * weight.numel()),
+            None if backward else scales, out, *_term_arguments(term), tokens, DEPTH=depth, WIDTH=width,
+            ROTATED=int8.block_of(width), RANK=rank, ROWS=rows, COLUMNS=columns, SUMMED=summed, BAND=8, num_warps=warps,
+            num_stages=stages, work=(touched, 2 * tokens * width * (depth + INT8_PER_16_BIT * rank)),
         )  # fmt: skip
         return out
 
@@ -406,10 +440,56 @@ def _joined(
     return made
 
 
+def _add_lora_grads(
+    tiling: tilings.Tiling, of_a: GradSums, of_b: GradSums, x: Tensor, d_low: Tensor, grad: Tensor, low: Tensor,
+    by_column: Tensor | None = None,
+) -> None:  # fmt: skip
+    """Add d_low.T @ x to the A's of `of_a`, and grad.T @ low to the B's of `of_b`.
+
+    They differ only in an MLP, where `by_column` has the gradients of the other factors of both.
+    """
+    (rows, columns, warps, stages), tokens = tiling, len(x)
+    a_sums, b_sums = [each.a for each in of_a.modules], [each.b for each in of_b.modules]
+    ends = [*accumulate(map(len, b_sums)), *[grad.shape[1]] * MOST_JOINED]
+    a_tile, b_tile = (min(64, padded(thin.shape[1], 16)) for thin in (d_low, low))
+    programs = blocks(x.shape[1], columns) * blocks(d_low.shape[1], a_tile)
+    programs += blocks(grad.shape[1], columns) * blocks(low.shape[1], b_tile)
+    others, spans, mlp_width = [], 0, 0
+    if by_column is not None:
+        spans, _, mlp_width, rank = by_column.shape
+        others = [*(half for each in of_a.modules for half in each.b.split(mlp_width)), of_b.modules[0].a]
+        programs += blocks(3 * mlp_width * rank, JOINED_BLOCK)
+    inputs = x.contiguous(), d_low, grad.contiguous(), low, by_column
+    touched = sum(each.nbytes for each in (*inputs, *a_sums, *b_sums, *others) if each is not None)
+    launch(
+        "lora_grads.add", (programs,), *inputs, *_trained(a_sums, MOST_JOINED), *_trained(b_sums, MOST_JOINED),
+        *_trained(others, 3), d_low.stride(0), low.stride(0), tokens, spans, of_a.scale, of_b.scale,
+        INPUTS=x.shape[1], A_RANKS=d_low.shape[1], A_RANK=len(a_sums[0]), A_TILE=a_tile,
+        END0=ends[0], END1=ends[1], END2=ends[2], OUTPUTS=grad.shape[1],
+        B_RANKS=low.shape[1], B_RANK=b_sums[0].shape[1], B_TILE=b_tile,
+        STEP=low.shape[1] // len(b_sums), MLP_WIDTH=mlp_width, ROWS=rows, COLUMNS=columns, BLOCK=JOINED_BLOCK,
+        num_warps=warps, num_stages=stages,
+        work=(touched, 2.0 * (x.numel() * d_low.shape[1] + grad.numel() * low.shape[1])),
+    )  # fmt: skip
+
+
+def _trained(sums: list[Tensor], count: int) -> list[Tensor | None]:
+    """List `count` sums, with None for those that there are not, or that have no trained rank."""
+    return [each if each.numel() else None for each in sums] + [None] * (count - len(sums))
+
+
 def _module_arguments(modules: tuple[Factors, ...]) -> list[Any]:
     """List each module's A, B and number of outputs, with None for the modules that there are not."""
     given = [argument for a, b in modules for argument in (a, b, len(b))]
     return given + [None] * 3 * (MOST_JOINED - len(modules))
+
+
+def _term_arguments(term: LoraTerm | None) -> tuple[Any, ...]:
+    """List its three tensors, and then their strides. The ranks of `low` must lie side by side."""
+    if term is None:
+        return None, None, None, 0, 0, 0, 0
+    low, up, add = term
+    return *term, low.stride(0), *up.stride(), 0 if add is None or add.ndim == 1 else add.stride(0)
 
 
 def _empty_rows(x: Tensor, kind: str | None) -> RoundedRows:
@@ -480,18 +560,22 @@ def _gate_tiles(
     return (blocks(width, columns), blocks(len(gate_up), span)), (len(gate_up), span), constants | sizes
 
 
-def _with_row_scales(
-    out: Tensor, tile_scales: Tensor | None, halves: int, constants: dict[str, Any]
-) -> Tensor | RoundedRows:
-    """Turn FP8 values with a scale for each tile into `RoundedRows`. Without `tile_scales`, they are not FP8."""
+def _merged(
+    out: Tensor, tile_scales: Tensor | None, by_row: Tensor, halves: int, constants: dict[str, Any]
+) -> tuple[Tensor | RoundedRows, Tensor]:
+    """Merge what a gate kernel's tiles left. Returns `out`, and the sum of `by_row`, (tiles, tokens, ranks).
+
+    With `tile_scales`, `out` is in FP8, and becomes `RoundedRows`.
+    """
     if tile_scales is None:
-        return out
-    scales, tiles = tile_scales.new_empty(len(out)), 8192 // constants["COLUMNS"]
+        return out, by_row.sum(0)
+    scales, sums = tile_scales.new_empty(len(out)), by_row.new_empty(by_row.shape[1:])
+    tiles = 8192 // constants["COLUMNS"]
     launch(
-        "quantize.merge_scales", (len(out), blocks(tile_scales.shape[1], tiles)), out, tile_scales, scales,
-        WIDTH=constants["WIDTH"], HALVES=halves, COLUMNS=constants["COLUMNS"], TILES=tiles,
+        "quantize.merge_scales", (len(out), blocks(tile_scales.shape[1], tiles)), out, tile_scales, scales, by_row,
+        sums, WIDTH=constants["WIDTH"], HALVES=halves, COLUMNS=constants["COLUMNS"], TILES=tiles, RANKS=sums.shape[1],
     )  # fmt: skip
-    return out, scales
+    return (out, scales), sums
 
 
 def _dropout_lora_down(x: Tensor, other: Tensor, dropout: Dropout, over_tokens: bool) -> Tensor:

@@ -72,6 +72,14 @@ class Factors(NamedTuple):
     b: Tensor  # (out, rank)
 
 
+class LoraTerm(NamedTuple):
+    """What an adapted linear adds to the product of its base weight: low @ up, and any residual or bias."""
+
+    low: Tensor  # (tokens, ranks)
+    up: Tensor  # (ranks, width)
+    add: Tensor | None  # (tokens, width) or (width,)
+
+
 class GateAdapters(NamedTuple):
     """The LoRA tensors on both sides of an MLP's gate: `low` and `b` of `gate_up_proj`, and `a` of `down_proj`."""
 
@@ -80,13 +88,19 @@ class GateAdapters(NamedTuple):
     a: Tensor  # (rank, mlp_width)
 
 
+class GradSums(NamedTuple):
+    """The float32 sums to which a fused linear's adapters add their gradients, and the scale in its joined `a`."""
+
+    modules: tuple[Factors, ...]
+    scale: float
+
+
 class GateGrads(NamedTuple):
     """What `lora_gate_backward` returns: the gradients of `gate_up` and of the three `GateAdapters`."""
 
     d_gate_up: Tensor | RoundedRows  # (tokens, 2 * mlp_width)
     d_low: Tensor  # (tokens, ranks)
-    d_b: Tensor  # (2 * mlp_width, rank), without the zeros beside the diagonal
-    d_a: Tensor  # (rank, mlp_width)
+    by_column: Tensor  # (spans, 3, mlp_width, rank): partial sums for the B of gate, the B of up and down's A.T
     down_low: Tensor  # (tokens, rank): `down_proj`'s `low`, recomputed. It is not a gradient.
 
 
@@ -267,9 +281,10 @@ class Plain:
         low, b, a = adapters.low, _block_diagonal(adapters), adapters.a
         gated = self.gate_backward(self.matmul(d_low, a, grad), self.matmul(low, b.T, gate_up), kind)
         d_gate, d_up = gate_up.chunk(2, 1)
-        d_b = torch.cat([self.matmul(d_gate.T, low[:, : len(a)]), self.matmul(d_up.T, low[:, -len(a) :])])
+        pairs = (d_gate, low[:, : len(a)]), (d_up, low[:, -len(a) :]), (gated, d_low)
+        by_column = torch.stack([self.matmul(wide.T, thin) for wide, thin in pairs])[None]
         d_gate_up = self.to_8bit(gate_up, "fp8", scales) if scales is not None and self.multiplies_fp8 else gate_up
-        return GateGrads(d_gate_up, self.matmul(gate_up, b), d_b, self.matmul(d_low.T, gated), self.matmul(gated, a.T))
+        return GateGrads(d_gate_up, self.matmul(gate_up, b), by_column, self.matmul(gated, a.T))
 
     # LoRA. `ranks` is the rank of all the adapters of a fused linear together.
 
@@ -300,6 +315,25 @@ class Plain:
             total.b.add_(d_b[index].narrow(1, index * step, len(total.a)))
         return sums
 
+    def add_lora_grads(self, sums: GradSums, x: Tensor, d_low: Tensor, grad: Tensor, low: Tensor) -> object:
+        """Add the gradients of a fused linear's adapters to their `sums`, in place, and return those.
+
+        x: (tokens, in). grad: (tokens, out). low and d_low: (tokens, ranks).
+        """
+        grads = Factors(self.matmul(d_low.T, x), self.matmul(grad.T, low))
+        return self.add_adapter_grads(sums.modules, grads, sums.scale)
+
+    def add_mlp_lora_grads(
+        self, gate_up: GradSums, down: GradSums, x: Tensor, d_low: Tensor, grad: Tensor, down_low: Tensor,
+        by_column: Tensor,
+    ) -> object:  # fmt: skip
+        """The same for an MLP, from its input `x`, its output's `grad`, and three parts of the `GateGrads`."""
+        columns = by_column.sum(0)
+        of_gate_up = Factors(self.matmul(d_low.T, x), columns[:2].flatten(0, 1))
+        of_down = Factors(columns[2].T, self.matmul(grad.T, down_low))
+        pairs = (gate_up, of_gate_up), (down, of_down)
+        return [self.add_adapter_grads(sums.modules, grads, sums.scale) for sums, grads in pairs]
+
     def apply_dropout(self, x: Tensor, dropout: Dropout, mask: int) -> Tensor:
         """Return `x` with zeros where the dropout's mask number `mask` drops it."""
         if dropout.keys is not None:
@@ -311,17 +345,13 @@ class Plain:
         """x: (tokens, in). a: (ranks, in). Returns dropout(x) @ a.T, (tokens, ranks)."""
         return self.dropout_lora_down(x, a, dropout) if dropout else self.matmul(x, a.T)
 
-    def lora_down_backward(self, grad: Tensor, x: Tensor, dropout: Dropout | None) -> Tensor:
-        """grad: (tokens, ranks). x: (tokens, in). Returns the gradient of `a`, (ranks, in)."""
-        return self.dropout_lora_down_backward(grad, x, dropout) if dropout else self.matmul(grad.T, x)
-
     def dropout_lora_down(self, x: Tensor, a: Tensor, dropout: Dropout) -> Tensor:
         """Do `lora_down` with a mask of its own for each share of the ranks."""
         parts = enumerate(a.chunk(dropout.masks))
         return torch.cat([self.matmul(self.apply_dropout(x, dropout, n), part.T) for n, part in parts], 1)
 
     def dropout_lora_down_backward(self, grad: Tensor, x: Tensor, dropout: Dropout) -> Tensor:
-        """Do `lora_down_backward` under the same masks."""
+        """grad: (tokens, ranks). x: (tokens, in). Returns the gradient of `a`, (ranks, in), under the same masks."""
         parts = enumerate(grad.chunk(dropout.masks, 1))
         return torch.cat([self.matmul(part.T, self.apply_dropout(x, dropout, n)) for n, part in parts])
 
@@ -352,17 +382,30 @@ class Plain:
         The result is added in place `onto` a tensor if one is given, which a matmul in 8 bits does not allow.
         """
         if weight.kind in quantized.EIGHT_BIT:
-            x = self.to_8bit(x, weight.kind, weight.scales if backward else None) if isinstance(x, Tensor) else x
-            if weight.kind == "int8":
-                return self.int8_matmul(
-                    x, weight.values.view(torch.int8).view(weight.shape), weight.scales, dtype, backward
-                )
-            return self.fp8_matmul(
-                x, weight.values.view(torch.uint8).view(weight.shape), weight.scales, dtype, backward
-            )
+            matmul = self.int8_matmul if weight.kind == "int8" else self.fp8_matmul
+            return matmul(*self._in_8_bits(x, weight, backward), dtype, backward)
         assert isinstance(x, Tensor)
         dense = self.dequantize(weight, x) if weight.kind else weight.values
         return self.matmul(x, dense if backward else dense.T, onto)
+
+    def adapted_linear(
+        self, x: Tensor | RoundedRows, weight: LinearWeight, dtype: torch.dtype, backward: bool, term: LoraTerm
+    ) -> Tensor:
+        """Return the result of `linear` plus `term`, with as few passes over it as the weight's kind allows."""
+        if weight.kind == "int8":
+            return self.adapted_int8_matmul(*self._in_8_bits(x, weight, backward), dtype, backward, term)
+        if weight.kind != "fp8" and term.add is None:  # The base matmul accumulates onto the LoRA term.
+            return self.linear(x, weight, dtype, backward, onto=self.matmul(term.low, term.up))
+        return self.lora_up(self.linear(x, weight, dtype, backward), *term, None)
+
+    def _in_8_bits(
+        self, x: Tensor | RoundedRows, weight: LinearWeight, backward: bool
+    ) -> tuple[RoundedRows, Tensor, Tensor]:
+        """Return what a matmul in 8 bits takes: the rounded rows, the weight's (out, in) codes, and its scales."""
+        assert weight.kind
+        rows = self.to_8bit(x, weight.kind, weight.scales if backward else None) if isinstance(x, Tensor) else x
+        codes = weight.values.view(torch.int8 if weight.kind == "int8" else torch.uint8)
+        return rows, codes.view(weight.shape), weight.scales
 
     def dequantize(self, weight: LinearWeight, user: Tensor) -> Tensor:
         """Return the dense weight, (out, in), in the dtype of `user`, the tensor that it will multiply."""
@@ -381,9 +424,9 @@ class Plain:
     def _rotated(self, x: Tensor) -> Tensor:
         return int8.rotated(x.float() if x.dtype in self.upcasts else x)
 
-    def transpose(self, codes: Tensor, kind: str) -> Tensor:
-        """Return a contiguous (in, out) copy of an 8-bit weight's (out, in) bytes."""
-        return codes.T.contiguous()
+    def transpose(self, codes: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+        """Return a contiguous (in, out) copy of an 8-bit weight's (out, in) bytes, and a scale of 1 for each row."""
+        return codes.T.contiguous(), codes.new_ones(codes.shape[1], dtype=torch.float32)
 
     def fp8_matmul(
         self, x: RoundedRows, weight_fp8: Tensor, scales: Tensor, dtype: torch.dtype, backward: bool
@@ -400,7 +443,7 @@ class Plain:
             y = self.matmul(fp8.values(rows, exact), weight if backward else weight.T).mul_(row_scales)
             return (y if backward else y.mul_(scales)).to(dtype)
         if backward:  # The card needs the axis that is summed over to be the contiguous one.
-            weight_fp8, scales = self.transpose(weight_fp8, "fp8"), scales.new_ones(weight_fp8.shape[1])
+            weight_fp8, scales = self.transpose(weight_fp8, "fp8")
         weight = weight_fp8.view(fp8.DTYPE).T
         # Fast accumulation keeps fewer bits of the sum, which gradients, being mostly cancellation, cannot spare.
         return scaled_mm(rows, weight, row_scales, scales[None], out_dtype=dtype, use_fast_accum=not backward)
@@ -417,10 +460,16 @@ class Plain:
             return Plain.from_sums(self, sums, row_scales, None if backward else scales, dtype)
         if self.on_card:  # It needs the axis that is summed over to be the contiguous one, and enough rows.
             enough = pad(rows, (0, 0, 0, 32 - len(rows))) if len(rows) < int8.FEWEST_ROWS else rows
-            sums = int_mm(enough, (self.transpose(codes, "int8") if backward else codes).T)[: len(rows)]
+            sums = int_mm(enough, (self.transpose(codes, "int8")[0] if backward else codes).T)[: len(rows)]
         else:
             sums = int_mm(rows, codes if backward else codes.T)
         return self.from_sums(sums, row_scales, None if backward else scales, dtype)
+
+    def adapted_int8_matmul(
+        self, x: RoundedRows, codes: Tensor, scales: Tensor, dtype: torch.dtype, backward: bool, term: LoraTerm
+    ) -> Tensor:
+        """Return the result of `int8_matmul` plus `term`."""
+        return self.lora_up(self.int8_matmul(x, codes, scales, dtype, backward), *term, None)
 
     def from_sums(self, sums: Tensor, row_scales: Tensor, weight_scales: Tensor | None, dtype: torch.dtype) -> Tensor:
         """Scale an INT8 matmul's sums, (tokens, width), which may be overwritten. row_scales: (tokens,).

@@ -189,9 +189,10 @@ def _attend_backward(
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs[:3], *output, *inputs[3:5])
     ctx.how = inputs[5:]
+    ctx.set_materialize_grads(False)  # The log-sum-exp has no gradient, and zeros for it would cost a launch.
 
 
-def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
     q, k, v, out, lse, sinks, table = ctx.saved_tensors
     tokens, keys = k.shape[:2]
     own = _own(KEYS, ctx.how[-1])

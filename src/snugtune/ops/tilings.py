@@ -217,6 +217,12 @@ def lora_gate(abilities: Abilities, rank: int) -> dict[str, tuple[Tiling, Tiling
     return _named((square, square if rank <= 16 else unpipelined), (short, short))
 
 
+def lora_grads(abilities: Abilities) -> dict[str, Tiling]:
+    """Return its tilings by candidate. The second has twice the programs, for a narrow model on a large card."""
+    rows, stages = (128, 3) if abilities.shared_memory >= 160 * KiB else (64, 4)
+    return _named(Tiling(rows, 64, 4, stages), Tiling(rows, 32, 4, 4))
+
+
 def lora_up(abilities: Abilities) -> dict[str, Tiling]:
     """Return its tilings by candidate. The second gives a thread twice as much, and spills registers with dropout."""
     return _named(Tiling(64, 128, 8, 1), Tiling(64, 128, 4, 1))

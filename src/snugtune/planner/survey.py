@@ -95,7 +95,7 @@ class Survey:
                 heads[Heads(*shape, bool(cap), layer.window, not network.blueprint.encoder, sinks is not None)] = None
 
         # Where an operation that fuses others is given up, those others take its place, so they are checked too.
-        unfused = replace(profiler.kernels, lora_down=PLAIN, lora_gate=PLAIN, few_rows=PLAIN)
+        unfused = replace(profiler.kernels, lora_down=PLAIN, lora_gate=PLAIN, lora_grads=PLAIN, few_rows=PLAIN)
         sizes = [(False, SMALL_TOKENS), *[(True, self._tokens - 1)] * large]
         if unfused.int8_matmul != PLAIN:  # Only the library's matmul has its sums scaled by another operation.
             unfused = replace(unfused, int8_matmul="int_mm")

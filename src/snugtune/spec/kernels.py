@@ -17,17 +17,18 @@ class Kernels:
     fp8_codes: str = PLAIN
     int8_codes: str = PLAIN
     int8_sums: str = PLAIN
+    dropout: str = PLAIN
+    lora_up: str = PLAIN
     int8_matmul: str = PLAIN
     unpack: str = PLAIN
     norm: str = PLAIN
     rotary: str = PLAIN
     per_head: str = PLAIN
     gate: str = PLAIN
-    dropout: str = PLAIN
     adapters: str = PLAIN
     lora_down: str = PLAIN
-    lora_up: str = PLAIN
     lora_gate: str = PLAIN
+    lora_grads: str = PLAIN
     experts: str = PLAIN
     expert_gate: str = PLAIN
     few_rows: str = PLAIN  # PLAIN unpacks quantized weights first, however few the rows
@@ -73,6 +74,7 @@ IN_WORDS = {
     "lora_down": "LoRA's first matmul with dropout",
     "lora_up": "LoRA's second matmul",
     "lora_gate": "the MLP's gate with its adapters",
+    "lora_grads": "the adapters' gradients",
     "experts": "the experts' grouped matmuls",
     "expert_gate": "the experts' gate",
     "few_rows": "multiplying a few rows by quantised weights",

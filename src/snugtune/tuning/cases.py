@@ -22,7 +22,7 @@ from snugtune.ops.agreement import PRECISION_8BIT, precision
 from snugtune.ops.attention import Forest
 from snugtune.ops.device import Device
 from snugtune.ops.graphs import Recorder
-from snugtune.ops.plain import Dropout
+from snugtune.ops.plain import Dropout, GateGrads, LoraTerm
 from snugtune.private.torch import tree_map, tree_map_only
 from snugtune.spec.job import Job
 from snugtune.spec.kernels import PLAIN
@@ -109,8 +109,9 @@ class MethodCase(Case):
         method = getattr(device.operations(True), self.method)
         if self.method == "dequantize" and arguments[0].kind == quantized.MXFP4:
             arguments[0].scales.remainder_(8).add_(120)  # These are exponents, and most would overflow.
-        elif self.method in ("int8_matmul", "from_sums"):  # Sums of INT8 products are large, and their scales small.
-            (arguments[0] if self.method == "int8_matmul" else arguments)[1].mul_(2**-12)
+        elif self.operation in ("int8_matmul", "int8_sums"):  # Sums of INT8 products are large, and their scales small.
+            row_scales = (arguments if self.method == "from_sums" else arguments[0])[1]
+            row_scales.mul_(2**-14 if self.method == "adapted_int8_matmul" else 2**-12)  # LoRA's term must show.
 
         def outputs(result: Any) -> dict[str, Output]:
             written = (result, arguments[1]) if self.method == "gate_backward" else result  # It writes `gate_up`.
@@ -142,6 +143,8 @@ class MethodCase(Case):
         return flat.as_strided(leaf.shape, leaf.stride).requires_grad_(leaf.trained)
 
     def _tensors(self, result: Any, dtype: torch.dtype) -> Iterator[Output]:
+        if isinstance(result, GateGrads):  # A kernel leaves more partial sums than its twin.
+            result = result._replace(by_column=result.by_column.sum(0).flatten(0, 1))
         if isinstance(result, Tensor) and result.dtype == torch.uint8:  # These are FP8 bytes that were only moved.
             yield Output(fp8.values(result), precision(torch.float32))
         elif isinstance(result, Tensor) and result.dtype == torch.int8:
@@ -159,6 +162,10 @@ class MethodCase(Case):
                 yield from self._tensors(each, dtype)
 
 
+def _first_outputs(add: Tensor | None) -> Tensor | None:
+    return None if add is None else add[..., :WEIGHT_ROWS]
+
+
 def _with_smaller_weight(method: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """The same call on the first rows of its weight, since a whole one in float32 could take gigabytes."""
     if method == "dequantize":
@@ -166,10 +173,13 @@ def _with_smaller_weight(method: str, arguments: tuple[Any, ...]) -> tuple[Any, 
         shape = min(WEIGHT_ROWS, weight.shape[0]), weight.shape[1]
         size, scales = quantized.sizes(shape, weight.kind)
         return weight._replace(values=weight.values[:size], scales=weight.scales[:scales], shape=shape), user
-    if method in ("fp8_matmul", "int8_matmul"):
-        (rows, row_scales), codes, scales, dtype, backward = arguments
-        rows = rows[:, :WEIGHT_ROWS].contiguous() if backward else rows
-        return (rows, row_scales), codes[:WEIGHT_ROWS], scales[:WEIGHT_ROWS], dtype, backward
+    if method in ("fp8_matmul", "int8_matmul", "adapted_int8_matmul"):
+        (rows, row_scales), codes, scales, dtype, backward, *terms = arguments
+        if backward:
+            rows = rows[:, :WEIGHT_ROWS].contiguous()
+        else:
+            terms = [LoraTerm(low, up[:, :WEIGHT_ROWS], _first_outputs(add)) for low, up, add in terms]
+        return (rows, row_scales), codes[:WEIGHT_ROWS], scales[:WEIGHT_ROWS], dtype, backward, *terms
     return (arguments[0][:WEIGHT_ROWS], arguments[1]) if method == "transpose" else arguments
 
 

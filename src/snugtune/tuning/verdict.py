@@ -15,7 +15,7 @@ from snugtune.tuning.child import Child, Died
 
 WORTH = 0.97  # A later candidate must take less than this share of the time, or noise would choose.
 # Rivals are timed first where they differ most.
-_TIMED_FIRST = ("attention", "row_attention", "even_attention", "delta_rule", "lora_gate", "lora_up")
+_TIMED_FIRST = ("attention", "row_attention", "even_attention", "delta_rule", "lora_gate", "lora_up", "lora_grads")
 
 
 @dataclass

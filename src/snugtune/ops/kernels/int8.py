@@ -33,12 +33,14 @@ def from_sums(
 
 @triton.jit(do_not_specialize=["tokens"])
 def matmul(
-    x: Pointer, weight: Pointer, row_scales: Pointer, weight_scales: Pointer, out: Pointer, tokens: Number,
-    DEPTH: tl.constexpr, WIDTH: tl.constexpr, ROTATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    SUMMED: tl.constexpr, BAND: tl.constexpr,
+    x: Pointer, weight: Pointer, row_scales: Pointer, weight_scales: Pointer, out: Pointer, low: Pointer, up: Pointer,
+    add: Pointer, low_stride: Number, up_by_rank: Number, up_by_column: Number, add_stride: Number, tokens: Number,
+    DEPTH: tl.constexpr, WIDTH: tl.constexpr, ROTATED: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, SUMMED: tl.constexpr, BAND: tl.constexpr,
 ) -> None:  # fmt: skip
     """out = x @ weight.T, `_finished`. x: (tokens, DEPTH). weight: (WIDTH, DEPTH). out: (tokens, WIDTH).
 
+    Given `low`, (tokens, RANK), and `up`, (RANK, WIDTH), it adds their product and any `add`, as `lora.lora_up` does.
     Programs go down a band of BAND tiles and then across it, so that those which run together share their operands.
     """
     across: tl.constexpr = triton.cdiv(WIDTH, COLUMNS)
@@ -59,5 +61,14 @@ def matmul(
         sums = tl.dot(a, b, sums, out_dtype=tl.int32)
     scales = tl.load(row_scales + rows, rows < tokens, 0)[:, None]
     value = _finished(sums, scales, weight_scales, columns[None, :], WIDTH, ROTATED)
-    inside = (rows[:, None] < tokens) & (columns[None, :] < WIDTH)
-    tl.store(out + rows.to(tl.int64)[:, None] * WIDTH + columns[None, :], value, inside)
+    rows, columns = rows.to(tl.int64)[:, None], columns[None, :]
+    inside = (rows < tokens) & (columns < WIDTH)
+    if low is not None:
+        for start in tl.range(0, RANK, 16, num_stages=1):
+            ranks = start + tl.arange(0, 16)
+            thin = tl.load(low + rows * low_stride + ranks, (rows < tokens) & (ranks < RANK), 0)
+            at = up + ranks[:, None] * up_by_rank + columns * up_by_column
+            value = tl.dot(thin, tl.load(at, (ranks[:, None] < RANK) & (columns < WIDTH), 0), value)
+    if add is not None:
+        value += tl.load(add + rows * add_stride + columns, inside, 0).to(tl.float32)
+    tl.store(out + rows * WIDTH + columns, value, inside)

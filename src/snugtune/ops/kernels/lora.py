@@ -19,9 +19,10 @@ def dropout(
 
 @triton.jit(do_not_specialize=["tokens", "seed"])
 def lora_up(
-    y: Pointer, low: Pointer, up: Pointer, add: Pointer, add_stride: Number, up_by_rank: Number, up_by_column: Number,
-    tokens: Number, seed: Number, keys: Pointer, rate: Number, WIDTH: tl.constexpr, RANK: tl.constexpr,
-    MASKS: tl.constexpr, DROPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, RANKS: tl.constexpr,
+    y: Pointer, low: Pointer, up: Pointer, add: Pointer, low_stride: Number, up_by_rank: Number, up_by_column: Number,
+    add_stride: Number, tokens: Number, seed: Number, keys: Pointer, rate: Number, WIDTH: tl.constexpr,
+    RANK: tl.constexpr, MASKS: tl.constexpr, DROPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    RANKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """y += low @ up + add. y: (tokens, WIDTH). low: (tokens, MASKS * RANK). up: (MASKS * RANK, WIDTH).
 
@@ -37,7 +38,7 @@ def lora_up(
         term = tl.zeros([ROWS, COLUMNS], tl.float32)
         for start in range(0, RANK, RANKS):
             ranks = start + tl.arange(0, RANKS)
-            left = tl.load(low + (rows * MASKS + mask) * RANK + ranks, (rows < tokens) & (ranks < RANK), 0)
+            left = tl.load(low + rows * low_stride + mask * RANK + ranks, (rows < tokens) & (ranks < RANK), 0)
             right = up + (mask * RANK + ranks[:, None]) * up_by_rank + columns * up_by_column
             term = tl.dot(left, tl.load(right, (ranks[:, None] < RANK) & (columns < WIDTH), 0), term)
         if DROPS:

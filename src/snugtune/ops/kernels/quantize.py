@@ -38,12 +38,13 @@ def to_8bit(
 
 @triton.jit
 def merge_scales(
-    quantized: Pointer, tile_scales: Pointer, scales: Pointer, WIDTH: tl.constexpr, HALVES: tl.constexpr,
-    COLUMNS: tl.constexpr, TILES: tl.constexpr,
+    quantized: Pointer, tile_scales: Pointer, scales: Pointer, by_row: Pointer, sums: Pointer, WIDTH: tl.constexpr,
+    HALVES: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr, RANKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Bring a row's FP8 tiles under the largest of their scales. These are powers of two, so only exponents change.
 
     quantized: (tokens, HALVES * WIDTH). tile_scales: (tokens, HALVES * tiles). scales: (tokens,).
+    A row's first program also adds up the tiles' partial sums `by_row`, (tiles, tokens, RANKS), in `sums`.
     """
     per_half: tl.constexpr = triton.cdiv(WIDTH, COLUMNS)
     count: tl.constexpr = HALVES * per_half
@@ -56,15 +57,25 @@ def merge_scales(
     at = quantized + (row * HALVES + tiles // per_half) * WIDTH + columns
     changed = (tiles < count) & (columns < WIDTH) & (ratio != 1)
     tl.store(at, (tl.load(at, changed).to(tl.float32) * ratio).to(tl.float8e4nv), changed)
+    if tl.program_id(1) == 0:
+        parts, ranks = tl.arange(0, 32)[:, None], tl.arange(0, triton.next_power_of_2(RANKS))
+        total = tl.zeros([32, triton.next_power_of_2(RANKS)], tl.float32)
+        for start in range(0, per_half, 32):
+            inside = (start + parts < per_half) & (ranks < RANKS)
+            rows = (start + parts).to(tl.int64) * tl.num_programs(0) + row
+            total += tl.load(by_row + rows * RANKS + ranks, inside, 0).to(tl.float32)
+        tl.store(sums + row * RANKS + ranks, tl.sum(total, 0), ranks < RANKS)
 
 
 @triton.jit
-def transpose(x: Pointer, out: Pointer, height: Number, width: Number, SIDE: tl.constexpr) -> None:
-    """Copy x, (height, width), to `out`, (width, height)."""
+def transpose(x: Pointer, out: Pointer, ones: Pointer, height: Number, width: Number, SIDE: tl.constexpr) -> None:
+    """Copy x, (height, width), to `out`, (width, height), and fill `ones`, (width,)."""
     rows = (tl.program_id(0) * SIDE + tl.arange(0, SIDE))[:, None].to(tl.int64)
     columns = (tl.program_id(1) * SIDE + tl.arange(0, SIDE))[None, :].to(tl.int64)
     inside = (rows < height) & (columns < width)
     tl.store(out + columns * height + rows, tl.load(x + rows * width + columns, inside), inside)
+    if tl.program_id(0) == 0:
+        tl.store(ones + columns, 1.0, columns < width)
 
 
 @triton.jit
