@@ -122,8 +122,8 @@ class Checkpoints:
         for shard in range(state["plan"]["shards"]):
             files = TensorFiles([path / MOMENTS / f"shard-{shard:05}.safetensors"])
             for key, place in json.loads(files.metadata[OFFSETS]).items():
-                # An older checkpoint may have the text class's names, or moments for towers, which never learn.
-                if in_tower(name := names.inside(key), towers):
+                # An older checkpoint may have the text class's names, or moments for towers, which did not learn.
+                if in_tower(name := names.inside(key), towers) and name not in offsets:
                     continue
                 start = place["saved_offsets"][0] - offsets[name]
                 if -files.shapes[key][0] < start < len(moments[name]):

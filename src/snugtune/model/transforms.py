@@ -12,6 +12,7 @@ from snugtune.families.experts import LLAMA4, active_among, follows_interface, r
 from snugtune.families.modules import expert_stacks, is_projection, pin_defaults
 from snugtune.families.recurrent import keep_to_torch, mixer_forward
 from snugtune.families.sparse import in_indexers
+from snugtune.families.wrappers import in_tower
 from snugtune.fused.variants import fused_layer
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.forwards import dequantize_for_each_call, hold_quantized, replace_forward, run_grouped
@@ -21,6 +22,7 @@ from snugtune.model.skeleton import Skeleton
 from snugtune.model.unloadable import unloadable
 from snugtune.ops.device import Device
 from snugtune.ops.joined import joined, lay
+from snugtune.private.transformers import set_attention
 from snugtune.spec.errors import InputError, nearest
 from snugtune.spec.job import INDEXERS_FORMAT, MIXTURES_FORMAT, OWN_EXPERTS_FORMAT
 
@@ -50,6 +52,11 @@ def quantize(skeleton: Skeleton) -> None:
             skeleton.model.set_submodule(name, projection)
             if projection.quantized:
                 skeleton.quantized[f"{name}.weight"] = projection.quantized
+    earlier = skeleton.blueprint.earlier.ranks() if skeleton.towers and skeleton.blueprint.earlier else {}
+    for name, module in skeleton.tower_modules().items():
+        if type(module) is nn.Linear and (skeleton.blueprint.tunes_vision or name in earlier):
+            skeleton.projections[name] = Projection(module, None).eval()
+            skeleton.model.set_submodule(name, skeleton.projections[name])
     paths = {module: name for name, module in modules.items()}
     for experts, part in expert_stacks(skeleton.model):
         if experts in paths and (held := kinds.of_experts(name := f"{paths[experts]}.{part}")):
@@ -92,7 +99,9 @@ def _targeted(skeleton: Skeleton) -> list[str]:
     names = [*skeleton.projections, *(name for name in skeleton.stacks if name.rpartition(".")[0] in holders)]
     refused = unloadable(skeleton) if adapts_experts else set()  # Older runs have adapters on these.
     idle = in_indexers(skeleton.layer_modules()) if job.run_format >= INDEXERS_FORMAT else set()
-    names = [name for name in names if name not in refused and name not in idle]
+    towers = [name for name in names if in_tower(name, skeleton.towers)]  # lora_targets is about the language model.
+    names = [name for name in names if name not in refused and name not in idle and name not in towers]
+    towers *= skeleton.blueprint.tunes_vision
     targets = [target for target in job.lora_targets if target != "all-linear"]
     for target in targets:
         if {name in refused for name in skeleton.projections if name.endswith(f".{target}")} == {True}:
@@ -106,7 +115,7 @@ def _targeted(skeleton: Skeleton) -> list[str]:
         raise InputError(f"The layers of {job.model} have nothing that PEFT could load LoRA on. Use --tune full.")
     if not targets:
         frozen = routers(skeleton.layer_modules(), holders) if adapts_experts else set()
-        return [name for name in names if name not in frozen]
+        return [name for name in names if name not in frozen] + towers
 
     def matches(name: str, target: str) -> bool:
         if name.endswith(f".{target}") or name not in skeleton.stacks:
@@ -130,7 +139,7 @@ def _targeted(skeleton: Skeleton) -> list[str]:
                 f'lora_targets: this model has no projection "{target}".{nearest(target, known)} '
                 f"It has {', '.join(known)}."
             )
-    return [name for name in names if any(matches(name, target) for target in targets)]
+    return [name for name in names if any(matches(name, target) for target in targets)] + towers
 
 
 def _unadaptable_experts(skeleton: Skeleton) -> list[str]:
@@ -144,6 +153,8 @@ def pack_attention(skeleton: Skeleton) -> None:
     """Have every layer use the attention of the pass, which keeps packed rows apart."""
     if skeleton.blueprint.packed:
         use_packed_attention(skeleton.model)
+        if skeleton.blueprint.images:
+            set_attention(skeleton.model.config.vision_config, "sdpa")
         for module in skeleton.model.modules():
             if forward := skeleton.family.attention_forward(module):
                 replace_forward(module, forward)

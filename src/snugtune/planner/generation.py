@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 
+from snugtune.data.cuts import span
 from snugtune.data.example import Example, Span
 from snugtune.planner.profile import Part, Profile, Profiler
 from snugtune.planner.workload import Workload
@@ -76,13 +77,15 @@ class Generation:
     def _prefill(self, tokens: int, tile: int) -> Profile:
         shapes = replace(self.workload, new_tokens=0).worst_pass(tokens)[: self._room(self.most).prompts]
         lengths = [sum(shape) for shape in shapes] or [1]
-        prompts = [np.zeros(length, np.int32) for length in lengths]
+        prompts = [span([0] * length) for length in lengths]
+        if tower := self.network.tower:
+            prompts = [tower.with_stand_ins(Example(prompt)).trunk for prompt in prompts]
         return self.profiler.traced(Plan(tile=tile), lambda: self._read(prompts), sum(lengths))
 
-    def _read(self, prompts: list[np.ndarray]) -> object:
+    def _read(self, prompts: list[Span]) -> object:
         if self.packed:
             return self._decoder(self.most).prefill(prompts, *[range(len(prompts))] * 2)
-        return self.network.hidden(self.network.pack([Example(Span(p, np.zeros(len(p), bool))) for p in prompts]))
+        return self.network.hidden(self.network.pack([*map(Example, prompts)]))
 
     def _trace_step(self, sequences: int, prompt: int, written: int) -> Profile:
         network, room, noise = self.network, self._room(sequences), self._noise(sequences)

@@ -64,14 +64,14 @@ class Decoder:
             x[0].nbytes for x in self.states.held_for(layer.index)
         )
 
-    def prefill(self, prompts: Sequence[NDArray[np.int32]], slots: Sequence[int], places: Sequence[int]) -> Tensor:
+    def prefill(self, prompts: Sequence[Span], slots: Sequence[int], places: Sequence[int]) -> Tensor:
         """Read each prompt into its place among the cache's prompts, and into one slot.
 
         Returns the hidden states that predict what follows: (prompts, width).
         """
         network, put = self.network, self.network.device.put
-        packed = network.pack([Example(Span(prompt, np.zeros(len(prompt), bool))) for prompt in prompts])
-        tokens, positions = put(packed.tokens)[None], put(packed.positions)[None]
+        packed = network.pack([Example(prompt) for prompt in prompts])
+        tokens, positions = put(packed.tokens)[None], network.positions_of(packed)
         kv_cache, recurrence = self.cache.filling(packed, slots, places), self.states.filling(packed, slots)
         context = replace(network.context_of(packed, packed.lasts), kv_cache=kv_cache, recurrence=recurrence)
         output = network.run(network.skeleton.backbone, tokens, positions, context)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
+from snugtune.data.example import Placed, Span
 from snugtune.families.config import output_vocabulary
 from snugtune.model.network import Network
 
@@ -47,6 +48,7 @@ class Draft:
     index: int
     prompt: NDArray[np.int32]
     key: tuple[int, ...]
+    images: tuple[Placed, ...] = ()  # in its prompt
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     entropy: float = 0.0
@@ -59,6 +61,9 @@ class Draft:
 
     def context(self) -> NDArray[np.int32]:
         return np.concatenate([self.prompt, np.array(self.tokens, np.int32)])
+
+    def span(self) -> Span:
+        return Span(self.context(), np.zeros(len(self), bool), self.images)
 
     def noise(self, size: int, ahead: int = 0) -> NDArray[np.float32]:
         """For the next token, or for the one `ahead` places after it: the same until that token has been added."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from snugtune.data.pack import split
+from snugtune.model.pictured import position_shift
 from snugtune.ops.device import Transfer
 from snugtune.rollout.decoder import Decoder, Seat
 from snugtune.rollout.drawing import Draft, TokenSampler
@@ -79,13 +80,15 @@ class Flight:
         seated = []
         for place in (place for place in range(room.prompts) if place not in held) if self.waiting else ():
             if self.waiting and len(self.flying) < room.sequences:
-                seat = Seat(place, len(self.waiting[0][0]))
+                seat = Seat(
+                    place, len(self.waiting[0][0]), position_shift(self.network.config, self.waiting[0][0].images)
+                )
                 seated.append((seat, *self._seat(seat)))
         hidden: dict[int, Tensor] = {}
         for indices in split([seat.start for seat, _, _ in seated], self.network.plan.tokens) if seated else ():
             firsts, places = [seated[i][1].start for i in indices], [seated[i][0].prompt for i in indices]
             self.lockstep.before_pass()
-            found = decoder.prefill([self.flying[slot].context() for slot in firsts], firsts, places)
+            found = decoder.prefill([self.flying[slot].span() for slot in firsts], firsts, places)
             hidden.update(zip(indices, found, strict=True))
         for index, (seat, slots, rest) in enumerate(seated):
             if slots.stop - slots.start > 1:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snugtune.data.example import Example, Span
+from snugtune.data.example import Example, Placed
 from snugtune.model.context import PassContext
 from snugtune.model.network import Network
 from snugtune.rollout.drawing import Answer, Draft, Sampling, TokenSampler
@@ -36,11 +36,14 @@ def sample(
     copies: int = 1,
     key: tuple[int, ...] = (),
     places: Sequence[int] | None = None,
+    images: Sequence[tuple[Placed, ...]] = (),
     planned: tuple[int, int] | None = None,
     on_token: Callable[[int, int], None] | None = None,
     on_answer: Callable[[int, Answer], None] | None = None,
 ) -> list[Answer]:
     """`copies` answers to each prompt, prompt after prompt. The callbacks get an index into that list.
+
+    `images` has those of each prompt, where any has some.
 
     An answer's randomness depends on the seed, `key`, its prompt's place (in `places`, if given) and its copy alone.
     If memory runs out, sampling goes on under a smaller Plan from the tokens written so far.
@@ -54,6 +57,7 @@ def sample(
             row * copies + copy,
             np.asarray(prompt, np.int32),
             (len(key), sampling.seed, *key, places[row] if places else row, copy),
+            images[row] if images else (),
         )
         for row, prompt in enumerate(prompts)
         for copy in range(copies)
@@ -64,7 +68,7 @@ def sample(
         alike: dict[tuple[bytes, int], list[Draft]] = {}
         for draft in drafts:
             if draft.answer is None:
-                alike.setdefault((draft.context().tobytes(), len(draft.tokens)), []).append(draft)
+                alike.setdefault((draft.span().identity().tobytes(), len(draft.tokens)), []).append(draft)
         if not network.blueprint.caches:
             _recompute(sampler, [draft for group in alike.values() for draft in group], lockstep)
         elif not network.blueprint.packed:
@@ -86,9 +90,8 @@ def _recompute(sampler: TokenSampler, drafts: list[Draft], lockstep: Lockstep) -
     head = network.head(sampler.temperature)
     for draft in drafts:
         while draft.answer is None:
-            tokens = draft.context()
             lockstep.before_pass()
-            hidden = network.outputs(network.pack([Example(Span(tokens, np.zeros(len(tokens), bool)))]))
+            hidden = network.outputs(network.pack([Example(draft.span())]))
             sampler.add_from([draft], head.logits(hidden[-1:]))
 
 
