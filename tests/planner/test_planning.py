@@ -87,6 +87,17 @@ def test_the_peak_put_together_from_one_layer_is_that_of_the_whole_real_step(fam
         assert predicted == pytest.approx(tracer.peak, rel=0.1), rung
 
 
+def test_adapters_that_stay_joined_count_in_the_peak_of_a_recomputed_layer(tiny_model):
+    learner, shapes = tiny.learner(tiny_model(num_hidden_layers=4), lora_rank=256), ((60,),) * 2
+    cpu, plan = Card("cpu", GiB, CPU, 1e11, 1e10, 1e10, 0), Plan(60, 64, recomputed=3)
+    learner.runner.follow(plan)
+    with Tracer("cpu") as tracer:
+        learner.gradient([learner.objective.stand_in(shape) for shape in shapes])
+    estimate = Estimator(Profiler(learner.network.blueprint, CPU), Workload(shapes, 60, 2, 1), cpu)(plan)
+    resting = sum(estimate.parts[part] for part in ("weights", "gradients", "optimizer", "overhead"))
+    assert estimate.phases["train"] - resting == pytest.approx(tracer.peak, rel=0.01)
+
+
 def test_less_memory_is_never_faster_and_never_over_budget(real_shape):
     search = plan(real_shape("Qwen3-8B"), gpu="a100-80gb").planning.search
     found = {size: search.fastest(Budget(size * GiB, 64 * GiB)) for size in (70, 30, 20, 12, 5)}

@@ -270,7 +270,8 @@ class Runner:
         rows = [examples[index] for index in self.share(examples)] if dealt else examples
         network.set_dropout(key, own=objective.model_dropout)
         try:
-            with torch.enable_grad(), network.device.randomness(network.device.generator(*key).get_state()):
+            draws = network.device.randomness(network.device.generator(*key).get_state())
+            with torch.enable_grad(), draws, network.weights_unchanged():
                 pieces = objective.pieces(rows) if rows else ()
                 for group in self._groups(pieces, objective.terms, network.plan.together):
                     self._backward(objective, group, totals, scale)

@@ -17,7 +17,8 @@ from snugtune.ops.plain import Norm, Plain, Rotation
 from snugtune.ops.recurrence import Recurrence
 from snugtune.private.torch import unsafe_view
 
-Adapters = dict[FusedLinear, FusedAdapter]
+# A copy serves only the `mode` in which it was joined, so switching an adapter or its dropout cannot leave it stale.
+Adapters = dict[tuple[FusedLinear, tuple[bool, bool]], FusedAdapter]
 
 
 @dataclass(frozen=True)
@@ -163,15 +164,15 @@ class FusedLayer:
 
     def _seeded(self, linear: FusedLinear, like: Tensor, call: Call, seed: int) -> LinearCall:
         """The same, where each of its projections draws a dropout mask from the next seed."""
-        held = call.adapters
+        held, key = call.adapters, (linear, linear.mode)
         assert held is not None
-        if (linear.adapted or linear.earlier) and linear not in held:
+        if (linear.adapted or linear.earlier) and key not in held:
             adapter, following = FusedAdapter(linear, call.ops), self._following.get(linear)
             other = FusedAdapter(following, call.ops) if following else None
             if adapter.join(like.dtype, other) and following and other:
-                held[following] = other
-            held[linear] = adapter
-        return LinearCall(linear, held.get(linear), call.ops, like.dtype, seed, call.keys)
+                held[following, following.mode] = other
+            held[key] = adapter
+        return LinearCall(linear, held.get(key), call.ops, like.dtype, seed, call.keys)
 
 
 def norm_of(module: Any) -> Norm:

@@ -43,6 +43,11 @@ class FusedLinear:
         self.rank = max((len(each.lora_a) for _, each in self.adapted), default=0)
         self.earlier_rank = max((len(each.earlier_a) for _, each in self.earlier), default=0)
 
+    @property
+    def mode(self) -> tuple[bool, bool]:
+        """Whether its trained adapters are on, and whether their dropout is."""
+        return (self.adapted[0][1].enabled, self.adapted[0][1].training) if self.adapted else (False, False)
+
     def can_fuse(self) -> bool:
         """Whether the modules are quantized alike, and no block of 4-bit weights would span two of them."""
         alike = all(getattr(module, "kind", None) == self.kind for module in self.modules)

@@ -42,6 +42,7 @@ class PassContext:
     dropout_seeds: Mapping[int, int] = field(default_factory=dict)
     dropout_keys: Tensor | None = None  # (tokens,)
     joined_adapters: Adapters | None = None  # Fused layers keep theirs here between passes that change no weight.
+    decoding: bool = False  # It is a decoding step, which adds one token to each sequence in flight.
     inputs: Mapping[str, Tensor] = field(default_factory=dict)  # The model's other arguments, such as token types.
     may_compile: bool = True
     read: Read | None = None  # With it, the last layer leaves zeros for the other tokens.

@@ -169,7 +169,7 @@ class LayerWrapper:
             hidden = hidden if hidden.is_meta else hidden.clone()
             return hidden if layers._extra_outputs is None else (hidden, *layers._extra_outputs)
         layers._give_way()
-        if context.joined_adapters is None or not self.index:  # A decoding step's layers leave little, and are quick.
+        if not (context.decoding and self.index):  # A decoding step's layers leave little, and are quick.
             device.trim_heap()
         if context.read:
             is_last = all(later.index in layers._skipped for later in layers[self.index + 1 :])
@@ -218,7 +218,9 @@ class LayerWrapper:
         recurrence = context.recurrence_of(self.layer)
         if self.fused and attention:
             fused, recomputed = self.fused, self.index < plan.recomputed
-            seed, keys, adapters = context.seed_of(self.layer), context.dropout_keys, context.joined_adapters
+            seed, keys = context.seed_of(self.layer), context.dropout_keys
+            # A layer that is recomputed is short of memory, so in training it does not keep its adapters joined.
+            adapters = None if recomputed and not context.decoding else context.joined_adapters
             read = context.read.tokens if context.read else None
             call = Call(layers.ops, attention, recurrence, options, seed, keys, plan.tile, adapters, read)
             return lambda hidden: fused(hidden, call, replayed=recomputed and torch.is_grad_enabled())

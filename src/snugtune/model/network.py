@@ -22,7 +22,7 @@ from snugtune.families.modules import pooled
 from snugtune.families.records import Layer, first_position
 from snugtune.families.vision import has_grid_positions, sees_both_ways
 from snugtune.families.wrappers import decoder_of
-from snugtune.fused.layer import normed
+from snugtune.fused.layer import Adapters, normed
 from snugtune.model.balance import Balance
 from snugtune.model.blueprint import Blueprint
 from snugtune.model.captured import Captured
@@ -90,6 +90,7 @@ class Network:
         self._layer_seeds = np.random.default_rng(0)
         self._dropout_seed: int | None = None
         self._captured: Captured | None = None
+        self._joined_adapters: Adapters | None = None
         self._starting: list[Tensor] | None = None
         self._start_is_lost = False
 
@@ -219,6 +220,19 @@ class Network:
             self.model.train(on and own)
             for module in chain((layer.module for layer in self.layers), self.skeleton.adaptable().values()):
                 module.training = on
+
+    @contextmanager
+    def weights_unchanged(self) -> Iterator[None]:
+        """Around passes between which no weight changes. The first joins each layer's adapters for all of them.
+
+        The copies end with the block, so nothing that writes a weight need know of them. A CUDA graph outlives the
+        block, and a user's objective might write a weight within it, so under those every pass joins its own.
+        """
+        self._joined_adapters = None if self.blueprint.job.objective else {}
+        try:
+            yield
+        finally:
+            self._joined_adapters = None
 
     def remember_start(self) -> None:
         """Keep a copy of the trained weights for `reference`: in host memory, or on disk if some of them are there."""
@@ -425,6 +439,7 @@ class Network:
         context = replace(
             self.context_of(packed, indices),
             dropout_seeds=seeds,
+            joined_adapters=self._joined_adapters,
             dropout_keys=None if keys is None else put(keys),
             inputs=inputs,
         )

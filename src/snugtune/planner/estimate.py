@@ -173,6 +173,9 @@ class Estimator:
         peak = traced.peak + offloaded * traced.inputs + in_flight + own.in_layer
         head, ends = self._head_bytes(plan, profile) + own.in_head, profile.ends.peak + own.in_ends
         burst = max(peak.max(), head, ends)
+        # Joined adapters are traced among a layer's activations, but outlast its backward pass.
+        joined = self.profiler.joined_adapters * (index >= plan.recomputed) * self.learning
+        peak, ends = peak + joined.sum() - joined.cumsum(), ends + joined.sum()
         before, at_head = plan.together * np.cumsum(kept) - kept, plan.together * kept.sum()
         if plan.together > 1:
             in_layers, in_head = self._waiting(plan, profile)

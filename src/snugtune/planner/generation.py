@@ -69,7 +69,7 @@ class Generation:
         one, most = (_peak(self._step(count, *longest)) for count in (1, self.most))
         step = one + (most - one) * (sequences - 1) // max(1, self.most - 1)
         prefill = _peak(self.prefill(plan.tokens, plan.tile)) * (1 if self.packed else sequences)
-        adapters = self.profiler.joined_adapters
+        adapters = int(self.profiler.joined_adapters.sum())
         if self.packed and sequences >= self.workload.answers and not self.workload.held_out:
             return max(prefill, adapters + step)  # Every prompt is read before the first step.
         return adapters + (step + prefill if self.network.device.is_card else max(step, prefill))

@@ -225,9 +225,8 @@ class Profiler:
             self.alike = list(self.layers)
         self._skipped = {layer.index for layer in self.layers if layer not in self.alike}
         self._outputs: dict[Any, Any] = {}
-        self.joined_adapters = (
-            sum(layer.fused.adapter_numel() for layer in self.layers if layer.fused) * blueprint.dtype.itemsize
-        )
+        numels = [layer.fused.adapter_numel() if layer.fused else 0 for layer in self.layers]
+        self.joined_adapters = np.array(numels) * blueprint.dtype.itemsize  # (layers,) bytes
         idle = {weight for index in self._skipped for weight in self.layers[index].module.parameters()}
         idle.difference_update(*(layer.module.parameters() for layer in set(self.alike)))
         running = [weight for weight in self.trained.values() if weight not in idle]

@@ -120,7 +120,7 @@ class Decoder:
         reaches = min(self._reach, room.length), self._own_reach
         attention = CacheAttention(network.device, network.kernels.decode_attention, seating, self._seating, *reaches)
         kv_cache, recurrence = self.cache.reading(attention), self.states.reading(seating.positions)
-        context = PassContext(kv_cache=kv_cache, recurrence=recurrence, joined_adapters=self.adapters)
+        context = PassContext(kv_cache=kv_cache, recurrence=recurrence, joined_adapters=self.adapters, decoding=True)
         # The sequences lie along the axis of tokens, as in a pack, so compiled layers see the shapes they know.
         hidden = network.run(network.skeleton.backbone, self.tokens[None, :rows], rotary[None], context)[0][0]
         return self.sampler.choose_after(hidden, self._noise[:rows])
