@@ -34,7 +34,7 @@ from snugtune.engine import optimizer
 from snugtune.engine.gradients import Gradients
 from snugtune.families.records import can_fuse
 from snugtune.model.blueprint import Blueprint
-from snugtune.ops import decoding, fast, few_rows, kernels, scans, tiles
+from snugtune.ops import decoding, fast, few_rows, gate_launches, kernels, lora_launches, scans, tiles
 from snugtune.ops.candidates import first_choices
 from snugtune.planner.generation import Generation
 from snugtune.planner.profile import Profiler
@@ -106,7 +106,7 @@ def _recording() -> Iterator[list[Launch]]:
         found.append(Launch(name, arguments, constants))
 
     with ExitStack() as stack:
-        for module in (fast, tiles, scans, optimizer, decoding, few_rows):
+        for module in (fast, gate_launches, lora_launches, tiles, scans, optimizer, decoding, few_rows):
             stack.enter_context(patch.object(module, "launch", launch))
         for operator in (tiles.attend, tiles._attend_backward):  # on `meta` these would launch nothing
             stack.enter_context(patch.object(operator, "_abstract_fn", operator._init_fn))

@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from plans import PLAINEST, RunsOut, two_updates
 
 from snugtune.model.turns import give_way, in_turns
-from snugtune.ops.plain import LogitTransform, Plain
+from snugtune.ops.operands import LogitTransform
+from snugtune.ops.plain import Plain
 from snugtune.ops.sliced_logprobs import sliced_logprobs
 from snugtune.spec.errors import DiskFailed
 from snugtune.spec.plan import Plan

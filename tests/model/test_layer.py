@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import stock
 import tiny
 import torch
 
@@ -82,6 +83,14 @@ def test_kernels_give_the_float32_gradient(family, task, fields, plan, triton, t
     found = gradient(model, replace(plan, kernels=True), device, task, (9, 25), **sixteen)
     plain, exact = (gradient(model, None, None, task, (9, 25), **each) for each in (sixteen, fields))
     assert tiny.distance(flat(found), flat(exact)) < 1.5 * tiny.distance(flat(plain), flat(exact))
+
+
+@pytest.mark.parametrize(("earlier", "trained"), [("k_proj,down_proj", "v_proj,up_proj"), ("all-linear", "all-linear")])
+def test_kernels_give_the_float32_gradient_on_top_of_an_earlier_adapter(earlier, trained, triton, tiny_model, tmp_path):
+    (device, dtype), fields = triton, {"lengths": (9, 25), "lora_targets": trained}
+    model = stock.saved(tiny.learner(tiny_model(num_hidden_layers=1), lora_targets=earlier).network, tmp_path)
+    found = gradient(model, Plan(25, kernels=True), device, dtype=str(dtype).removeprefix("torch."), **fields)
+    tiny.assert_same(found, gradient(model, **fields), 8 * torch.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("family", ["llama", "falcon", "gpt2", "qwen3_moe"])

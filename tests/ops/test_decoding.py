@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from snugtune.ops import quantized
 from snugtune.ops.decoding import CacheAttention, Seating, Softmax
 from snugtune.ops.device import Cpu
-from snugtune.ops.plain import LinearWeight, Plain
+from snugtune.ops.operands import LinearWeight
+from snugtune.ops.plain import Plain
 from snugtune.ops.routing import Routing, Stack
 from snugtune.spec.kernels import Kernels
 

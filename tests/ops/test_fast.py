@@ -13,17 +13,8 @@ from snugtune.ops import fp8, quantized
 from snugtune.ops.candidates import candidates
 from snugtune.ops.logprobs import Head, token_logprobs
 from snugtune.ops.masks import token_keys
-from snugtune.ops.plain import (
-    Dropout,
-    Factors,
-    GateAdapters,
-    GradSums,
-    LinearWeight,
-    LogitTransform,
-    Norm,
-    Plain,
-    Rotation,
-)
+from snugtune.ops.operands import Dropout, Factors, GateAdapters, GradSums, LinearWeight, LogitTransform, Norm, Rotation
+from snugtune.ops.plain import Plain
 from snugtune.spec.kernels import Kernels
 from snugtune.tuning.bench import Bench, Trial
 from snugtune.tuning.cases import MethodCase

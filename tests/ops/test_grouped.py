@@ -12,7 +12,7 @@ from snugtune.engine.rehearsal import Rehearsal
 from snugtune.ops import quantized, tilings
 from snugtune.ops.device import Device
 from snugtune.ops.fast import Fast
-from snugtune.ops.plain import ExpertGate, LinearWeight
+from snugtune.ops.operands import ExpertGate, LinearWeight
 from snugtune.ops.routing import Routing, Stack
 from snugtune.spec.kernels import Kernels
 from snugtune.spec.plan import Plan

@@ -9,7 +9,8 @@ import torch
 
 from snugtune.ops import int8, quantized
 from snugtune.ops.candidates import candidates
-from snugtune.ops.plain import LinearWeight, LoraTerm, Norm, Plain
+from snugtune.ops.operands import LinearWeight, LoraTerm, Norm
+from snugtune.ops.plain import Plain
 
 
 def rotation(width):

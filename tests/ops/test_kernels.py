@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from snugtune.adapters.projection import Projection
 from snugtune.ops import fp8, quantized
 from snugtune.ops.logprobs import Head, token_logprobs
-from snugtune.ops.plain import LinearWeight, LogitTransform, Plain
+from snugtune.ops.operands import LinearWeight, LogitTransform
+from snugtune.ops.plain import Plain
 from snugtune.ops.rounding import round_stochastically
 from snugtune.planner.tracer import Tracer
 

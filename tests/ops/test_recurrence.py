@@ -9,7 +9,8 @@ from torch.nn.functional import conv1d, silu
 
 from snugtune.ops import fla, scans, tilings
 from snugtune.ops.device import Device
-from snugtune.ops.plain import Norm, PerHead, Plain
+from snugtune.ops.operands import Norm, PerHead
+from snugtune.ops.plain import Plain
 from snugtune.ops.recurrence import Chunked, DeltaHeads
 from snugtune.ops.scans import Scans
 

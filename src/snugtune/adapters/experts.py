@@ -21,7 +21,8 @@ from snugtune.families.experts import (
     stack_names,
     stack_shape,
 )
-from snugtune.ops.plain import ExpertGate, Plain
+from snugtune.ops.operands import ExpertGate
+from snugtune.ops.plain import Plain
 from snugtune.ops.routing import Routing, Stack
 from snugtune.private.transformers import norm_after_experts
 from snugtune.storage.adapter import by_expert

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, linear
 
 from snugtune.ops import quantized
-from snugtune.ops.plain import LinearWeight, Plain
+from snugtune.ops.operands import LinearWeight
+from snugtune.ops.plain import Plain
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from snugtune.families.llama import ACTIVATIONS
 from snugtune.families.modules import is_projection
 from snugtune.families.wrappers import decoder_of
-from snugtune.ops.plain import ExpertGate
+from snugtune.ops.operands import ExpertGate
 from snugtune.private.transformers import activate_experts, has_usual_gate
 
 _ROUTERS = ("gate", "router")

@@ -7,7 +7,7 @@ from torch import nn
 
 from snugtune.families.modules import has_experts
 from snugtune.families.recurrent import DeltaNet, mixer_of
-from snugtune.ops.plain import Activation
+from snugtune.ops.operands import Activation
 
 ACTIVATIONS: dict[str, Activation] = {
     "SiLU": "silu",

@@ -13,7 +13,8 @@ from snugtune.families.llama import LlamaParts, norm_numbers, query_scaling
 from snugtune.fused.linear import FusedAdapter, FusedLinear, LinearCall
 from snugtune.fused.steps import AfterAttention, Mlp, Normed, Projected, Rotated
 from snugtune.ops.attention import Attention
-from snugtune.ops.plain import Norm, Plain, Rotation
+from snugtune.ops.operands import Norm, Rotation
+from snugtune.ops.plain import Plain
 from snugtune.ops.recurrence import Recurrence
 from snugtune.private.torch import unsafe_view
 

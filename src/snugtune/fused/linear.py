@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from snugtune.adapters.projection import Projection
 from snugtune.ops.joined import joined, parts_of
-from snugtune.ops.plain import Dropout, Factors, GradSums, LinearWeight, LoraTerm, Plain, RoundedRows
+from snugtune.ops.operands import Dropout, Factors, GradSums, LinearWeight, LoraTerm, RoundedRows
+from snugtune.ops.plain import Plain
 from snugtune.ops.quantized import BLOCK, EIGHT_BIT, can_hold
 from snugtune.private.torch import parameters_of
 

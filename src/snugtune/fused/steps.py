@@ -13,7 +13,8 @@ from torch import Tensor
 
 from snugtune.fused.linear import LinearCall, WeightGrads, add_grad
 from snugtune.ops.fast import MOST_GATE_RANK
-from snugtune.ops.plain import Activation, GateAdapters, Norm, Plain, Rotation
+from snugtune.ops.operands import Activation, GateAdapters, Norm, Rotation
+from snugtune.ops.plain import Plain
 from snugtune.ops.token_tiles import token_tiles
 
 

@@ -9,7 +9,7 @@ from snugtune.families.llama import LlamaParts, norm_numbers
 from snugtune.fused.layer import Call, FusedLayer, norm_of, normed
 from snugtune.fused.linear import FusedLinear, LinearCall, add_grad
 from snugtune.fused.steps import AfterAttention, Step
-from snugtune.ops.plain import Norm, PerHead
+from snugtune.ops.operands import Norm, PerHead
 
 
 @dataclass

@@ -43,7 +43,7 @@ from snugtune.ops.device import Device
 from snugtune.ops.joined import parts_of, shape_of
 from snugtune.ops.logprobs import Head, token_logprobs
 from snugtune.ops.masks import token_keys
-from snugtune.ops.plain import LogitTransform
+from snugtune.ops.operands import LogitTransform
 from snugtune.ops.recurrence import Chunked
 from snugtune.ops.scans import Scans
 from snugtune.ops.shards import local

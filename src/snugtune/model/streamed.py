@@ -23,7 +23,7 @@ from snugtune.model.forwards import replace_forward
 from snugtune.model.network import Network
 from snugtune.model.origin import Origin, adding_lora
 from snugtune.ops.device import Device
-from snugtune.ops.plain import LogitTransform
+from snugtune.ops.operands import LogitTransform
 from snugtune.private.transformers import init_weights
 from snugtune.spec.errors import InputError
 from snugtune.storage.adapter import Adapter

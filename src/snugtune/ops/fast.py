@@ -3,16 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
-from itertools import accumulate
 from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from snugtune.ops import few_rows, fp8, int8, quantized, tilings
+from snugtune.ops import few_rows, fp8, gate_launches, int8, lora_launches, quantized, tilings
 from snugtune.ops.failures import blaming
 from snugtune.ops.kernels import blocks, launch, padded
-from snugtune.ops.plain import (
+from snugtune.ops.operands import (
     Activation,
     Dropout,
     ExpertGate,
@@ -25,19 +24,17 @@ from snugtune.ops.plain import (
     LoraTerm,
     Norm,
     PerHead,
-    Plain,
     Rotation,
     RoundedRows,
 )
+from snugtune.ops.plain import Plain
 from snugtune.ops.routing import Routing, Stack
 from snugtune.spec.abilities import CPU, Abilities
 from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Kernels
 
 MOST_GATE_RANK = 32  # Past this, the gate's kernels would run out of registers.
-MOST_JOINED, JOINED_BLOCK = 4, 1024  # The adapters' kernels take this many modules, and elements in a program.
 NORM_ROWS = 8  # This many rows share one partial sum of a trained norm's gradient.
 INT8_PER_16_BIT = 4  # A card does at most this many INT8 multiplications in the time of one in 16 bits.
-PROGRAMS = 1024  # This many programs keep any card busy.
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -139,28 +136,18 @@ class Fast(Plain):
 
     @serves("gate")
     def gate(self, gate_up: Tensor, kind: Activation) -> Tensor:
-        out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
-        grid, arguments, constants = _gate_tiles(gate_up, kind, None, tilings.gate(self.abilities)[self.kernels.gate])
-        launch("gates.gate", grid, gate_up, None, None, None, out, None, None, *arguments, **constants)
-        return out
+        return gate_launches.gate(tilings.gate(self.abilities)[self.kernels.gate], gate_up, kind)
 
     @serves("gate")
     def gate_backward(self, grad: Tensor, gate_up: Tensor, kind: Activation) -> Tensor:
-        grid, arguments, constants = _gate_tiles(gate_up, kind, None, tilings.gate(self.abilities)[self.kernels.gate])
-        inputs, outputs = (gate_up, grad, *[None] * 5), (gate_up, None, grad, None, None)
-        launch("gates.gate_backward", grid, *inputs, *outputs, *arguments, **constants)
-        return grad
+        return gate_launches.gate_backward(tilings.gate(self.abilities)[self.kernels.gate], grad, gate_up, kind)
 
     @serves("lora_gate")
     def lora_gate(
         self, gate_up: Tensor, adapters: GateAdapters, kind: Activation, as_fp8: bool
     ) -> tuple[Tensor | RoundedRows, Tensor]:
         tiling, _ = tilings.lora_gate(self.abilities, len(adapters.a))[self.kernels.lora_gate]
-        grid, arguments, constants = _gate_tiles(gate_up, kind, adapters, tiling)
-        out, tile_scales = self._gate_outputs(gate_up, 1, grid[0], as_fp8)
-        by_row = gate_up.new_empty(grid[0], len(gate_up), len(adapters.a))
-        launch("gates.gate", grid, gate_up, *adapters, out, tile_scales, by_row, *arguments, **constants)
-        return _merged(out, tile_scales, by_row, 1, constants)
+        return gate_launches.lora_gate(tiling, gate_up, adapters, kind, as_fp8 and self.multiplies_fp8)
 
     @serves("lora_gate")
     def lora_gate_backward(
@@ -168,59 +155,36 @@ class Fast(Plain):
         scales: Tensor | None,
     ) -> GateGrads:  # fmt: skip
         _, tiling = tilings.lora_gate(self.abilities, len(adapters.a))[self.kernels.lora_gate]
-        grid, arguments, constants = _gate_tiles(gate_up, kind, adapters, tiling)
-        out, tile_scales = self._gate_outputs(gate_up, 2, grid[0], scales is not None)
-        rank, width = adapters.a.shape
-        by_row = gate_up.new_empty(grid[0], len(gate_up), 3 * rank)
-        by_column = gate_up.new_empty(grid[1], 3, width, rank, dtype=torch.float32)
-        inputs = gate_up, grad, *adapters, d_low, None if tile_scales is None else scales
-        launch("gates.gate_backward", grid, *inputs, out, tile_scales, None, by_row, by_column, *arguments, **constants)
-        d_gate_up, rows = _merged(out, tile_scales, by_row, 2, constants)
-        d_low = rows[:, : 2 * rank] if constants["UP"] else rows[:, :rank] + rows[:, rank : 2 * rank]
-        return GateGrads(d_gate_up, d_low, by_column, rows[:, 2 * rank :])
-
-    def _gate_outputs(self, gate_up: Tensor, halves: int, tiles: int, as_fp8: bool) -> tuple[Tensor, Tensor | None]:
-        """Allocate (tokens, halves * mlp_width) for a gate kernel, and for FP8 its scales, (tokens, halves * tiles).
-
-        Outside FP8, the backward pass (`halves` is 2) writes over `gate_up`.
-        """
-        shape = len(gate_up), halves * gate_up.shape[1] // 2
-        if as_fp8 and self.multiplies_fp8:
-            out = gate_up.new_empty(shape, dtype=fp8.DTYPE)
-            return out, gate_up.new_empty(len(gate_up), halves * tiles, dtype=torch.float32)
-        return gate_up if halves == 2 else gate_up.new_empty(shape), None
+        scales = scales if self.multiplies_fp8 else None
+        return gate_launches.lora_gate_backward(tiling, grad, d_low, gate_up, adapters, kind, scales)
 
     @serves("adapters")
     def join_adapters(self, adapters: tuple[Factors, ...], scale: float, dtype: torch.dtype) -> Factors:
-        if len(adapters) > MOST_JOINED:
+        if len(adapters) > lora_launches.MOST_JOINED:
             return Plain.join_adapters(self, adapters, scale, dtype)
-        return _joined(adapters, None, scale, dtype)[0]
+        return lora_launches.joined(adapters, None, scale, dtype)[0]
 
     @serves("adapters")
     def join_with_next(
         self, adapters: tuple[Factors, ...], following: Factors, scale: float, dtype: torch.dtype
     ) -> list[Factors]:
-        if len(adapters) > MOST_JOINED:
+        if len(adapters) > lora_launches.MOST_JOINED:
             return Plain.join_with_next(self, adapters, following, scale, dtype)
-        return _joined(adapters, following, scale, dtype)
+        return lora_launches.joined(adapters, following, scale, dtype)
 
     @serves("adapters")
     def add_adapter_grads(self, sums: tuple[Factors, ...], grads: Factors, scale: float) -> tuple[Factors, ...]:
-        if len(sums) > MOST_JOINED:
+        if len(sums) > lora_launches.MOST_JOINED:
             return Plain.add_adapter_grads(self, sums, grads, scale)
-        (rank, inputs), step = sums[0].a.shape, len(grads.a) // len(sums)
-        launch(
-            "adapters.add_grads", (blocks(rank * max(inputs, *(len(total.b) for total in sums)), JOINED_BLOCK),),
-            *grads, *_module_arguments(sums), inputs, scale, *grads.a.stride(), *grads.b.stride(),
-            RANK=rank, A_STEP=step, B_STEP=step * (grads.b.shape[1] == len(grads.a)), BLOCK=JOINED_BLOCK,
-        )  # fmt: skip
+        lora_launches.add_adapter_grads(sums, grads, scale)
         return sums
 
     @serves("lora_grads")
     def add_lora_grads(self, sums: GradSums, x: Tensor, d_low: Tensor, grad: Tensor, low: Tensor) -> object:
-        if len(sums.modules) > MOST_JOINED:
+        if len(sums.modules) > lora_launches.MOST_JOINED:
             return Plain.add_lora_grads(self, sums, x, d_low, grad, low)
-        _add_lora_grads(tilings.lora_grads(self.abilities)[self.kernels.lora_grads], sums, sums, x, d_low, grad, low)
+        tiling = tilings.lora_grads(self.abilities)[self.kernels.lora_grads]
+        lora_launches.add_lora_grads(tiling, sums, sums, x, d_low, grad, low)
         return sums.modules
 
     @serves("lora_grads")
@@ -229,7 +193,7 @@ class Fast(Plain):
         by_column: Tensor,
     ) -> object:  # fmt: skip
         tiling = tilings.lora_grads(self.abilities)[self.kernels.lora_grads]
-        _add_lora_grads(tiling, gate_up, down, x, d_low, grad, down_low, by_column)
+        lora_launches.add_lora_grads(tiling, gate_up, down, x, d_low, grad, down_low, by_column)
         return [gate_up.modules, down.modules]
 
     @serves("dropout")
@@ -242,22 +206,15 @@ class Fast(Plain):
 
     @serves("lora_down")
     def dropout_lora_down(self, x: Tensor, a: Tensor, dropout: Dropout) -> Tensor:
-        return _dropout_lora_down(x, a, dropout, False)
+        return lora_launches.dropout_lora_down(x, a, dropout, False)
 
     @serves("lora_down")
     def dropout_lora_down_backward(self, grad: Tensor, x: Tensor, dropout: Dropout) -> Tensor:
-        return _dropout_lora_down(x, grad, dropout, True).T
+        return lora_launches.dropout_lora_down(x, grad, dropout, True).T
 
     @serves("lora_up")
     def lora_up(self, y: Tensor, low: Tensor, up: Tensor, add: Tensor | None, dropout: Dropout | None) -> Tensor:
-        rows, columns, warps, stages = tilings.lora_up(self.abilities)[self.kernels.lora_up]
-        rate, seed, masks, keys = dropout or (0.0, 0, 1, None)
-        rank, term = len(up) // masks, _term_arguments(LoraTerm(low, up, add))
-        launch(
-            "lora.lora_up", (blocks(len(y), rows) * blocks(y.shape[1], columns),), y, *term, len(y), seed, keys, rate,
-            WIDTH=y.shape[1], RANK=rank, MASKS=masks, DROPS=bool(dropout), ROWS=rows, COLUMNS=columns,
-            RANKS=min(64, padded(rank, 16)), num_warps=warps, num_stages=stages,
-        )  # fmt: skip
+        lora_launches.lora_up(tilings.lora_up(self.abilities)[self.kernels.lora_up], y, LoraTerm(low, up, add), dropout)
         return y
 
     def linear(
@@ -333,7 +290,7 @@ class Fast(Plain):
         touched = sum(each.nbytes for each in (x[0], weight, out, *(term or ())) if each is not None)
         launch(
             "int8.matmul", (blocks(tokens, rows) * blocks(width, columns),), x[0], weight, x[1],
-            None if backward else scales, out, *_term_arguments(term), tokens, DEPTH=depth, WIDTH=width,
+            None if backward else scales, out, *lora_launches.term_arguments(term), tokens, DEPTH=depth, WIDTH=width,
             ROTATED=int8.block_of(width), RANK=rank, ROWS=rows, COLUMNS=columns, SUMMED=summed, BAND=8, num_warps=warps,
             num_stages=stages, work=(touched, 2 * tokens * width * (depth + INT8_PER_16_BIT * rank)),
         )  # fmt: skip
@@ -423,75 +380,6 @@ class Fast(Plain):
         return logps, entropies, raw_logits if with_grad else None
 
 
-def _joined(
-    adapters: tuple[Factors, ...], following: Factors | None, scale: float, dtype: torch.dtype
-) -> list[Factors]:
-    """The joined `adapters`, and then a copy of any `following` one, in one launch."""
-    like, outputs = adapters[0].a, [len(each.b) for each in adapters]
-    (rank, inputs), ranks = like.shape, len(like) * len(adapters)
-    made = [Factors(like.new_empty(ranks, inputs, dtype=dtype), like.new_empty(sum(outputs), ranks, dtype=dtype))]
-    most, next_one = max(rank * inputs, max(outputs) * ranks), list[Any]([None] * 6)
-    if following:
-        made.append(Factors(*(each.new_empty(each.shape, dtype=dtype) for each in following)))
-        most = max(most, *(each.numel() for each in following))
-        next_one = [*made[1], *following, following.a.shape[1], len(following.b)]
-    arguments = *made[0], *_module_arguments(adapters), inputs, scale, *next_one
-    launch("adapters.join", (blocks(most, JOINED_BLOCK),), *arguments, RANK=rank, RANKS=ranks, BLOCK=JOINED_BLOCK)
-    return made
-
-
-def _add_lora_grads(
-    tiling: tilings.Tiling, of_a: GradSums, of_b: GradSums, x: Tensor, d_low: Tensor, grad: Tensor, low: Tensor,
-    by_column: Tensor | None = None,
-) -> None:  # fmt: skip
-    """Add d_low.T @ x to the A's of `of_a`, and grad.T @ low to the B's of `of_b`.
-
-    They differ only in an MLP, where `by_column` has the gradients of the other factors of both.
-    """
-    (rows, columns, warps, stages), tokens = tiling, len(x)
-    a_sums, b_sums = [each.a for each in of_a.modules], [each.b for each in of_b.modules]
-    ends = [*accumulate(map(len, b_sums)), *[grad.shape[1]] * MOST_JOINED]
-    a_tile, b_tile = (min(64, padded(thin.shape[1], 16)) for thin in (d_low, low))
-    programs = blocks(x.shape[1], columns) * blocks(d_low.shape[1], a_tile)
-    programs += blocks(grad.shape[1], columns) * blocks(low.shape[1], b_tile)
-    others, spans, mlp_width = [], 0, 0
-    if by_column is not None:
-        spans, _, mlp_width, rank = by_column.shape
-        others = [*(half for each in of_a.modules for half in each.b.split(mlp_width)), of_b.modules[0].a]
-        programs += blocks(3 * mlp_width * rank, JOINED_BLOCK)
-    inputs = x.contiguous(), d_low, grad.contiguous(), low, by_column
-    touched = sum(each.nbytes for each in (*inputs, *a_sums, *b_sums, *others) if each is not None)
-    launch(
-        "lora_grads.add", (programs,), *inputs, *_trained(a_sums, MOST_JOINED), *_trained(b_sums, MOST_JOINED),
-        *_trained(others, 3), d_low.stride(0), low.stride(0), tokens, spans, of_a.scale, of_b.scale,
-        INPUTS=x.shape[1], A_RANKS=d_low.shape[1], A_RANK=len(a_sums[0]), A_TILE=a_tile,
-        END0=ends[0], END1=ends[1], END2=ends[2], OUTPUTS=grad.shape[1],
-        B_RANKS=low.shape[1], B_RANK=b_sums[0].shape[1], B_TILE=b_tile,
-        STEP=low.shape[1] // len(b_sums), MLP_WIDTH=mlp_width, ROWS=rows, COLUMNS=columns, BLOCK=JOINED_BLOCK,
-        num_warps=warps, num_stages=stages,
-        work=(touched, 2.0 * (x.numel() * d_low.shape[1] + grad.numel() * low.shape[1])),
-    )  # fmt: skip
-
-
-def _trained(sums: list[Tensor], count: int) -> list[Tensor | None]:
-    """List `count` sums, with None for those that there are not, or that have no trained rank."""
-    return [each if each.numel() else None for each in sums] + [None] * (count - len(sums))
-
-
-def _module_arguments(modules: tuple[Factors, ...]) -> list[Any]:
-    """List each module's A, B and number of outputs, with None for the modules that there are not."""
-    given = [argument for a, b in modules for argument in (a, b, len(b))]
-    return given + [None] * 3 * (MOST_JOINED - len(modules))
-
-
-def _term_arguments(term: LoraTerm | None) -> tuple[Any, ...]:
-    """List its three tensors, and then their strides. The ranks of `low` must lie side by side."""
-    if term is None:
-        return None, None, None, 0, 0, 0, 0
-    low, up, add = term
-    return *term, low.stride(0), *up.stride(), 0 if add is None or add.ndim == 1 else add.stride(0)
-
-
 def _empty_rows(x: Tensor, kind: str | None) -> RoundedRows:
     return x.new_empty(x.shape, dtype=fp8.DTYPE if kind == "fp8" else torch.int8), x.new_empty(
         len(x), dtype=torch.float32
@@ -542,55 +430,3 @@ def _head_tiles(x: Tensor, how: PerHead) -> tuple[tuple[int], tuple[Any, ...], t
     constants = {"OFFSET": offset, "SWISH": how.swish, "HEADS": heads, "SIZE": size, "TURNED": turned, "ROWS": rows}
     inputs = x, weight, *(how.angles or (None, None)), how.gate
     return (blocks(tokens * heads, rows),), inputs, (*strides, tokens * heads, eps), constants
-
-
-def _span(size: int, step: int, across: int) -> int:
-    """Return how much of an axis one program takes, when there are `across` programs along the other."""
-    return step * blocks(blocks(size, step), blocks(PROGRAMS, across))
-
-
-def _gate_tiles(
-    gate_up: Tensor, kind: Activation, adapters: GateAdapters | None, tile: tilings.Tiling
-) -> tuple[tuple[int, int], tuple[int, int], dict[str, Any]]:
-    """Return a gate kernel's grid, its arguments (tokens, rows for each program), and its constants."""
-    (rows, columns, warps, stages), width, rank = tile, gate_up.shape[1] // 2, len(adapters.a) if adapters else 0
-    span = _span(len(gate_up), rows, blocks(width, columns)) if adapters else rows
-    constants = {"KIND": kind, "WIDTH": width, "RANK": rank, "UP": adapters.b.shape[1] - rank if adapters else 0}
-    sizes = {"ROWS": rows, "COLUMNS": columns, "RANKS": padded(rank, 16), "num_warps": warps, "num_stages": stages}
-    return (blocks(width, columns), blocks(len(gate_up), span)), (len(gate_up), span), constants | sizes
-
-
-def _merged(
-    out: Tensor, tile_scales: Tensor | None, by_row: Tensor, halves: int, constants: dict[str, Any]
-) -> tuple[Tensor | RoundedRows, Tensor]:
-    """Merge what a gate kernel's tiles left. Returns `out`, and the sum of `by_row`, (tiles, tokens, ranks).
-
-    With `tile_scales`, `out` is in FP8, and becomes `RoundedRows`.
-    """
-    if tile_scales is None:
-        return out, by_row.sum(0)
-    scales, sums = tile_scales.new_empty(len(out)), by_row.new_empty(by_row.shape[1:])
-    tiles = 8192 // constants["COLUMNS"]
-    launch(
-        "quantize.merge_scales", (len(out), blocks(tile_scales.shape[1], tiles)), out, tile_scales, scales, by_row,
-        sums, WIDTH=constants["WIDTH"], HALVES=halves, COLUMNS=constants["COLUMNS"], TILES=tiles, RANKS=sums.shape[1],
-    )  # fmt: skip
-    return (out, scales), sums
-
-
-def _dropout_lora_down(x: Tensor, other: Tensor, dropout: Dropout, over_tokens: bool) -> Tensor:
-    """Multiply dropout(x), (tokens, in), by `other`, summing over `in` or else `over_tokens`.
-
-    `other` is A, (ranks, in), giving (tokens, ranks); or the gradient, (tokens, ranks), giving (in, ranks).
-    """
-    (kept, summed), ranks = x.shape[:: -1 if over_tokens else 1], other.shape[over_tokens]
-    rank = ranks // dropout.masks
-    step = min(64, padded(rank, 16))
-    across = blocks(kept, 64) * dropout.masks * blocks(rank, step)
-    span = _span(summed, 64, across)
-    sums = x.new_empty(blocks(summed, span), kept, ranks)
-    launch(
-        "lora.lora_down", (across, len(sums)), x, other, sums, len(x), span, dropout.seed, dropout.keys, dropout.rate,
-        WIDTH=x.shape[1], RANK=rank, MASKS=dropout.masks, OVER_TOKENS=over_tokens, KEPT=64, SUMMED=64, RANKS=step,
-    )  # fmt: skip
-    return sums.sum(0)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from snugtune.ops import quantized, tilings
 from snugtune.ops.kernels import blocks, launch, padded
-from snugtune.ops.plain import LinearWeight
+from snugtune.ops.operands import LinearWeight
 from snugtune.ops.routing import Routing, Stack
 from snugtune.spec.abilities import Abilities
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugtune.ops.plain import LogitTransform, Plain
+from snugtune.ops.operands import LogitTransform
+from snugtune.ops.plain import Plain
 from snugtune.ops.sliced_logprobs import Slices, sliced_logprobs, sliced_raw_logits
 
 ALIGNMENT = 16  # A card's fastest matmuls need sides and row strides that are multiples of this.

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugtune.ops.plain import LogitTransform, Plain
+from snugtune.ops.operands import LogitTransform
+from snugtune.ops.plain import Plain
 
 Slices = Callable[[], Iterator[tuple[int, Tensor]]]  # each slice's first token, and its frozen (tokens, width) rows
 

@@ -2,12 +2,13 @@
 
 from typing import NamedTuple, TypeVar
 
-from snugtune.ops.kernels import padded
+from snugtune.ops.kernels import blocks, padded
 from snugtune.spec.abilities import Abilities
 from snugtune.spec.sizes import KiB
 
 T = TypeVar("T")
 FEW_ROWS = 64  # A matmul of no more rows than this, as in decoding, takes as long as reading its weight.
+PROGRAMS = 1024  # This many programs keep any card busy.
 _Table = dict[int, tuple[tuple[tuple[int, int, int, int], ...], ...]]
 
 
@@ -47,6 +48,11 @@ class MatmulTiling(NamedTuple):
         if summed <= 32:
             return MatmulTiling(64, 128, padded(summed, 16), 4, 1)
         return MatmulTiling(16, 64, 128, 4, 3) if rows < 16 else self
+
+
+def span(size: int, step: int, across: int) -> int:
+    """Return how much of an axis one program takes, when there are `across` programs along the other."""
+    return step * blocks(blocks(size, step), blocks(PROGRAMS, across))
 
 
 def _named(*tilings: T) -> dict[str, T]:

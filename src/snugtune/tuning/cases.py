@@ -22,7 +22,7 @@ from snugtune.ops.agreement import PRECISION_8BIT, precision
 from snugtune.ops.attention import Forest
 from snugtune.ops.device import Device
 from snugtune.ops.graphs import Recorder
-from snugtune.ops.plain import Dropout, GateGrads, LoraTerm
+from snugtune.ops.operands import Dropout, GateGrads, LoraTerm
 from snugtune.private.torch import tree_map, tree_map_only
 from snugtune.spec.job import Job
 from snugtune.spec.kernels import PLAIN
@@ -143,6 +143,8 @@ class MethodCase(Case):
         return flat.as_strided(leaf.shape, leaf.stride).requires_grad_(leaf.trained)
 
     def _tensors(self, result: Any, dtype: torch.dtype) -> Iterator[Output]:
+        if isinstance(result, Tensor) and not result.numel():  # It is the sum of an adapter that has no trained rank.
+            return
         if isinstance(result, GateGrads):  # A kernel leaves more partial sums than its twin.
             result = result._replace(by_column=result.by_column.sum(0).flatten(0, 1))
         if isinstance(result, Tensor) and result.dtype == torch.uint8:  # These are FP8 bytes that were only moved.

@@ -11,7 +11,7 @@ from snugtune.ops import quantized
 from snugtune.ops.agreement import precision
 from snugtune.ops.decoding import CacheAttention, Seating, Softmax
 from snugtune.ops.few_rows import most_rows
-from snugtune.ops.plain import LinearWeight
+from snugtune.ops.operands import LinearWeight
 from snugtune.ops.routing import Routing, Stack
 from snugtune.spec.abilities import Abilities
 from snugtune.tuning.cases import Case, Heads, Noise, Output, Prepared, replayed
