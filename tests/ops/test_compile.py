@@ -80,7 +80,7 @@ MIXTURE = (
 )
 # What plain LoRA leaves out. `lora.dropout` serves a card with matmuls only once their kernels have been given up.
 REST = (
-    f"{HEADS_64} {NF4_DROPOUT} lora_rank=32 lora_down=plain lora_up=plain only=dequantize,drop,gates",
+    f"{HEADS_64} {NF4_DROPOUT} lora_rank=32 lora_down=plain lora_up=plain only=dequantize,drop,gates,add_grads",
     f"{HEADS_128_NORMED} {EVERY_WEIGHT} only=adamw,rotate",
     *INT8,
     *MIXTURE,
