@@ -3,11 +3,11 @@
 import gc
 import os
 import re
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from glob import iglob
-from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,10 @@ from snugtune.api import answers
 from snugtune.api.loading import Ladder, device_for, goes_on_in_float32, loaded, rehearse_for_use
 from snugtune.api.trained import Trained, fitting
 from snugtune.data.example import Example
-from snugtune.data.images.image import Image
-from snugtune.data.images.placing import ImageLoad
+from snugtune.data.images.placing import ImageTally
 from snugtune.data.queries import Unanswerable, query_entries
 from snugtune.data.records import counted
+from snugtune.data.spool import batched, spooled
 from snugtune.engine.loop import EVALUATION_ROWS
 from snugtune.engine.runner import Runner
 from snugtune.planner.workload import Workload
@@ -26,7 +26,7 @@ from snugtune.report.plan import PlanReport
 from snugtune.report.progress import Display
 from snugtune.rollout.sampler import Sampling
 from snugtune.spec.entries import is_glob
-from snugtune.spec.errors import DiskFailed, Overflowed
+from snugtune.spec.errors import DiskFailed, InputError, Overflowed
 from snugtune.spec.job import Job
 from snugtune.spec.tasks import CLASSIFY, SFT
 
@@ -39,8 +39,6 @@ class _Need:
     longest: int = 0
     rows: int = 0
     new_tokens: int = 0
-    slots: int = 0  # of the images in one row
-    pixels: int = 0  # of the largest image
 
     def __or__(self, other: "_Need") -> "_Need":
         return _Need(*map(max, vars(self).values(), vars(other).values()))
@@ -49,6 +47,16 @@ class _Need:
 def _are_files(rows: Any) -> bool:
     names = [entry.source for entry in query_entries(rows)]
     return all(isinstance(name, str) and (os.path.lexists(name) or is_glob(name)) for name in names)
+
+
+def _read_ahead(batches: Iterable[list[Example | Unanswerable]]) -> Iterator[list[Example | Unanswerable]]:
+    """They wait on disk with their tokens, so that no row is read or tokenised twice."""
+    try:
+        with spooled(batches) as again:
+            yield from again
+    except OSError as error:
+        folder = tempfile.gettempdir()
+        raise InputError(f"Cannot keep the rows in {folder} ({error.strerror}).\nSet TMPDIR elsewhere.") from None
 
 
 def is_among(path: Path, rows: Any) -> bool:
@@ -69,7 +77,7 @@ class Predictor:
         # Whatever its objective was, a model is used in one of two ways: a reward model is a classifier of one score.
         self.job = job.but(task=(SFT if self.generates else CLASSIFY).name, tune="lora", reward=None)
         self._number = "value" if job.task_spec.head == "value" else "score"  # the name of a single output
-        self._need, self._largest = _Need(), Image.blank(0, 0)
+        self._need, self._images = _Need(), ImageTally(trained.processor)
         self._ready: tuple[PlanReport, Ladder, Runner] | None = None
 
     def predict(
@@ -78,27 +86,32 @@ class Predictor:
         """Each row's cells, and its result. `job` says how rows are read and sampled."""
         most = job.max_new_tokens or NEW_TOKENS
         need, cut = _Need(), 0
-        if _are_files(rows):  # a bad row, or one too long to fit, is found before the first answer
-            need = self._needed((each for each in self.trained.inputs(rows, job) if isinstance(each, Example)), most)
         notes: list[str] = []
-        queries = self.trained.inputs(rows, job, notes)
-        for number in count():
-            batch = list(islice(queries, EVALUATION_ROWS))
-            while notes:
-                self.display.say(notes.pop(0))
-            if not batch:
-                break
+
+        def read() -> Iterator[list[Example | Unanswerable]]:
+            nonlocal need
+            for batch in batched(self.trained.inputs(rows, job, notes), EVALUATION_ROWS):
+                need |= self._needed((each for each in batch if isinstance(each, Example)), most)
+                yield batch
+
+        # Files are read to their end first, so a bad row, or one too long to fit, is found before the first answer.
+        for number, batch in enumerate(_read_ahead(read()) if _are_files(rows) else read()):
+            self._tell(notes)
             examples = [each for each in batch if isinstance(each, Example)]
-            need |= self._needed(examples, most)
             answer = partial(self._answered, examples, need, job, temperature, number, on_text)
             results = iter(self._without_overflow(answer) if examples else ())
             cut += sum(example.cut for example in examples)
             for query in batch:
                 place = ({"file": query.file} if query.file else {}) | {"row": query.row}
                 yield query.columns, place | (next(results) if isinstance(query, Example) else self._no_answer(query))
+        self._tell(notes)
         if cut:
             oldest = " A chat loses its oldest exchanges first." * (self.trained.format.kind != "text")
             self.display.say(f"Cut {counted(cut, 'row')} to the length that this model takes.{oldest}")
+
+    def _tell(self, notes: list[str]) -> None:
+        while notes:
+            self.display.say(notes.pop(0))
 
     def _without_overflow(self, answer: Callable[[], list[dict[str, Any]]]) -> list[dict[str, Any]]:
         try:
@@ -146,32 +159,23 @@ class Predictor:
         return result | {"probabilities": dict(zip(labels, chances, strict=True))}
 
     def _needed(self, examples: Iterable[Example], new_tokens: int) -> _Need:
-        longest = rows = slots = pixels = 0
+        longest = rows = 0
         for example in examples:
-            if images := [each.image for each in example.trunk.images]:
-                slots = max(slots, sum(self.trained.processor.extent(image).slots for image in images))
-                pixels = max(pixels, *(image.width * image.height for image in images))
-                self._largest = max(
-                    images + [self._largest] * bool(self._largest.width),
-                    key=lambda x: self.trained.processor.extent(x).slots,
-                )
+            if example.trunk.images:
+                self._images.note([each.image for each in example.trunk.images])
             longest, rows = max(longest, len(example)), min(rows + 1, EVALUATION_ROWS)
         context = self.trained.context
         new_tokens = min(new_tokens, context - longest) * self.generates
-        return _Need(min(-(-longest // _STEP) * _STEP, context - new_tokens), rows, new_tokens, slots, pixels)
+        return _Need(min(-(-longest // _STEP) * _STEP, context - new_tokens), rows, new_tokens)
 
     def _prepared(self, need: _Need) -> tuple[PlanReport, Ladder, Runner]:
-        need |= self._need
-        if self._ready and need == self._need:
+        need, images = need | self._need, self._images.worst_row()
+        if self._ready and need == self._need and images == self._ready[0].planning.workload.images:
             return self._ready
         shapes = ((max(2, need.longest),),) * need.rows
-        workload = Workload(shapes, need.longest, need.rows, updates=1, new_tokens=need.new_tokens)
-        if need.slots:
-            largest = Image.blank(self._largest.width, self._largest.height)
-            load = ImageLoad(self.trained.processor, largest, need.slots, need.slots, need.slots, need.pixels)
-            workload = replace(workload, images=load)
-            if (need.slots, need.pixels) != (self._need.slots, self._need.pixels):
-                self.unload()  # The model is built for its images.
+        workload = Workload(shapes, need.longest, need.rows, updates=1, new_tokens=need.new_tokens, images=images)
+        if images and self._ready and not self._ready[2].network.tower:
+            self.unload()  # It was loaded without its vision tower.
         if self._ready:
             _, ladder, runner = self._ready
             planning = ladder.replanned(workload)  # the model is already loaded, and so counts as memory in use
