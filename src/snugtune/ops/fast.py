@@ -8,32 +8,33 @@ from typing import Any, Self, TypeVar, cast
 import torch
 from torch import Tensor
 
-from snugtune.ops import few_rows, fp8, int8, quantized, tilings
+from snugtune.ops import few_rows, fp8, gate_launches, int8, lora_launches, quantized, tilings
 from snugtune.ops.failures import blaming
 from snugtune.ops.kernels import blocks, launch, padded
-from snugtune.ops.plain import (
+from snugtune.ops.operands import (
     Activation,
     Dropout,
     ExpertGate,
     Factors,
     GateAdapters,
     GateGrads,
+    GradSums,
     LinearWeight,
     LogitTransform,
+    LoraTerm,
     Norm,
     PerHead,
-    Plain,
     Rotation,
     RoundedRows,
 )
+from snugtune.ops.plain import Plain
 from snugtune.ops.routing import Routing, Stack
 from snugtune.spec.abilities import CPU, Abilities
 from snugtune.spec.kernels import ALL_PLAIN, PLAIN, Kernels
 
 MOST_GATE_RANK = 32  # Past this, the gate's kernels would run out of registers.
-MOST_JOINED, JOINED_BLOCK = 4, 1024  # The adapters' kernels take this many modules, and elements in a program.
 NORM_ROWS = 8  # This many rows share one partial sum of a trained norm's gradient.
-PROGRAMS = 1024  # This many programs keep any card busy.
+INT8_PER_16_BIT = 4  # A card does at most this many INT8 multiplications in the time of one in 16 bits.
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -135,28 +136,18 @@ class Fast(Plain):
 
     @serves("gate")
     def gate(self, gate_up: Tensor, kind: Activation) -> Tensor:
-        out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
-        grid, arguments, constants = _gate_tiles(gate_up, kind, None, tilings.gate(self.abilities)[self.kernels.gate])
-        launch("gates.gate", grid, gate_up, None, None, None, out, None, None, *arguments, **constants)
-        return out
+        return gate_launches.gate(tilings.gate(self.abilities)[self.kernels.gate], gate_up, kind)
 
     @serves("gate")
     def gate_backward(self, grad: Tensor, gate_up: Tensor, kind: Activation) -> Tensor:
-        grid, arguments, constants = _gate_tiles(gate_up, kind, None, tilings.gate(self.abilities)[self.kernels.gate])
-        inputs, outputs = (gate_up, grad, *[None] * 5), (gate_up, None, grad, None, None)
-        launch("gates.gate_backward", grid, *inputs, *outputs, *arguments, **constants)
-        return grad
+        return gate_launches.gate_backward(tilings.gate(self.abilities)[self.kernels.gate], grad, gate_up, kind)
 
     @serves("lora_gate")
     def lora_gate(
         self, gate_up: Tensor, adapters: GateAdapters, kind: Activation, as_fp8: bool
     ) -> tuple[Tensor | RoundedRows, Tensor]:
         tiling, _ = tilings.lora_gate(self.abilities, len(adapters.a))[self.kernels.lora_gate]
-        grid, arguments, constants = _gate_tiles(gate_up, kind, adapters, tiling)
-        out, tile_scales = self._gate_outputs(gate_up, 1, grid[0], as_fp8)
-        by_row = gate_up.new_empty(grid[0], len(gate_up), len(adapters.a))
-        launch("gates.gate", grid, gate_up, *adapters, out, tile_scales, by_row, *arguments, **constants)
-        return _with_row_scales(out, tile_scales, 1, constants), by_row.sum(0)
+        return gate_launches.lora_gate(tiling, gate_up, adapters, kind, as_fp8 and self.multiplies_fp8)
 
     @serves("lora_gate")
     def lora_gate_backward(
@@ -164,54 +155,46 @@ class Fast(Plain):
         scales: Tensor | None,
     ) -> GateGrads:  # fmt: skip
         _, tiling = tilings.lora_gate(self.abilities, len(adapters.a))[self.kernels.lora_gate]
-        grid, arguments, constants = _gate_tiles(gate_up, kind, adapters, tiling)
-        out, tile_scales = self._gate_outputs(gate_up, 2, grid[0], scales is not None)
-        rank, width = adapters.a.shape
-        by_row = gate_up.new_empty(grid[0], len(gate_up), 3 * rank)
-        by_column = gate_up.new_empty(grid[1], 3, width, rank, dtype=torch.float32)
-        inputs = gate_up, grad, *adapters, d_low, None if tile_scales is None else scales
-        launch("gates.gate_backward", grid, *inputs, out, tile_scales, None, by_row, by_column, *arguments, **constants)
-        rows, columns = by_row.sum(0), by_column.sum(0)
-        d_low = rows[:, : 2 * rank] if constants["UP"] else rows[:, :rank] + rows[:, rank : 2 * rank]
-        d_gate_up = _with_row_scales(out, tile_scales, 2, constants)
-        return GateGrads(d_gate_up, d_low, columns[:2].flatten(0, 1), columns[2].T, rows[:, 2 * rank :])
-
-    def _gate_outputs(self, gate_up: Tensor, halves: int, tiles: int, as_fp8: bool) -> tuple[Tensor, Tensor | None]:
-        """Allocate (tokens, halves * mlp_width) for a gate kernel, and for FP8 its scales, (tokens, halves * tiles).
-
-        Outside FP8, the backward pass (`halves` is 2) writes over `gate_up`.
-        """
-        shape = len(gate_up), halves * gate_up.shape[1] // 2
-        if as_fp8 and self.multiplies_fp8:
-            out = gate_up.new_empty(shape, dtype=fp8.DTYPE)
-            return out, gate_up.new_empty(len(gate_up), halves * tiles, dtype=torch.float32)
-        return gate_up if halves == 2 else gate_up.new_empty(shape), None
+        scales = scales if self.multiplies_fp8 else None
+        return gate_launches.lora_gate_backward(tiling, grad, d_low, gate_up, adapters, kind, scales)
 
     @serves("adapters")
     def join_adapters(self, adapters: tuple[Factors, ...], scale: float, dtype: torch.dtype) -> Factors:
-        if len(adapters) > MOST_JOINED:
+        if len(adapters) > lora_launches.MOST_JOINED:
             return Plain.join_adapters(self, adapters, scale, dtype)
-        return _joined(adapters, None, scale, dtype)[0]
+        return lora_launches.joined(adapters, None, scale, dtype)[0]
 
     @serves("adapters")
     def join_with_next(
         self, adapters: tuple[Factors, ...], following: Factors, scale: float, dtype: torch.dtype
     ) -> list[Factors]:
-        if len(adapters) > MOST_JOINED:
+        if len(adapters) > lora_launches.MOST_JOINED:
             return Plain.join_with_next(self, adapters, following, scale, dtype)
-        return _joined(adapters, following, scale, dtype)
+        return lora_launches.joined(adapters, following, scale, dtype)
 
     @serves("adapters")
     def add_adapter_grads(self, sums: tuple[Factors, ...], grads: Factors, scale: float) -> tuple[Factors, ...]:
-        if len(sums) > MOST_JOINED:
+        if len(sums) > lora_launches.MOST_JOINED:
             return Plain.add_adapter_grads(self, sums, grads, scale)
-        (rank, inputs), step = sums[0].a.shape, len(grads.a) // len(sums)
-        launch(
-            "adapters.add_grads", (blocks(rank * max(inputs, *(len(total.b) for total in sums)), JOINED_BLOCK),),
-            *grads, *_module_arguments(sums), inputs, scale, *grads.a.stride(), *grads.b.stride(),
-            RANK=rank, A_STEP=step, B_STEP=step * (grads.b.shape[1] == len(grads.a)), BLOCK=JOINED_BLOCK,
-        )  # fmt: skip
+        lora_launches.add_adapter_grads(sums, grads, scale)
         return sums
+
+    @serves("lora_grads")
+    def add_lora_grads(self, sums: GradSums, x: Tensor, d_low: Tensor, grad: Tensor, low: Tensor) -> object:
+        if len(sums.modules) > lora_launches.MOST_JOINED:
+            return Plain.add_lora_grads(self, sums, x, d_low, grad, low)
+        tiling = tilings.lora_grads(self.abilities)[self.kernels.lora_grads]
+        lora_launches.add_lora_grads(tiling, sums, sums, x, d_low, grad, low)
+        return sums.modules
+
+    @serves("lora_grads")
+    def add_mlp_lora_grads(
+        self, gate_up: GradSums, down: GradSums, x: Tensor, d_low: Tensor, grad: Tensor, down_low: Tensor,
+        by_column: Tensor,
+    ) -> object:  # fmt: skip
+        tiling = tilings.lora_grads(self.abilities)[self.kernels.lora_grads]
+        lora_launches.add_lora_grads(tiling, gate_up, down, x, d_low, grad, down_low, by_column)
+        return [gate_up.modules, down.modules]
 
     @serves("dropout")
     def apply_dropout(self, x: Tensor, dropout: Dropout, mask: int) -> Tensor:
@@ -223,23 +206,15 @@ class Fast(Plain):
 
     @serves("lora_down")
     def dropout_lora_down(self, x: Tensor, a: Tensor, dropout: Dropout) -> Tensor:
-        return _dropout_lora_down(x, a, dropout, False)
+        return lora_launches.dropout_lora_down(x, a, dropout, False)
 
     @serves("lora_down")
     def dropout_lora_down_backward(self, grad: Tensor, x: Tensor, dropout: Dropout) -> Tensor:
-        return _dropout_lora_down(x, grad, dropout, True).T
+        return lora_launches.dropout_lora_down(x, grad, dropout, True).T
 
     @serves("lora_up")
     def lora_up(self, y: Tensor, low: Tensor, up: Tensor, add: Tensor | None, dropout: Dropout | None) -> Tensor:
-        rows, columns, warps, stages = tilings.lora_up(self.abilities)[self.kernels.lora_up]
-        rate, seed, masks, keys = dropout or (0.0, 0, 1, None)
-        rank, stride = len(up) // masks, 0 if add is None or add.ndim == 1 else add.stride(0)
-        launch(
-            "lora.lora_up", (blocks(len(y), rows) * blocks(y.shape[1], columns),), y, low.contiguous(), up, add,
-            stride, *up.stride(), len(y), seed, keys, rate, WIDTH=y.shape[1], RANK=rank, MASKS=masks,
-            DROPS=bool(dropout), ROWS=rows, COLUMNS=columns, RANKS=min(64, padded(rank, 16)),
-            num_warps=warps, num_stages=stages,
-        )  # fmt: skip
+        lora_launches.lora_up(tilings.lora_up(self.abilities)[self.kernels.lora_up], y, LoraTerm(low, up, add), dropout)
         return y
 
     def linear(
@@ -275,11 +250,12 @@ class Fast(Plain):
         return rounded
 
     @serves("{}_codes")
-    def transpose(self, codes: Tensor, kind: str) -> Tensor:
+    def transpose(self, codes: Tensor, kind: str) -> tuple[Tensor, Tensor]:
         height, width = codes.shape
-        out, grid = codes.new_empty(width, height), (blocks(height, 128), blocks(width, 128))
-        launch("quantize.transpose", grid, codes, out, height, width, SIDE=128)
-        return out
+        out, ones = codes.new_empty(width, height), codes.new_empty(width, dtype=torch.float32)
+        grid = blocks(height, 128), blocks(width, 128)
+        launch("quantize.transpose", grid, codes, out, ones, height, width, SIDE=128)
+        return out, ones
 
     @serves("fp8_matmul")
     def fp8_matmul(
@@ -290,18 +266,33 @@ class Fast(Plain):
 
     @serves("int8_matmul")
     def int8_matmul(self, x: RoundedRows, codes: Tensor, scales: Tensor, dtype: torch.dtype, backward: bool) -> Tensor:
-        tiling = tilings.int8_matmul(self.abilities, few_rows=len(x[0]) <= tilings.FEW_ROWS and not backward)
-        if self.kernels.int8_matmul not in tiling:  # The twin calls the card's library when `multiplies_int8` is set.
-            return Plain.int8_matmul(self, x, codes, scales, dtype, backward)
-        rows, columns, summed, warps, stages = tiling[self.kernels.int8_matmul]
-        weight = self.transpose(codes, "int8") if backward else codes
-        (width, depth), tokens = weight.shape, len(x[0])
+        if self.kernels.int8_matmul not in tilings.int8_matmul(self.abilities):
+            return Plain.int8_matmul(self, x, codes, scales, dtype, backward)  # It calls the card's library.
+        return self._own_int8_matmul(x, codes, scales, dtype, backward, None)
+
+    @serves("int8_matmul")
+    def adapted_int8_matmul(
+        self, x: RoundedRows, codes: Tensor, scales: Tensor, dtype: torch.dtype, backward: bool, term: LoraTerm
+    ) -> Tensor:
+        # Triton would round the inputs of a float32 matmul to 19 bits.
+        if self.kernels.int8_matmul not in tilings.int8_matmul(self.abilities) or dtype == torch.float32:
+            return Plain.adapted_int8_matmul(self, x, codes, scales, dtype, backward, term)
+        return self._own_int8_matmul(x, codes, scales, dtype, backward, term)
+
+    def _own_int8_matmul(
+        self, x: RoundedRows, codes: Tensor, scales: Tensor, dtype: torch.dtype, backward: bool, term: LoraTerm | None
+    ) -> Tensor:
+        offered = tilings.int8_matmul(self.abilities, few_rows=len(x[0]) <= tilings.FEW_ROWS and not backward)
+        rows, columns, summed, warps, stages = offered[self.kernels.int8_matmul]
+        weight = self.transpose(codes, "int8")[0] if backward else codes
+        (width, depth), tokens, rank = weight.shape, len(x[0]), len(term.up) if term else 0
         out = x[0].new_empty(tokens, width, dtype=dtype)
+        touched = sum(each.nbytes for each in (x[0], weight, out, *(term or ())) if each is not None)
         launch(
             "int8.matmul", (blocks(tokens, rows) * blocks(width, columns),), x[0], weight, x[1],
-            None if backward else scales, out, tokens, DEPTH=depth, WIDTH=width, ROTATED=int8.block_of(width),
-            ROWS=rows, COLUMNS=columns, SUMMED=summed, BAND=8, num_warps=warps, num_stages=stages,
-            work=(x[0].nbytes + weight.nbytes + out.nbytes, 2 * tokens * weight.numel()),
+            None if backward else scales, out, *lora_launches.term_arguments(term), tokens, DEPTH=depth, WIDTH=width,
+            ROTATED=int8.block_of(width), RANK=rank, ROWS=rows, COLUMNS=columns, SUMMED=summed, BAND=8, num_warps=warps,
+            num_stages=stages, work=(touched, 2 * tokens * width * (depth + INT8_PER_16_BIT * rank)),
         )  # fmt: skip
         return out
 
@@ -389,29 +380,6 @@ class Fast(Plain):
         return logps, entropies, raw_logits if with_grad else None
 
 
-def _joined(
-    adapters: tuple[Factors, ...], following: Factors | None, scale: float, dtype: torch.dtype
-) -> list[Factors]:
-    """The joined `adapters`, and then a copy of any `following` one, in one launch."""
-    like, outputs = adapters[0].a, [len(each.b) for each in adapters]
-    (rank, inputs), ranks = like.shape, len(like) * len(adapters)
-    made = [Factors(like.new_empty(ranks, inputs, dtype=dtype), like.new_empty(sum(outputs), ranks, dtype=dtype))]
-    most, next_one = max(rank * inputs, max(outputs) * ranks), list[Any]([None] * 6)
-    if following:
-        made.append(Factors(*(each.new_empty(each.shape, dtype=dtype) for each in following)))
-        most = max(most, *(each.numel() for each in following))
-        next_one = [*made[1], *following, following.a.shape[1], len(following.b)]
-    arguments = *made[0], *_module_arguments(adapters), inputs, scale, *next_one
-    launch("adapters.join", (blocks(most, JOINED_BLOCK),), *arguments, RANK=rank, RANKS=ranks, BLOCK=JOINED_BLOCK)
-    return made
-
-
-def _module_arguments(modules: tuple[Factors, ...]) -> list[Any]:
-    """List each module's A, B and number of outputs, with None for the modules that there are not."""
-    given = [argument for a, b in modules for argument in (a, b, len(b))]
-    return given + [None] * 3 * (MOST_JOINED - len(modules))
-
-
 def _empty_rows(x: Tensor, kind: str | None) -> RoundedRows:
     return x.new_empty(x.shape, dtype=fp8.DTYPE if kind == "fp8" else torch.int8), x.new_empty(
         len(x), dtype=torch.float32
@@ -462,51 +430,3 @@ def _head_tiles(x: Tensor, how: PerHead) -> tuple[tuple[int], tuple[Any, ...], t
     constants = {"OFFSET": offset, "SWISH": how.swish, "HEADS": heads, "SIZE": size, "TURNED": turned, "ROWS": rows}
     inputs = x, weight, *(how.angles or (None, None)), how.gate
     return (blocks(tokens * heads, rows),), inputs, (*strides, tokens * heads, eps), constants
-
-
-def _span(size: int, step: int, across: int) -> int:
-    """Return how much of an axis one program takes, when there are `across` programs along the other."""
-    return step * blocks(blocks(size, step), blocks(PROGRAMS, across))
-
-
-def _gate_tiles(
-    gate_up: Tensor, kind: Activation, adapters: GateAdapters | None, tile: tilings.Tiling
-) -> tuple[tuple[int, int], tuple[int, int], dict[str, Any]]:
-    """Return a gate kernel's grid, its arguments (tokens, rows for each program), and its constants."""
-    (rows, columns, warps, stages), width, rank = tile, gate_up.shape[1] // 2, len(adapters.a) if adapters else 0
-    span = _span(len(gate_up), rows, blocks(width, columns)) if adapters else rows
-    constants = {"KIND": kind, "WIDTH": width, "RANK": rank, "UP": adapters.b.shape[1] - rank if adapters else 0}
-    sizes = {"ROWS": rows, "COLUMNS": columns, "RANKS": padded(rank, 16), "num_warps": warps, "num_stages": stages}
-    return (blocks(width, columns), blocks(len(gate_up), span)), (len(gate_up), span), constants | sizes
-
-
-def _with_row_scales(
-    out: Tensor, tile_scales: Tensor | None, halves: int, constants: dict[str, Any]
-) -> Tensor | RoundedRows:
-    """Turn FP8 values with a scale for each tile into `RoundedRows`. Without `tile_scales`, they are not FP8."""
-    if tile_scales is None:
-        return out
-    scales, tiles = tile_scales.new_empty(len(out)), 8192 // constants["COLUMNS"]
-    launch(
-        "quantize.merge_scales", (len(out), blocks(tile_scales.shape[1], tiles)), out, tile_scales, scales,
-        WIDTH=constants["WIDTH"], HALVES=halves, COLUMNS=constants["COLUMNS"], TILES=tiles,
-    )  # fmt: skip
-    return out, scales
-
-
-def _dropout_lora_down(x: Tensor, other: Tensor, dropout: Dropout, over_tokens: bool) -> Tensor:
-    """Multiply dropout(x), (tokens, in), by `other`, summing over `in` or else `over_tokens`.
-
-    `other` is A, (ranks, in), giving (tokens, ranks); or the gradient, (tokens, ranks), giving (in, ranks).
-    """
-    (kept, summed), ranks = x.shape[:: -1 if over_tokens else 1], other.shape[over_tokens]
-    rank = ranks // dropout.masks
-    step = min(64, padded(rank, 16))
-    across = blocks(kept, 64) * dropout.masks * blocks(rank, step)
-    span = _span(summed, 64, across)
-    sums = x.new_empty(blocks(summed, span), kept, ranks)
-    launch(
-        "lora.lora_down", (across, len(sums)), x, other, sums, len(x), span, dropout.seed, dropout.keys, dropout.rate,
-        WIDTH=x.shape[1], RANK=rank, MASKS=dropout.masks, OVER_TOKENS=over_tokens, KEPT=64, SUMMED=64, RANKS=step,
-    )  # fmt: skip
-    return sums.sum(0)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,108 +9,28 @@ from torch.nn.functional import gelu, pad, silu
 
 from snugtune.ops import fp8, int8, onednn, quantized
 from snugtune.ops.masks import survivors
+from snugtune.ops.operands import (
+    Activation,
+    Dropout,
+    ExpertGate,
+    Factors,
+    GateAdapters,
+    GateGrads,
+    GradSums,
+    LinearWeight,
+    LogitTransform,
+    LoraTerm,
+    Norm,
+    PerHead,
+    Rotation,
+    RoundedRows,
+)
 from snugtune.ops.routing import Routing, Stack
 from snugtune.private.torch import int_mm, scaled_mm
 
-Activation = Literal["silu", "gelu", "gelu_tanh"]
-RoundedRows = tuple[Tensor, Tensor]  # FP8 or INT8 values (tokens, width), and float32 scales (tokens,)
 UPCAST = 2**21  # At most this many elements of a weight are upcast to float32 at once.
 UNPACKED, UNPACKED_ON_A_CPU = 2**26, 2**21  # About this many of the experts' weights are dequantized at once.
 aten = torch.ops.aten
-
-
-class Norm(NamedTuple):
-    """An RMS norm: x / rms(x) * (weight + offset), with a weight of (width,)."""
-
-    weight: Tensor
-    eps: float
-    offset: float
-
-
-class Rotation(NamedTuple):
-    """What rotary embeddings (RoPE) need: each token's angles, the numbers of heads, and any QK-norm."""
-
-    cos: Tensor  # (tokens, head_dim), like `sin`
-    sin: Tensor
-    heads: int
-    kv_heads: int
-    norms: tuple[Norm, Norm] | None  # QK-norm, applied to each head of the queries and of the keys
-
-
-class PerHead(NamedTuple):
-    """What is done to each head alone: a norm, and then RoPE or a gate. Any of them may be None."""
-
-    norm: Norm | None = None
-    angles: tuple[Tensor, Tensor] | None = None  # cos and sin, (tokens, turned), for a head's first `turned` elements
-    gate: Tensor | None = None  # (tokens, heads, head_dim), whose sigmoid multiplies the result
-    swish: bool = False  # The gate's SiLU does so instead.
-
-
-class Dropout(NamedTuple):
-    """LoRA dropout whose masks follow from a seed, so that they are never stored. What survives is not rescaled.
-
-    A fused linear has one of the `masks` for each of its projections, which share its ranks equally.
-    """
-
-    rate: float
-    seed: int
-    masks: int
-    keys: Tensor | None = None  # (tokens,) hashes that the masks follow from on a card; see `masks.token_keys`
-
-    def of_tile(self, start: int) -> "Dropout":
-        """Return the dropout for the tokens from `start` on."""
-        return (
-            self._replace(seed=self.seed + 16 * start) if self.keys is None else self._replace(keys=self.keys[start:])
-        )
-
-
-class Factors(NamedTuple):
-    """The two matrices of a LoRA adapter, or their gradients."""
-
-    a: Tensor  # (rank, in)
-    b: Tensor  # (out, rank)
-
-
-class GateAdapters(NamedTuple):
-    """The LoRA tensors on both sides of an MLP's gate: `low` and `b` of `gate_up_proj`, and `a` of `down_proj`."""
-
-    low: Tensor  # (tokens, ranks), where ranks is 2 * rank if gate and up each have an adapter, and otherwise rank
-    b: Tensor  # (2 * mlp_width, ranks)
-    a: Tensor  # (rank, mlp_width)
-
-
-class GateGrads(NamedTuple):
-    """What `lora_gate_backward` returns: the gradients of `gate_up` and of the three `GateAdapters`."""
-
-    d_gate_up: Tensor | RoundedRows  # (tokens, 2 * mlp_width)
-    d_low: Tensor  # (tokens, ranks)
-    d_b: Tensor  # (2 * mlp_width, rank), without the zeros beside the diagonal
-    d_a: Tensor  # (rank, mlp_width)
-    down_low: Tensor  # (tokens, rank): `down_proj`'s `low`, recomputed. It is not a gradient.
-
-
-class ExpertGate(NamedTuple):
-    """What comes between the two matmuls of a mixture's experts. An `Activation` stands for act(gate) * up.
-
-    "clamped" is gpt-oss's: gate * sigmoid(alpha * gate) * (up + 1), with both within `limit`, from alternate columns.
-    """
-
-    kind: Activation | Literal["clamped"]
-    alpha: float = 1.0
-    limit: float = 0.0
-
-
-class LinearWeight(NamedTuple):
-    """A linear layer's weight of `shape` (out, in), dense or quantized.
-
-    If `kind` names a quantization, `values` holds the flat bytes and `scales` their float32 scales. Otherwise `values`
-    is the weight itself, and `scales` is not read.
-    """
-
-    values: Tensor
-    scales: Tensor
-    shape: tuple[int, int]
-    kind: str | None
 
 
 @dataclass(frozen=True)
@@ -267,9 +186,10 @@ class Plain:
         low, b, a = adapters.low, _block_diagonal(adapters), adapters.a
         gated = self.gate_backward(self.matmul(d_low, a, grad), self.matmul(low, b.T, gate_up), kind)
         d_gate, d_up = gate_up.chunk(2, 1)
-        d_b = torch.cat([self.matmul(d_gate.T, low[:, : len(a)]), self.matmul(d_up.T, low[:, -len(a) :])])
+        pairs = (d_gate, low[:, : len(a)]), (d_up, low[:, -len(a) :]), (gated, d_low)
+        by_column = torch.stack([self.matmul(wide.T, thin) for wide, thin in pairs])[None]
         d_gate_up = self.to_8bit(gate_up, "fp8", scales) if scales is not None and self.multiplies_fp8 else gate_up
-        return GateGrads(d_gate_up, self.matmul(gate_up, b), d_b, self.matmul(d_low.T, gated), self.matmul(gated, a.T))
+        return GateGrads(d_gate_up, self.matmul(gate_up, b), by_column, self.matmul(gated, a.T))
 
     # LoRA. `ranks` is the rank of all the adapters of a fused linear together.
 
@@ -300,6 +220,25 @@ class Plain:
             total.b.add_(d_b[index].narrow(1, index * step, len(total.a)))
         return sums
 
+    def add_lora_grads(self, sums: GradSums, x: Tensor, d_low: Tensor, grad: Tensor, low: Tensor) -> object:
+        """Add the gradients of a fused linear's adapters to their `sums`, in place, and return those.
+
+        x: (tokens, in). grad: (tokens, out). low and d_low: (tokens, ranks).
+        """
+        grads = Factors(self.matmul(d_low.T, x), self.matmul(grad.T, low))
+        return self.add_adapter_grads(sums.modules, grads, sums.scale)
+
+    def add_mlp_lora_grads(
+        self, gate_up: GradSums, down: GradSums, x: Tensor, d_low: Tensor, grad: Tensor, down_low: Tensor,
+        by_column: Tensor,
+    ) -> object:  # fmt: skip
+        """The same for an MLP, from its input `x`, its output's `grad`, and three parts of the `GateGrads`."""
+        columns = by_column.sum(0)
+        of_gate_up = Factors(self.matmul(d_low.T, x), columns[:2].flatten(0, 1))
+        of_down = Factors(columns[2].T, self.matmul(grad.T, down_low))
+        pairs = (gate_up, of_gate_up), (down, of_down)
+        return [self.add_adapter_grads(sums.modules, grads, sums.scale) for sums, grads in pairs]
+
     def apply_dropout(self, x: Tensor, dropout: Dropout, mask: int) -> Tensor:
         """Return `x` with zeros where the dropout's mask number `mask` drops it."""
         if dropout.keys is not None:
@@ -311,17 +250,13 @@ class Plain:
         """x: (tokens, in). a: (ranks, in). Returns dropout(x) @ a.T, (tokens, ranks)."""
         return self.dropout_lora_down(x, a, dropout) if dropout else self.matmul(x, a.T)
 
-    def lora_down_backward(self, grad: Tensor, x: Tensor, dropout: Dropout | None) -> Tensor:
-        """grad: (tokens, ranks). x: (tokens, in). Returns the gradient of `a`, (ranks, in)."""
-        return self.dropout_lora_down_backward(grad, x, dropout) if dropout else self.matmul(grad.T, x)
-
     def dropout_lora_down(self, x: Tensor, a: Tensor, dropout: Dropout) -> Tensor:
         """Do `lora_down` with a mask of its own for each share of the ranks."""
         parts = enumerate(a.chunk(dropout.masks))
         return torch.cat([self.matmul(self.apply_dropout(x, dropout, n), part.T) for n, part in parts], 1)
 
     def dropout_lora_down_backward(self, grad: Tensor, x: Tensor, dropout: Dropout) -> Tensor:
-        """Do `lora_down_backward` under the same masks."""
+        """grad: (tokens, ranks). x: (tokens, in). Returns the gradient of `a`, (ranks, in), under the same masks."""
         parts = enumerate(grad.chunk(dropout.masks, 1))
         return torch.cat([self.matmul(part.T, self.apply_dropout(x, dropout, n)) for n, part in parts])
 
@@ -352,17 +287,30 @@ class Plain:
         The result is added in place `onto` a tensor if one is given, which a matmul in 8 bits does not allow.
         """
         if weight.kind in quantized.EIGHT_BIT:
-            x = self.to_8bit(x, weight.kind, weight.scales if backward else None) if isinstance(x, Tensor) else x
-            if weight.kind == "int8":
-                return self.int8_matmul(
-                    x, weight.values.view(torch.int8).view(weight.shape), weight.scales, dtype, backward
-                )
-            return self.fp8_matmul(
-                x, weight.values.view(torch.uint8).view(weight.shape), weight.scales, dtype, backward
-            )
+            matmul = self.int8_matmul if weight.kind == "int8" else self.fp8_matmul
+            return matmul(*self._in_8_bits(x, weight, backward), dtype, backward)
         assert isinstance(x, Tensor)
         dense = self.dequantize(weight, x) if weight.kind else weight.values
         return self.matmul(x, dense if backward else dense.T, onto)
+
+    def adapted_linear(
+        self, x: Tensor | RoundedRows, weight: LinearWeight, dtype: torch.dtype, backward: bool, term: LoraTerm
+    ) -> Tensor:
+        """Return the result of `linear` plus `term`, with as few passes over it as the weight's kind allows."""
+        if weight.kind == "int8":
+            return self.adapted_int8_matmul(*self._in_8_bits(x, weight, backward), dtype, backward, term)
+        if weight.kind != "fp8" and term.add is None:  # The base matmul accumulates onto the LoRA term.
+            return self.linear(x, weight, dtype, backward, onto=self.matmul(term.low, term.up))
+        return self.lora_up(self.linear(x, weight, dtype, backward), *term, None)
+
+    def _in_8_bits(
+        self, x: Tensor | RoundedRows, weight: LinearWeight, backward: bool
+    ) -> tuple[RoundedRows, Tensor, Tensor]:
+        """Return what a matmul in 8 bits takes: the rounded rows, the weight's (out, in) codes, and its scales."""
+        assert weight.kind
+        rows = self.to_8bit(x, weight.kind, weight.scales if backward else None) if isinstance(x, Tensor) else x
+        codes = weight.values.view(torch.int8 if weight.kind == "int8" else torch.uint8)
+        return rows, codes.view(weight.shape), weight.scales
 
     def dequantize(self, weight: LinearWeight, user: Tensor) -> Tensor:
         """Return the dense weight, (out, in), in the dtype of `user`, the tensor that it will multiply."""
@@ -381,9 +329,9 @@ class Plain:
     def _rotated(self, x: Tensor) -> Tensor:
         return int8.rotated(x.float() if x.dtype in self.upcasts else x)
 
-    def transpose(self, codes: Tensor, kind: str) -> Tensor:
-        """Return a contiguous (in, out) copy of an 8-bit weight's (out, in) bytes."""
-        return codes.T.contiguous()
+    def transpose(self, codes: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+        """Return a contiguous (in, out) copy of an 8-bit weight's (out, in) bytes, and a scale of 1 for each row."""
+        return codes.T.contiguous(), codes.new_ones(codes.shape[1], dtype=torch.float32)
 
     def fp8_matmul(
         self, x: RoundedRows, weight_fp8: Tensor, scales: Tensor, dtype: torch.dtype, backward: bool
@@ -400,7 +348,7 @@ class Plain:
             y = self.matmul(fp8.values(rows, exact), weight if backward else weight.T).mul_(row_scales)
             return (y if backward else y.mul_(scales)).to(dtype)
         if backward:  # The card needs the axis that is summed over to be the contiguous one.
-            weight_fp8, scales = self.transpose(weight_fp8, "fp8"), scales.new_ones(weight_fp8.shape[1])
+            weight_fp8, scales = self.transpose(weight_fp8, "fp8")
         weight = weight_fp8.view(fp8.DTYPE).T
         # Fast accumulation keeps fewer bits of the sum, which gradients, being mostly cancellation, cannot spare.
         return scaled_mm(rows, weight, row_scales, scales[None], out_dtype=dtype, use_fast_accum=not backward)
@@ -417,10 +365,16 @@ class Plain:
             return Plain.from_sums(self, sums, row_scales, None if backward else scales, dtype)
         if self.on_card:  # It needs the axis that is summed over to be the contiguous one, and enough rows.
             enough = pad(rows, (0, 0, 0, 32 - len(rows))) if len(rows) < int8.FEWEST_ROWS else rows
-            sums = int_mm(enough, (self.transpose(codes, "int8") if backward else codes).T)[: len(rows)]
+            sums = int_mm(enough, (self.transpose(codes, "int8")[0] if backward else codes).T)[: len(rows)]
         else:
             sums = int_mm(rows, codes if backward else codes.T)
         return self.from_sums(sums, row_scales, None if backward else scales, dtype)
+
+    def adapted_int8_matmul(
+        self, x: RoundedRows, codes: Tensor, scales: Tensor, dtype: torch.dtype, backward: bool, term: LoraTerm
+    ) -> Tensor:
+        """Return the result of `int8_matmul` plus `term`."""
+        return self.lora_up(self.int8_matmul(x, codes, scales, dtype, backward), *term, None)
 
     def from_sums(self, sums: Tensor, row_scales: Tensor, weight_scales: Tensor | None, dtype: torch.dtype) -> Tensor:
         """Scale an INT8 matmul's sums, (tokens, width), which may be overwritten. row_scales: (tokens,).
@@ -502,7 +456,7 @@ class Plain:
     # The output head
 
     def logprobs(
-        self, raw_logits: Tensor, targets: Tensor, transform: "LogitTransform", entropy: bool, with_grad: bool
+        self, raw_logits: Tensor, targets: Tensor, transform: LogitTransform, entropy: bool, with_grad: bool
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """raw_logits: (tokens, vocabulary), which is overwritten. targets: (tokens,).
 
@@ -522,21 +476,6 @@ class Plain:
             d_logits.mul_(logits.mul_(temperature / cap).square_().neg_().add_(1))
         del logits
         return logp[:, 0], entropies, d_logits.to(dtype)
-
-
-class LogitTransform(NamedTuple):
-    """What follows the output matrix: logits = cap * tanh(scale * raw_logits / cap) / temperature."""
-
-    scale: float = 1.0
-    cap: float | None = None
-    temperature: float = 1.0
-
-    def logits(self, raw_logits: Tensor) -> Tensor:
-        """Return float32 logits of the same shape. Float32 `raw_logits` are overwritten."""
-        logits, (scale, cap, temperature) = raw_logits.float(), self
-        if cap:
-            return logits.mul_(scale / cap).tanh_().mul_(cap / temperature)
-        return logits if scale == temperature else logits.mul_(scale / temperature)
 
 
 _APPROXIMATIONS = {"gelu": "none", "gelu_tanh": "tanh"}
