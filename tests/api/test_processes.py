@@ -272,7 +272,7 @@ prefill = Decoder.prefill
 def counted(decoder, prompts, *rest):
     if decoder.network.sharding:
         with open(f"{__file__}.{decoder.network.device.group.rank}", "a") as file:
-            file.writelines(f"{prompt.tolist()}\\n" for prompt in prompts)
+            file.writelines(f"{prompt.tokens.tolist()}\\n" for prompt in prompts)
     return prefill(decoder, prompts, *rest)
 
 Decoder.prefill = counted
