@@ -21,7 +21,7 @@ def learner(model, task, plan=None, device=None, **fields):
     made = tiny.learner(model, task, plan, device, **fields)
     made.network.use_tokenizer(tiny.tokenizer(), tuple(range(4, 34)))
     if made.objective.remembers_start(False):
-        made.network.remember_start()
+        made.network.start.remember()
     return made
 
 

@@ -15,7 +15,7 @@ from snugtune.engine import checkpoints
 from snugtune.engine.folder import RunFolder
 from snugtune.engine.learner import Learner
 from snugtune.engine.runner import Runner
-from snugtune.model.network import Network
+from snugtune.model.start import Start
 
 
 def during(monkeypatch, owner, method, call, action):
@@ -213,7 +213,7 @@ def test_a_signal_while_the_reference_is_swapped_in_or_out_saves_the_trained_wei
 ):
     job = jobs.job("grpo", tiny_model(), tmp_path / "parts", tune="full", beta=0.1, max_steps=3)
     snugtune.train(**job | {"out": tmp_path / "whole"})
-    during(monkeypatch, Network, "_exchange", call, signalled(signal.SIGINT))  # 30 tensors, in and out, each update
+    during(monkeypatch, Start, "_exchange", call, signalled(signal.SIGINT))  # 30 tensors, in and out, each update
     with pytest.raises(KeyboardInterrupt):
         snugtune.train(**job)
     assert saved_steps(tmp_path / "parts") == [1]

@@ -144,7 +144,7 @@ def test_a_reference_that_waits_on_disk_is_the_starting_model(tiny_model):
     def reference_after_training(plan):
         learner = tiny.learner(tiny_model(), plan=plan, tune="full")
         network, examples = learner.network, tiny.rows("sft", (12, 31))
-        network.remember_start()
+        network.start.remember()
         two_updates(learner)
         with torch.no_grad(), network.reference():
             before = network.logprobs(network.pack(examples))[0]

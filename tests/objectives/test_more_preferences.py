@@ -69,7 +69,7 @@ def test_kto_equals_trl(rows, tune, tiny_model, tmp_path):
     weights = {"beta": 0.3, "desirable_weight": 1.4, "undesirable_weight": 0.8}
     learner = tiny.learner(tiny_model(), "kto", UNEVEN, tune=tune, **weights)
     if learner.objective.remembers_start(streaming=False):
-        learner.network.remember_start()
+        learner.network.start.remember()
     # A step towards every answer makes the mismatched ones likelier too, so that the KL is not clamped to 0.
     tiny.gradient(learner, [replace(row, branches=(answer,), label=1) for row in rows for answer in row.branches])
     learner.apply(1.0, 5e-3)

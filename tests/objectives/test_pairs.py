@@ -40,7 +40,7 @@ def trl_loss(trainer, rows):
 def test_dpo_equals_trl(family, ours, theirs, tiny_model, tmp_path):
     learner = tiny.learner(tiny_model(family), "dpo", UNEVEN, beta=0.2, **ours)
     learner.objective.begin([PAIRS], learner.runner)
-    for weight in learner.network.replaced_weights():
+    for weight in learner.network.start.replaced_weights():
         weight.data.mul_(1.02)
     metrics, gradients = tiny.gradient(learner, PAIRS)
 
@@ -84,7 +84,7 @@ def test_with_a_stream_the_starting_weights_wait_on_the_host(tiny_model):
     def loss(streaming):
         learner = tiny.learner(tiny_model(), "dpo", tune="full")
         if learner.objective.remembers_start(streaming):
-            learner.network.remember_start()
+            learner.network.start.remember()
         else:
             learner.objective.begin([PAIRS], learner.runner)
         with torch.no_grad():

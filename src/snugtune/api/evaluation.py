@@ -141,13 +141,13 @@ def _objectives_metrics(
     objective.position = _position(trained)
     if retraced:
         if objective.remembers_start(streaming=False):
-            network.remember_start()
+            network.start.remember()
         with display.counting("The starting model:", split.rows or 1) as count:
             objective.begin(_counted(in_batches(split), count), runner)
-        network.leave_start()
+        network.start.leave()
         runner.retrying(lambda: restore(network, trained.folder))
     else:
-        network.leave_start(never_held=True)
+        network.start.leave(never_held=True)
         objective.begin(in_batches(split), runner)
     with display.counting("Evaluated", split.rows or 1) as count:
         return runner.evaluate(objective, in_batches(split), count)

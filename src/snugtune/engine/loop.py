@@ -48,7 +48,7 @@ class Loop:
         self.progress = Progress()
         self.group = learner.network.device.group
         self.interrupts = Interrupts(deferred=self.group.size > 1)
-        learner.network.guard_swaps(self.interrupts.held)
+        learner.network.start.guard_swaps(self.interrupts.held)
         self._whole = True  # This is false while the weights are part-way through an update.
         self._saved_at = time.monotonic()
         self._callbacks = callbacks_of(self.job) if self.group.leads else []
@@ -59,14 +59,14 @@ class Loop:
         if self.job.objective and not self.objective.task.samples:
             check_sums(self.objective, self.runner)
         if self.objective.remembers_start(streaming):
-            self.learner.network.remember_start()
+            self.learner.network.start.remember()
         if not streaming:
             # A resumed run takes the same batches, since packing decides the rounding.
             coming: Iterator[list[Example]] = islice(self._batches(0), self.schedule.per_epoch)
             if self.schedule.updates > (self.schedule.per_epoch or 0):
                 coming = chain(coming, in_batches(self.data.train.after_first_epoch(self.job.seed)))
             self.objective.begin(chain(coming, in_batches(self.data.held_out or ())), self.runner)
-        self.learner.network.leave_start()
+        self.learner.network.start.leave()
         if state:
             self.progress = self.runner.retrying(lambda: self.checkpoints.load(state))
             self.runner.count_retries(self.progress.retries)
@@ -207,7 +207,7 @@ class Loop:
         alone = isinstance(error, Restart | CodeFailed) or not stops_all
         network = self.learner.network
         self.progress.overflowed |= isinstance(error, Overflowed)
-        whole = self._whole and not (network.swapped or network.torn)
+        whole = self._whole and not (network.start.swapped or network.start.torn)
         if self.progress.step and whole and not (alone and network.sharding):
             try:
                 self._save()

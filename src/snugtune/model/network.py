@@ -32,6 +32,7 @@ from snugtune.model.forwards import replace_forward, tile
 from snugtune.model.graph_policy import GraphPolicy
 from snugtune.model.pictured import Pictured, grid_positions
 from snugtune.model.sharding import Sharding
+from snugtune.model.start import Start
 from snugtune.model.streaming import Place
 from snugtune.model.tower import Tower
 from snugtune.model.transforms import build, shard
@@ -46,13 +47,11 @@ from snugtune.ops.masks import token_keys
 from snugtune.ops.operands import LogitTransform
 from snugtune.ops.recurrence import Chunked
 from snugtune.ops.scans import Scans
-from snugtune.ops.shards import local
 from snugtune.ops.sparse import Sparse
 from snugtune.spec.errors import InputError
 from snugtune.spec.kernels import ALL_PLAIN, Kernels
 from snugtune.spec.plan import Plan
-from snugtune.storage.on_disk import State, hollow, home_of, in_slices, settle, span
-from snugtune.storage.tensor_files import SLICE, fill
+from snugtune.storage.on_disk import hollow, settle
 
 VALUE_HEAD = "value_head.safetensors"
 MOST_READ = 0.8  # Where more of a pack's tokens are read, picking them out for the last layer costs what it saves.
@@ -84,23 +83,15 @@ class Network:
         self.tokenizer: Any = None
         self.end_tokens: tuple[int, ...] = ()
         self.sharding: Sharding | None = None
-        self.swapped: list[tuple[Tensor, Tensor]] = []  # Weights that hold the reference's values, with their own.
-        self.torn = False  # An error has left a weight part-way through that exchange.
-        self._uninterrupted: Callable[[], AbstractContextManager[None]] = nullcontext
+        self.start = Start(skeleton)
         self._layer_seeds = np.random.default_rng(0)
         self._dropout_seed: int | None = None
         self._captured: Captured | None = None
         self._joined_adapters: Adapters | None = None
-        self._starting: list[Tensor] | None = None
-        self._start_is_lost = False
 
     def use_tokenizer(self, tokenizer: Any, end_tokens: tuple[int, ...] = ()) -> None:
         """For whatever turns answers into text. A network that is only traced has none."""
         self.tokenizer, self.end_tokens = tokenizer, end_tokens
-
-    def guard_swaps(self, uninterrupted: Callable[[], AbstractContextManager[None]]) -> None:
-        """`uninterrupted` holds signals back while `reference` exchanges weights."""
-        self._uninterrupted = uninterrupted
 
     @property
     def plan(self) -> Plan:
@@ -234,53 +225,9 @@ class Network:
         finally:
             self._joined_adapters = None
 
-    def remember_start(self) -> None:
-        """Keep a copy of the trained weights for `reference`: in host memory, or on disk if some of them are there."""
-        weights, folder = self.replaced_weights(), self.blueprint.job.cache_folder
-        layout = [(local(weight).shape, weight.dtype) for weight in weights]
-        self._starting = State(layout, self.device, True, folder if any(map(home_of, weights)) else None).tensors
-        for weight, copy in zip(weights, self._starting, strict=True):
-            fill(copy, in_slices(weight if home_of(weight) else local(weight)))
-
-    def leave_start(self, *, never_held: bool = False) -> None:
-        """The weights are about to change; or, with `never_held`, were loaded after their training."""
-        self._start_is_lost = never_held or (self._starting is None and bool(self.replaced_weights()))
-
-    def replaced_weights(self) -> list[nn.Parameter]:
-        """The trained weights that switching the adapter off does not undo."""
-        adapters = self.adapters.trained_weights()
-        return [weight for weight in self.model.parameters() if weight.requires_grad and weight not in adapters]
-
-    @contextmanager
-    def reference(self) -> Iterator[None]:
-        """Be the model that the run started from: the trained adapter off, and remembered weights swapped in."""
-        if self._start_is_lost:
-            raise InputError("The objective uses the starting model, which was not kept. Give its Task reference=True.")
-        enabled, _ = self.adapters.mode
-        try:
-            self.adapters.enable(False)
-            with self._uninterrupted():
-                for weight, waiting in zip(self.replaced_weights(), self._starting or (), strict=False):
-                    self._exchange(weight, waiting)
-                    self.swapped.append((weight, waiting))
-            yield
-        finally:
-            with self._uninterrupted():
-                self.layers.finish_transfers()
-                while self.swapped:
-                    self._exchange(*self.swapped[-1])
-                    self.swapped.pop()
-                self.adapters.enable(enabled)
-
-    @torch.no_grad()
-    def _exchange(self, weight: Tensor, waiting: Tensor) -> None:
-        torn, self.torn = self.torn, True
-        for start in range(0, waiting.numel(), SLICE):
-            with span(weight, start, SLICE) as current, span(waiting, start, SLICE) as other:
-                values = current.to(other.device, copy=True)
-                current.copy_(other)
-                other.copy_(values)
-        self.torn = torn
+    def reference(self) -> AbstractContextManager[None]:
+        """Be the model that the run started from."""
+        return self.start.swapped_in()
 
     # Passes
 

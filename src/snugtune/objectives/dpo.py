@@ -41,11 +41,11 @@ class Dpo(Objective):
         self._references: dict[bytes, NDArray[np.float32]] = {}
 
     def remembers_start(self, streaming: bool) -> bool:
-        return streaming and bool(self.network.replaced_weights())
+        return streaming and bool(self.network.start.replaced_weights())
 
     def begin(self, batches: Iterable[Sequence[Example]], passes: Passes) -> None:
         # Switching an adapter off gives the reference at any time. Weights trained whole are only the reference now.
-        if self.network.replaced_weights():
+        if self.network.start.replaced_weights():
             for rows in batches:
                 self._references |= zip(map(_key, rows), self._reference(rows, passes), strict=True)
 

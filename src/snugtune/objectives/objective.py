@@ -71,7 +71,7 @@ class Objective:
 
     def remembers_start(self, streaming: bool) -> bool:
         """Whether the starting weights must wait in host memory, to serve as the reference."""
-        return self.task.reference and bool(self.network.replaced_weights())
+        return self.task.reference and bool(self.network.start.replaced_weights())
 
     def begin(self, batches: Iterable[Sequence[Example]], passes: Passes) -> None:
         """Called on the starting weights, with every batch to come (none, for a stream)."""

@@ -79,7 +79,7 @@ class Policy(Objective):
             self.rewards.note_columns(islice(chain.from_iterable(batches), SURVEYED))
 
     def remembers_start(self, streaming: bool) -> bool:
-        return bool(self.beta and self.network.replaced_weights())
+        return bool(self.beta and self.network.start.replaced_weights())
 
     def _roll_out(
         self, rows: Sequence[Example], copies: int, passes: Passes, update: int
@@ -151,7 +151,7 @@ class Policy(Objective):
         self._monitor.watch(feedback, rows, self.position.updates, passes.tell)
         if self.beta:
             groups = self._with_reference(groups, passes)
-        elif not self.network.replaced_weights():
+        elif not self.network.start.replaced_weights():
             self._with_reference([_branches(group, 0, 1) for group in groups[::WATCHED]], passes)
         return self.with_advantages(groups, feedback.rewards, passes)
 
