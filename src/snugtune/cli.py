@@ -98,8 +98,7 @@ def _predict(arguments: argparse.Namespace) -> Outcome:
     if arguments.image and not arguments.text:
         raise InputError("--image goes with --text. In a file, each row names its own images.")
     if arguments.image:
-        images = [{"type": "image", "image": path} for path in arguments.image]
-        rows = [{"messages": [{"role": "user", "content": [*images, {"type": "text", "text": text}]}]} for text in rows]
+        rows, arguments.image_column = [{"prompt": text, "images": arguments.image} for text in rows], "images"
     run, options = snugtune.Run(arguments.folder), _fields(arguments, PREDICTING)
     if arguments.file:
         count = run.write_predictions(rows, arguments.file, overwrite=arguments.overwrite, **options)

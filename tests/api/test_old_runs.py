@@ -94,7 +94,7 @@ def test_a_run_keeps_its_format_once_it_has_saved_in_the_new_one(name, through, 
     job = Job.read(f"{name}-run/job.yaml") if through == "job.yaml" else Job.read(**in_default_folder(name))
     runs.stopped(monkeypatch, 2, job)
     newest = Path(job.out or "runs/base-sft", "checkpoints/step-00000002/state.json")
-    assert json.loads(newest.read_text())["format_version"] == 4
+    assert json.loads(newest.read_text())["format_version"] == 5
     assert_as_df4c366(snugtune.train(f"{name}-run/job.yaml" if through == "job.yaml" else job), name)
 
 
@@ -148,7 +148,7 @@ def test_a_new_run_is_never_of_format_1(capsys):
     assert yaml.safe_load(Path("lora-run/job.yaml").read_text())["run_format"] == 1
     capsys.readouterr()
     for change in ({"out": "again"}, {"model": "lora-run", "out": "child"}, {"overwrite": True}):
-        assert saved_format(snugtune.train("lora-run/job.yaml", max_steps=1, **change)) == 4
+        assert saved_format(snugtune.train("lora-run/job.yaml", max_steps=1, **change)) == 5
         said = " ".join(capsys.readouterr().err.split())
         assert "uses today's rules" in said and NOTE not in said
 
@@ -160,7 +160,7 @@ def test_a_generator_loses_no_row_to_an_old_run_that_it_does_not_resume():
     # Every option is that of the old run, so only reading the stream tells that its task is another.
     fields = in_default_folder("documents") | {"data": rows()}
     data = setup.open_to_train(Job.read(**fields)).data
-    assert (data.job.out, data.job.run_format, data.whole.rows) == ("runs/base-classify", 4, 24)
+    assert (data.job.out, data.job.run_format, data.whole.rows) == ("runs/base-classify", 5, 24)
     assert data.job.record()["data"] == "python:rows"
 
 
@@ -174,7 +174,7 @@ def test_only_the_runs_own_job_is_read_in_format_1_whatever_else_is_set():
     for _ in range(24):
         change = rng.choice(other) if rng.random() < 0.5 else {}
         fields = command("lora") | dict(rng.sample(sorted(free.items()), 3)) | change
-        assert setup.open_to_inspect(Job.read(**fields)).data.job.run_format == (4 if change else 1), fields
+        assert setup.open_to_inspect(Job.read(**fields)).data.job.run_format == (5 if change else 1), fields
 
 
 def test_help_does_not_offer_run_format(capsys):

@@ -113,7 +113,8 @@ def test_a_bad_image_is_named_with_its_row(model, tmp_path, content, cause):
         (chat("What?") | {"image": 7}, {"image_column": "image"}, "an image is a number"),
         ({"question": "Draw.", "answer": "<image>", "image": PICTURE}, {}, "an image in an answer"),
         (chat("<ref-object>?") | {"image": PICTURE, "objects": {"ref": ["cat"]}}, {}, '"objects" would not be used'),
-        ({"image": "a.png", "label": "cat"}, {}, "holds images, but the task classify takes no images"),
+        ({"image": PICTURE, "label": "cat"}, {}, "holds images, but the task classify takes no images"),
+        ({"image": None, "answer": "A cat."}, {"prompt_template": "{image}What?", "image_column": "image"}, "is empty"),
         (
             {"image": PICTURE, "text": "What?", "label": "a"},
             {"task": "classify"},
@@ -132,12 +133,41 @@ def test_whole_photos_are_checked_without_being_decoded(monkeypatch):
     assert {(image.width, image.height) for image in map(read_image, files)} == {PICTURE.size}
 
 
-def test_text_about_images_stays_text(model):
-    rows = [chat("What does <image> do in SVG?"), {"question": "Open a.png", "answer": "a.png"}]
-    assert not any(opened(model, [row]).images for row in rows)
-    with_names = [chat("<image>What?") | {"file_name": "gone.png"}]
-    assert not opened(model, with_names, run_format=4).images
-    assert not opened(model, with_names, ignore_columns=["file_name", "image"]).images
+@pytest.mark.parametrize(
+    ("row", "fields", "text"),
+    [
+        (chat("What does <image> do in SVG?"), {}, "<image> do"),
+        (chat("What is \ufdd1?"), {}, "user\nWhat is \ufdd1?"),
+        ({"question": "Open gone.png", "answer": "gone.png", "url": "https://example.invalid/a.png"}, {}, "Open gone"),
+        ({"image": "python:3.11", "answer": "Yes."}, {"prompt_template": "Is {image} safe?"}, "Is python:3.11 safe?"),
+        ({"url": "a.png", "label": "ad"}, {"prompt_template": "URL: {url}"}, "URL: a.png"),
+        ({"image": "a.png", "answer": "Yes."}, {"prompt_template": "Is {image}?", "run_format": 4}, "Is a.png?"),
+        (chat("<image>What?") | {"file_name": "a.png"}, {"ignore_columns": ["file_name", "image"]}, "<image>What?"),
+    ],
+)
+def test_text_about_images_stays_text(model, tmp_path, row, fields, text):
+    PICTURE.save(tmp_path / "a.png")
+    data = opened(model, written(tmp_path, row, row | {"label": "other"} if "label" in row else row), **fields)
+    assert not data.images
+    assert text in transformers.AutoTokenizer.from_pretrained(model).decode(next(iter(data.whole)).trunk.tokens)
+
+
+def test_files_that_are_there_are_used_or_asked_about(model, tmp_path):
+    PICTURE.save(tmp_path / "a.png"), seeing.picture(24, 40).save(tmp_path / "b.png")
+    plain = {"question": "What?", "answer": "A cat."}
+
+    def names(row, **fields):
+        (example,) = opened(model, written(tmp_path, row), **fields).whole
+        return [each.image.name for each in example.trunk.images]
+
+    for column in ("source", "input"):
+        with pytest.raises(InputError, match=f"--image-column {column}, or --ignore-columns {column}"):
+            names(plain | {column: "a.png"})
+        assert names(plain | {column: "a.png"}, image_column=column) == ["a.png"]
+    two = plain | {"image": "a.png", "before": "b.png"}
+    assert names(two, prompt_template="{before} or {image}: {question}") == ["b.png", "a.png"]
+    with pytest.raises(InputError, match=r'row 2: there is no image file "N/A"'):
+        opened(model, written(tmp_path, plain | {"photo": "a.png"}, plain | {"photo": "N/A"}))
 
 
 def test_a_chat_gets_the_start_token_that_the_processor_would_add(tmp_path):

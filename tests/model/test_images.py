@@ -15,6 +15,7 @@ import torch
 import transformers
 
 import snugtune
+from snugtune import cli
 from snugtune.api.setup import open_inputs
 from snugtune.data.cuts import joined
 from snugtune.data.images.image import Image
@@ -198,6 +199,19 @@ def test_plan_offers_a_size_with_its_figure_and_never_sets_it(tmp_path):
     side, mebibytes = map(int, re.search(r"--max-image-size (\d+) +\((\d+) MiB", str(report)).groups())
     smaller = snugtune.plan(**job, memory=report.budget_bytes, max_image_size=side)
     assert smaller.fits and smaller.peak_bytes == pytest.approx(mebibytes * 2**20, rel=0.05)
+
+
+def test_an_image_on_the_command_line_takes_its_place_in_the_runs_template(tmp_path, monkeypatch):
+    seeing.picture(40, 24).save(tmp_path / "a.png")
+    rows = [{"photo": str(tmp_path / "a.png"), "q": "What?", "answer": "A cat."}]
+    job = {"prompt_template": "See {photo} Q: {q}", "max_steps": 1, "eval_fraction": 0, "out": str(tmp_path / "run")}
+    run, asked = snugtune.train(model=str(seeing.save("gemma3", tmp_path / "base")), data=rows, **job), []
+    monkeypatch.setattr(
+        "snugtune.api.answers.generate", lambda _, __, prompts, *rest: asked.extend(prompts) or [{"text": ""}]
+    )
+    run.predict(rows)
+    assert cli.run(["predict", job["out"], "--text", "What?", "--image", rows[0]["photo"], "--json"]) == 0
+    assert asked[0].images and asked[0].identity().tolist() == asked[1].identity().tolist()
 
 
 def test_a_chat_shows_an_image_with_the_next_turn_only(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from snugtune.data.records import BadRow, Reading, Record, Records, Source, TooL
 from snugtune.data.store import Checker, Store
 from snugtune.spec.entries import Entry, entries, is_source
 from snugtune.spec.errors import InputError
-from snugtune.spec.job import Job
+from snugtune.spec.job import IMAGES_FORMAT, Job
 
 STREAM_HEAD = 1000  # rows of a stream that are read before training
 _COLUMNS_FROM = 100  # rows
@@ -29,7 +29,8 @@ def reading_for(job: Job, processor: Processor | None = None, **how: Any) -> Rea
         known_names(job), documents=documents, encoding=job.encoding, streaming=job.streaming, format_1=old
     )
     if processor:
-        how["no_images"] = "this run is from before snugtune read images" if old else processor.obstacle
+        older = "this run is from before snugtune read images" * (job.run_format < IMAGES_FORMAT)
+        how["no_images"] = processor.obstacle or older
     return replace(reading, values=bool(how.get("every_row")) or job.task_spec.head == "value", **how)
 
 

@@ -17,6 +17,10 @@ def mark(key: str) -> str:
     return f"{OPEN}{key}{CLOSE}"
 
 
+def has_image(text: str) -> bool:
+    return OPEN in text and bool(MARK.search(text))
+
+
 def keys_in(chat: Chat) -> list[str]:
     return [key for message in chat for key in MARK.findall(message["content"])]
 

@@ -7,11 +7,12 @@ from typing import Any
 
 from snugtune.data.reading import two_texts
 from snugtune.data.reading.cells import Cells, is_empty, structured
-from snugtune.data.reading.image_columns import image_columns
+from snugtune.data.reading.gallery import ASK_ONE_QUESTION
+from snugtune.data.reading.image_columns import ImageColumns
 from snugtune.data.reading.meaning import BOOKKEEPING, is_number, kind_named
 from snugtune.data.reading.messages import is_message, role_of
 from snugtune.data.reading.prompt_template import PromptTemplate
-from snugtune.data.reading.rewriting import COMPOSED, Rewriter
+from snugtune.data.reading.rewriting import COMPOSED, Rewriter, template_keys
 from snugtune.data.records import BadRow, Reading, Record, column_key, listed, quoted
 from snugtune.spec.errors import InputError, nearest
 from snugtune.spec.job import IMAGES_FORMAT, Job
@@ -79,10 +80,12 @@ class Columns:
         self._written = list(filter(None, self.names.values()))
         asked = {part: name for part in _CHOSEN_BY_JOB if (name := getattr(job, f"{part}_column")) is not None}
         named = [column_key(name) for name in asked.values()]
-        self.images = self._image_columns([record for _, record in records], named)  # whether or not they can be used
-        self.rewriter = Rewriter(source, self.names, named, job, lenient, () if no_images else self.images)
+        self._records, found = records, self._image_columns([record for _, record in records], named)
+        self.images, self.real_images = () if no_images else found.chosen, found.real
+        self.rewriter = Rewriter(source, self.names, named, job, lenient, self.images)
         self.head = self._rewritten(records)
         self.keys = list(dict.fromkeys(key for cells in self.head for key in cells))
+        self.parts: dict[str, str] = {}
         self.given = {"prompt": COMPOSED} if self.rewriter.template else {}
         for part, name in asked.items():
             if column_key(name) in self.keys:
@@ -92,7 +95,7 @@ class Columns:
                 raise self._error(f"there is no column {quoted(name)}.{hint}", f"Give one of them as --{part}-column")
         if not lenient and "messages" not in self.keys:  # There it may name a key of later messages.
             self._check_ignored()
-        free = set(self.keys) - set(self.given.values())
+        free = set(self.keys) - {*self.given.values(), *self.images}
         self.parts = {part: key for part, keys in NAMES.items() for key in reversed(keys) if key in free} | self.given
         if "ids" in self.parts and self.parts.get("label") == "labels" and job.task_spec.rows != "labels":
             del self.parts["label"]
@@ -107,12 +110,21 @@ class Columns:
         }
         self.parts = {part: key for part, key in self._others.items() if part in ("chosen", "rejected")} | self.parts
 
-    def _image_columns(self, records: list[dict[Any, Any]], named: list[str]) -> list[str]:
+    def _image_columns(self, records: list[dict[Any, Any]], named: list[str]) -> ImageColumns:
         job, others = self.job, {*named, *map(column_key, self.job.ignore_columns)}
+        if job.run_format < IMAGES_FORMAT:
+            return ImageColumns()
         head = [{column_key(name): cell for name, cell in record.items()} for record in records]
         head = [{key: cell for key, cell in cells.items() if key not in others} for cells in head]
-        today = job.run_format >= IMAGES_FORMAT
-        return image_columns(head, job.image_column, by_cells=today) if today or not self.no_images else []
+        given = job.image_column and column_key(job.image_column)
+        return ImageColumns.of(self.source, head, given, template_keys(job, self.names))
+
+    def for_task(self, task: Task) -> "Columns":
+        """The task may have been found from these very columns. One that writes no text takes no images."""
+        if self.no_images or task.generates:
+            return self
+        head = [(self.source, number, record) for number, record in self._records]
+        return Columns(self.source, head, self.job, self.lenient, f"the task {task} takes no images")
 
     def _choose_label(self, keys: list[str]) -> None:
         """Of two such as "stars" and "price", neither is taken unasked."""
@@ -142,6 +154,7 @@ class Columns:
                 raise self._error(f"there is no column {quoted(name)} to ignore.{hint}", "Correct ignore_columns")
 
     def _error(self, cause: str, fix: str) -> InputError:
+        fix += f".\n{ASK_ONE_QUESTION}" * bool(self.images and not self.parts.keys() & {"prompt", "messages"})
         return InputError(f"{self.source}: {cause} Its columns are {listed(self._written)}.\n{fix}.")
 
     def values(self, key: str) -> list[Any]:
@@ -162,7 +175,7 @@ class Columns:
 
     def _only(self, *besides: str | None) -> str | None:
         """The one column that is left, whatever its name."""
-        left = [key for key in self.keys if key not in besides and not BOOKKEEPING.fullmatch(key)]
+        left = [key for key in self.keys if key not in (*besides, *self.images) and not BOOKKEEPING.fullmatch(key)]
         return left[0] if len(left) == 1 else None
 
     def _first(self, *parts: str) -> str | None:
@@ -309,7 +322,7 @@ class Columns:
 
     def contexts(self, layout: Layout) -> tuple[str, ...]:
         """The columns that follow the prompt, where a row has them."""
-        names = CONTEXTS if self.job.run_format > 1 else CONTEXTS[:1]
+        names = [key for key in (CONTEXTS if self.job.run_format > 1 else CONTEXTS[:1]) if key not in self.images]
         return (
             tuple(key for key in names if key not in layout.columns()) if layout.prompt not in (None, COMPOSED) else ()
         )

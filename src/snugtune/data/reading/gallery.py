@@ -5,22 +5,30 @@ import binascii
 import os
 import re
 import shlex
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
-from itertools import product
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 from snugtune.data.chats import Chat, as_chat
 from snugtune.data.images.image import Image, encoded, read_image
 from snugtune.data.images.marks import CLOSE, OPEN, TAG, keys_in, mark
 from snugtune.data.reading.cells import Cells, Fields, decoded, field_key, fields, is_empty, structured
-from snugtune.data.reading.image_columns import BASE64, FILE, NAMED, has_pixels, is_blank
+from snugtune.data.reading.image_columns import (
+    BASE64,
+    FILE,
+    NAMED,
+    folders_of,
+    found_in,
+    has_pixels,
+    is_blank,
+    looks_like_images,
+)
 from snugtune.data.records import BadRow, Reading, column_key, kind_of, listed, plain_value, quoted
 from snugtune.data.rows import Row
 from snugtune.spec.errors import InputError
-from snugtune.spec.job import IMAGES_FORMAT, Job
+from snugtune.spec.job import Job
 
 MAX_IMAGES = 64  # in a row
 ASK_ONE_QUESTION = "To ask the same of every image, give --prompt-template 'Describe it.' and the --answer-column"
@@ -47,27 +55,24 @@ class Gallery:
     """Reads the images of one source's rows, a row at a time. `obstacle` is why the job takes none, if it does not."""
 
     def __init__(
-        self, source: str = "", obstacle: str = Reading.no_images, keys: Collection[str] = (), job: Job | None = None
-    ) -> None:
-        """`keys` are the columns that have images in the first rows."""
-        self._source, self.obstacle, self._keys = source, obstacle, keys
+        self, source: str = "", obstacle: str = Reading.no_images, keys: Collection[str] = (), job: Job | None = None,
+        placed: Sequence[str] = (),
+    ) -> None:  # fmt: skip
+        """`keys` are the columns that have images in the first rows. A template has `placed` some, in this order."""
+        self._source, self.obstacle, self._keys, self._placed = source, obstacle, keys, placed
         self._named = bool(job and job.image_column and column_key(job.image_column) in keys)
         # Someone who leaves out the images has asked to train on the text as it stands.
-        left_out = any(NAMED.fullmatch(column_key(name)) for name in job.ignore_columns) if job else True
-        self._reads_tags = bool(job and job.run_format >= IMAGES_FORMAT) and not left_out
+        self._reads_tags = bool(job and not any(NAMED.fullmatch(column_key(name)) for name in job.ignore_columns))
         self._found: dict[str, Image] = {}
 
     @cached_property
     def _folders(self) -> list[Path]:
-        """Where a relative path may start: beside the data's file, or else in the working folder."""
-        file = re.sub(r"(?i)(\.xls[xm]):.*", r"\1", self._source)
-        return [Path(file).absolute().parent] * os.path.isfile(file) + [Path.cwd()]  # noqa: PTH113
+        return folders_of(self._source)
 
-    def columns(self, keys: Iterable[str]) -> list[str]:
-        """Those of these keys whose cells are images."""
-        if self.obstacle:
-            return []
-        return [key for key in keys if key in self._keys or (not self._named and NAMED.fullmatch(key))]
+    def columns(self, cells: Cells) -> list[str]:
+        """Those of a row's keys whose cells are images. A column with the usual name may begin after the first rows."""
+        later = () if self._named else (key for key in cells if key not in self._keys and NAMED.fullmatch(key))
+        return [*(key for key in self._keys if key in cells), *(key for key in later if looks_like_images(cells[key]))]
 
     def part(self, block: Fields, what: str) -> str:
         """The text that stands for an image part. What has been read is taken out of `block`."""
@@ -86,12 +91,10 @@ class Gallery:
         asked = [message["content"] for chat in row.chats() for message in chat if message["role"] != "assistant"]
         asked += [row.prompt] if isinstance(row.prompt, str) else []
         inline = self._reads_tags and any("<img>" in text and _INLINE.search(text) for text in asked)
-        try:
-            given = [self._marked(each) for each in self._listed(cells, keys)]
-        except BadRow as fault:  # A column that was told by its cells alone may not have been meant for the model.
-            guessed = [key for key in keys if not (self._named or NAMED.fullmatch(key))]
-            fault.fix += "".join(f", give --ignore-columns {shlex.quote(key)}" for key in guessed[:1])
-            raise
+        given = []
+        if keys:
+            with _or_ignoring([key for key in keys if not (self._named or NAMED.fullmatch(key))]):
+                given = [self._marked(each) for each in self._listed(cells, keys)]
         if not (given or inline or self._found or any(OPEN in m["content"] for chat in row.chats() for m in chat)):
             if self._reads_tags and any(_awaits_an_image(text, surely=bool(keys)) for text in asked):
                 fix = "Give one (--image-column names its column); to keep the tag as text, give --ignore-columns image"
@@ -106,7 +109,8 @@ class Gallery:
             )
         messages = [message for chat in row.chats() for message in chat]
         for message in (each for each in messages if inline and each["role"] != "assistant"):
-            message["content"] = _INLINE.sub(lambda found: self._marked(found[1]), message["content"])
+            with _or_ignoring(["image"]):
+                message["content"] = _INLINE.sub(lambda found: self._marked(found[1]), message["content"])
         _fill(messages, given, tags=bool(given))
         used = [key for chat in row.chats() for key in keys_in(chat)]
         if len(used) > MAX_IMAGES:
@@ -124,7 +128,8 @@ class Gallery:
 
     def _listed(self, cells: Cells, keys: list[str]) -> list[Any]:
         filled = [key for key in keys if not (is_empty if self._named else is_blank)(cells[key])]
-        numbered = all(key[-1].isdigit() for key in filled)
+        is_placed = set(filled) <= set(self._placed)
+        numbered = is_placed or all(key[-1].isdigit() for key in filled)
         if len(filled) > 1 and not numbered and len(whole := [key for key in filled if has_pixels(cells[key])]) == 1:
             filled = whole  # The others have the names that those images once had.
         if len(filled) > 1 and not numbered:
@@ -132,7 +137,7 @@ class Gallery:
                 f"{self._source}: {listed(filled)} may each hold a row's images.\nChoose with --image-column."
             )
         images = []
-        for key in sorted(filled, key=lambda key: (len(key), key)):
+        for key in sorted(filled, key=self._placed.index if is_placed else lambda key: (len(key), key)):
             cell = cells[key]
             if getattr(cell, "ndim", 0) > 1:
                 raise BadRow(f"the {quoted(key)} cell is an array of pixels", "Make it a PIL image or a file")
@@ -173,12 +178,20 @@ class Gallery:
             raise BadRow(
                 f"the image {quoted(text)} is a web address, which is never fetched", "Download it and give its path"
             )
-        name = os.path.expanduser(unquote(text[7:]) if text.startswith("file://") else text)  # noqa: PTH111
-        for folder, spelt in product(self._folders, (name, name.replace("\\", "/"))):  # It may come from Windows.
-            if os.path.isfile(folder / spelt):  # noqa: PTH113 (it answers False to a name that is too long)
-                return str(folder / spelt)
-        where = "" if Path(name).is_absolute() else f" in {' or '.join(map(str, dict.fromkeys(self._folders)))}"
+        if path := found_in(self._folders, text):
+            return path
+        where = "" if Path(text).is_absolute() else f" in {' or '.join(map(str, dict.fromkeys(self._folders)))}"
         raise BadRow(f"there is no image file {quoted(text)}{where}", "Correct its path")
+
+
+@contextmanager
+def _or_ignoring(keys: Sequence[str]) -> Iterator[None]:
+    """What was only taken for an image may not have been meant as one."""
+    try:
+        yield
+    except BadRow as fault:
+        fault.fix += "".join(f", give --ignore-columns {shlex.quote(key)}" for key in keys[:1])
+        raise
 
 
 def _awaits_an_image(text: str, surely: bool) -> bool:

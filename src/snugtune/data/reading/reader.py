@@ -1,5 +1,6 @@
 """A record as a Row. Each cell is used, or is plain metadata, or stops the job."""
 
+import shlex
 from itertools import takewhile
 from typing import Any
 
@@ -28,6 +29,7 @@ _MOST_FORMS = 100  # sets of filled columns in one file
 
 def reader_for(columns: Columns, task: Task, notes: list[str]) -> "RowReader":
     """For training or evaluating on one source."""
+    columns = columns.for_task(task)
     reader = RowReader(columns, columns.layout(task), task, notes)
     notes.extend(f"{columns.source}: {note}" for note in reader.introduction())
     return reader
@@ -35,6 +37,7 @@ def reader_for(columns: Columns, task: Task, notes: list[str]) -> "RowReader":
 
 def query_reader(columns: Columns, task: Task, plain_text: bool, allow_empty: bool) -> "RowReader":
     """For prediction, which needs no answers or labels, and lets a row have any other cells."""
+    columns = columns.for_task(task)
     return RowReader(columns, columns.inputs(task, plain_text), task, None, allow_empty)
 
 
@@ -45,12 +48,12 @@ class RowReader:
         self, columns: Columns, layout: Layout, task: Task, notes: list[str] | None, allow_empty: bool = False
     ) -> None:
         job = columns.job
-        no_images = columns.no_images or ("" if task.generates else f"the task {task} takes no images")
-        self._gallery = Gallery(columns.source, no_images, columns.images, job)
-        _check_image_columns(columns, layout, no_images)
+        placed = [*columns.rewriter.images.values()] if columns.rewriter.template else []
+        self._gallery = Gallery(columns.source, columns.no_images, columns.images, job, placed)
+        _check_image_columns(columns, layout, trains=notes is not None and not task.samples)
         self.layout, self.task, self._columns, self._notes = layout, task, columns, notes
         self._today, self._last_only = job.run_format > 1, job.train_on == "last" and task.rows == "answers"
-        self._unused = Unused(columns, task, [] if notes is None else notes, no_images)
+        self._unused = Unused(columns, task, [] if notes is None else notes)
         today = ChatReader(job.ignore_columns, job.train_on == "everything", self._unused.note, self._gallery)
         self._chats = today if self._today else format_1.ChatReader()
         self._parts = PartReader(columns, task, self._chats, allow_empty)
@@ -89,14 +92,14 @@ class RowReader:
             and layout.answers[0] not in (*NAMES["answer"], *columns.given.values())
         ):
             notes.append(f"the answers are the column {listed(map(name, layout.answers))}.")
-        if unnamed := [key for key in self._gallery.columns(columns.images) if not NAMED.fullmatch(key)]:
+        if unnamed := [key for key in columns.images if not NAMED.fullmatch(key)]:
             notes += [f"the images are the column {listed(map(name, unnamed))}."] * (not columns.job.image_column)
         if columns.job.prompt_template and not columns.rewriter.template:
             notes.append("it has none of the columns of prompt_template, so its inputs are taken as they stand.")
         takes = (*self._contexts, *(_BESIDE_A_PROMPT if self._today else ("system", "tools")))
         expected = {
             *self._keys,
-            *self._gallery.columns(columns.images),
+            *columns.images,
             f"{layout.label}_text",
             *(takes if layout.prompt or layout.body in NAMES["messages"] else ()),
         }
@@ -295,15 +298,21 @@ class RowReader:
         return prompt, tuple(map(last_answer_only, chats) if self._last_only else chats)
 
 
-def _check_image_columns(columns: Columns, layout: Layout, no_images: str) -> None:
-    named = columns.job.image_column
-    if named and not columns.lenient and (no_images or column_key(named) not in columns.keys):
+def _check_image_columns(columns: Columns, layout: Layout, trains: bool) -> None:
+    named, no_images = columns.job.image_column, columns.no_images
+    is_here = bool(named) and column_key(named) in columns.keys
+    if named and (no_images if is_here else not columns.lenient):
         cause = no_images or f"there is no such column among {listed(columns.names.values())}"
-        raise InputError(f"{columns.source}: image_column is {quoted(named)}, but {cause}.\nCorrect that.")
-    if taken := [columns.names[key] for key in columns.images if key in layout.columns()]:
-        cause = f"but {no_images}" if no_images else "and no column has a question about them"
-        fix = "To train on their names, give it as --text-column." if columns.no_images else f"{ASK_ONE_QUESTION}."
-        raise InputError(f"{columns.source}: {listed(taken)} holds images, {cause}.\n{fix}")
+        raise InputError(f"{columns.source}: {quoted(named)} is to hold images, but {cause}.\nCorrect that.")
+    passed_over = [key for key in columns.real_images if key in columns.keys and trains and not columns.images]
+    for key in (key for key in passed_over if key in layout.columns() or not no_images):
+        name = shlex.quote(columns.names[key])
+        if not no_images:
+            cause, fix = "and may be meant for the model", f"Give --image-column {name}, or --ignore-columns {name}."
+        else:
+            cause, fix = f"but {no_images}", f"To train on their names, give --text-column {name}."
+            fix += f"\n{ASK_ONE_QUESTION}, with --task sft." * no_images.startswith("the task")
+        raise InputError(f"{columns.source}: {quoted(columns.names[key])} holds images, {cause}.\n{fix}")
 
 
 def _lists_tools(parts: tuple[Part | None, ...], tools: list[Tool]) -> bool:

@@ -7,12 +7,11 @@ from snugtune.data.chats import as_json
 from snugtune.data.files.split_names import EVALUATION, TRAINING
 from snugtune.data.reading.cells import Cells, is_empty, structured, texts_in
 from snugtune.data.reading.columns import NAMES, Columns, Layout
-from snugtune.data.reading.image_columns import looks_like_images
+from snugtune.data.reading.image_columns import is_there, looks_like_images
 from snugtune.data.reading.meaning import BOOKKEEPING, kind_named, looks_like_content, repeats
 from snugtune.data.records import listed, quoted
 from snugtune.data.rows import Row
 from snugtune.spec.errors import InputError
-from snugtune.spec.job import IMAGES_FORMAT
 from snugtune.spec.tasks import Task
 
 _MOST_NOTES = 20  # on columns and keys that turn up after the first rows
@@ -21,8 +20,8 @@ _MOST_NOTES = 20  # on columns and keys that turn up after the first rows
 class Unused:
     """For one source."""
 
-    def __init__(self, columns: Columns, task: Task, notes: list[str], no_images: str) -> None:
-        self._no_images = no_images
+    def __init__(self, columns: Columns, task: Task, notes: list[str]) -> None:
+        self._no_images = columns.no_images
         self._columns, self._task, self._notes = columns, task, notes
         self._known, self._told = set(columns.keys), set[str]()
         self._splits: dict[bool, str] = {}  # those that rows were marked with, by whether they are for training
@@ -47,11 +46,11 @@ class Unused:
             suspect = [
                 key for key in suspect if kind_named(key) in ("flag", "pointer") or not repeats(cells[key], in_use)
             ]
-        if not self._no_images and self._columns.job.run_format >= IMAGES_FORMAT:
+        if not self._no_images:
             # ms-swift's "objects" fill tags in the text. A column of images may turn up after the first rows.
             suspect += ["objects"] * bool(row.images and not is_empty(cells.get("objects")))
-            later = (key for key in cells if key not in self._known and not row.images)
-            suspect += [key for key in later if looks_like_images(key, cells[key])]
+            later = (key for key in cells if not row.images and key not in suspect and looks_like_images(cells[key]))
+            suspect += [key for key in later if is_there(self._columns.source, cells[key])]
         if "label" in cells and self._task.rows == "answers" and row.prompt is not None:
             # In TRL and ms-swift, a label of false marks an answer that is to be unlearned.
             suspect += ["label"] * (str(cells["label"]).lower() == "false")
@@ -85,7 +84,7 @@ class Unused:
             fixes += ["To learn from good answers and bad ones, give --task kto."] * (key in ("label", "kto_tag"))
         elif "video" in key or "audio" in key:
             fixes.append("snugtune reads no audio or video.")
-        elif kind_named(key) == "media" or looks_like_images(key, cell):
+        elif kind_named(key) == "media" or looks_like_images(cell):
             named = f"To read it as the row's images, give --image-column {_typed(names[0])}."
             fixes.append(f"It cannot be used, since {self._no_images}." if self._no_images else named)
         elif key == "objects":

@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from snugtune.data.chats import Chat, Message, as_json
-from snugtune.data.images.marks import OPEN, as_parts
+from snugtune.data.images.marks import as_parts, has_image
 from snugtune.data.records import BadRow
 from snugtune.data.templates.options import ChatTemplate, Options, text_of, variables
 from snugtune.data.templates.renderer import Renderer
@@ -66,7 +66,7 @@ class Probed:
         return self._applied(chat, tools, generate, options)
 
     def _applied(self, chat: Chat, tools: Tools = None, generate: bool = False, options: Options = None) -> str:
-        if self.wants_parts or any(OPEN in message["content"] for message in chat):
+        if self.wants_parts or any(has_image(message["content"]) for message in chat):
             chat = [message | {"content": self._content(message["content"])} for message in chat]
         try:
             return self._renderer(chat, tools, generate, options)
@@ -74,7 +74,7 @@ class Probed:
             raise BadRow(f"the model's chat template refuses it ({str(error)[:200]})") from None
 
     def _content(self, text: str) -> Any:
-        return as_parts(text) if OPEN in text else [{"type": "text", "text": text}] if self.wants_parts else text
+        return as_parts(text) if has_image(text) else [{"type": "text", "text": text}] if self.wants_parts else text
 
     def tried(self, chat: Chat, tools: Tools = None, options: Options = None) -> str:
         """Up to the prompt for an answer, unless it ends with one. It is empty if the template refuses the chat."""
