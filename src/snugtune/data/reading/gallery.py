@@ -101,7 +101,8 @@ class Gallery:
                 raise BadRow(f"it has an {TAG} tag, but no image", fix)
             return row
         if not row.chats() and not isinstance(row.prompt, str):
-            raise BadRow("it has an image, but no question about it", ASK_ONE_QUESTION)
+            with _or_ignoring(keys):
+                raise BadRow("it has an image, but no question about it", ASK_ONE_QUESTION)
         if isinstance(row.prompt, str):
             answers: Any = row.answers
             row = row._replace(
