@@ -167,7 +167,7 @@ def _check_sample(learner, model, processor, example, row):
     prompt = example.trunk.tokens[: inputs["input_ids"].shape[1]]
     sampling, images = Sampling(3, (), 0.0), [example.trunk.images]
     (answer,) = sample(learner.network, [prompt], sampling, learner.runner, images=images)
-    options = {"max_new_tokens": 3, "do_sample": False, "eos_token_id": None}
+    options = {"max_new_tokens": 3, "do_sample": False, "eos_token_id": None, "use_cache": False}
     made = model.generate(**inputs, **options, return_dict_in_generate=True, output_logits=True)
     wanted = torch.cat(made.logits).log_softmax(-1).amax(-1).sum().item()
     sweep.assert_close("a sample's log-probability", float(answer.logprobs.sum()), wanted)

@@ -148,7 +148,7 @@ def test_a_run_and_its_export_agree(kind, tmp_path):
     after = [line["eval_loss"] for line in run.metrics if "eval_loss" in line][-1]
     assert -total / sum(each.trained_tokens for each in examples) == pytest.approx(after, rel=1e-4)
     assert run.evaluate()["loss"] == pytest.approx(after, rel=1e-4)
-    asked = [{"prompt": "What?"}, *({"prompt": "What?", "image": seeing.picture(side, 16)} for side in (8, 30))]
+    asked = [{"prompt": "What?"}, *({"prompt": "What?", "image": seeing.picture(30, side)} for side in (16, 30))]
     one_by_one = [run.predict(row)["text"] for row in asked]  # Each needs more than the one before.
     assert one_by_one == [result["text"] for result in snugtune.Run(tmp_path / "run").predict(asked)]
     assert "pipeline_tag: image-text-to-text" in (tmp_path / "merged" / "README.md").read_text()

@@ -12,7 +12,7 @@ from snugtune.data.images.own_processor import OwnProcessor
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 
-WITH_TORCHVISION = ["llava_onevision", "internvl", "aya_vision", "lfm2_vl", "glm4v", "llama4", "qwen4"]
+WITH_TORCHVISION = ["llava_onevision", "internvl", "aya_vision", "lfm2_vl", "glm4v", "llama4", "paddleocr_vl", "qwen4"]
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +43,7 @@ def test_the_comparison_notices_images_in_the_wrong_order(llava, tmp_path, monke
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("kind", ["llava_next", "paddleocr_vl", *WITH_TORCHVISION])
+@pytest.mark.parametrize("kind", ["llava_next", *WITH_TORCHVISION])
 def test_the_same_for_other_families(kind, tmp_path):
     if kind in WITH_TORCHVISION:
         pytest.importorskip("torchvision")

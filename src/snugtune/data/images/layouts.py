@@ -40,6 +40,11 @@ class Layout:
     def code(self) -> Any:
         return import_module(f"transformers.models.{self.module}.image_processing_pil_{self.module}")
 
+    @property
+    def with_pillow(self) -> Any:
+        """The class that needs only Pillow. At its top level, transformers 5.17 asks for torchvision for some."""
+        return getattr(self.code, f"{self.name}Pil")
+
     def assumed(self) -> Settings:
         """What the config tells of the processor, for planning where the processor's file is not at hand."""
         return {}

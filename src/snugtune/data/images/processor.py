@@ -51,7 +51,7 @@ class Processor:
             return self.layout.assumed()
         folder = self.folder()
         try:
-            settings = getattr(self.layout.code, f"{self.layout.name}Pil").get_image_processor_dict(folder)[0]
+            settings = self.layout.with_pillow.get_image_processor_dict(folder)[0]
         except (OSError, ValueError):
             raise InputError(
                 f"{folder} has no image processor that can be read.\nPut the model's preprocessor_config.json there."
@@ -64,8 +64,9 @@ class Processor:
         """With the backend that transformers itself would choose, since the two round a resized pixel differently."""
         import transformers
 
-        backend = "" if transformers.utils.is_torchvision_available() else "Pil"
-        return getattr(transformers, self.layout.name + backend).from_dict(settings)
+        if transformers.utils.is_torchvision_available():
+            return getattr(transformers, self.layout.name).from_dict(settings)
+        return self.layout.with_pillow.from_dict(settings)
 
     @property
     def changes(self) -> Settings:
