@@ -32,7 +32,7 @@ from snugtune.spec.job import Job
 from snugtune.spec.plan import Plan
 from snugtune.storage.source import open_source
 
-SAMPLE = [("qwen3_vl", "dpo"), ("gemma3", "sft")]
+SAMPLE = [("qwen3_vl", "dpo"), ("gemma3", "sft"), ("smolvlm", "sft")]
 CASES = [
     pytest.param(kind, task, marks=() if (kind, task) in SAMPLE else pytest.mark.exhaustive)
     for kind in seeing.PROCESSORS

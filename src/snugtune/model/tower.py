@@ -118,6 +118,10 @@ class Tower:
 
     def encode(self, inputs: dict[str, Any]) -> Tensor:
         """One image's features, from its `prepared` inputs."""
+        pieces = [*map(self._encode_piece, self.processor.layout.pieces(inputs))]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
+
+    def _encode_piece(self, inputs: dict[str, Any]) -> Tensor:
         output = self.backbone.get_image_features(**inputs, return_dict=True)
         layers = (output.pooler_output, *(getattr(output, "deepstack_features", None) or ()))
         whole = (each if isinstance(each, Tensor) else torch.cat(list(each)) for each in layers)
@@ -159,15 +163,22 @@ class Tower:
     def _encoded(self, images: Sequence[Image]) -> Iterator[Tensor]:
         """A card would wait while an image is decoded and scaled, so there that is done for several at once."""
         ahead = PREPARED_AT_ONCE if self.device.is_card else 1
+        self._release_heap()
         with ThreadPoolExecutor(ahead) as pool:
             for start in range(0, len(images), ahead):
                 some = images[start : start + ahead]
                 inputs = (pool.map if len(some) > 1 else map)(self.processor.inputs, [[image] for image in some])
                 yield from map(self._checked_features, some, inputs)
 
+    def _release_heap(self) -> None:
+        """The processor, the tower and the layers take blocks of unlike sizes, so none can use what another freed."""
+        if not self.device.is_card:
+            self.device.release()
+
     def _checked_features(self, image: Image, inputs: dict[str, Any]) -> Tensor:
+        self._release_heap()
         features = self.encode(self.prepared(inputs, self.device.torch))
-        self.device.trim_heap()
+        self._release_heap()
         if features.shape[:2] != (self.depth, slots := self.processor.extent(image).slots):
             raise InputError(
                 f"The tower gave {features.shape[1]:,} features for an image of {image.width} x {image.height}, which "

@@ -12,6 +12,7 @@ import numpy as np
 
 Settings = dict[str, Any]  # of an image processor, as preprocessor_config.json has them
 Spell = Callable[[int], str]  # a token's text, by its id
+_TILES_AT_ONCE = 4
 
 
 class Extent(NamedTuple):
@@ -60,6 +61,10 @@ class Layout:
     def scaled(self, processor: Any, picture: Any) -> Any:
         """The PIL image as the image processor is to get it."""
         return picture
+
+    def pieces(self, inputs: dict[str, Any]) -> list[dict[str, Any]]:
+        """One image's inputs, in parts that the tower can encode one after another."""
+        return [inputs]
 
     def extent(self, processor: Any, width: int, height: int) -> Extent:
         raise NotImplementedError
@@ -188,6 +193,11 @@ class Idefics3(Layout):
     def capped(self, processor: Any, side: int) -> Settings:
         tile = processor.max_image_size["longest_edge"]
         return {"size": {"longest_edge": min(processor.size["longest_edge"], max(tile, side - side % tile))}}
+
+    def pieces(self, inputs: dict[str, Any]) -> list[dict[str, Any]]:
+        """Each input is (1, tiles, ...), and no tile sees another."""
+        starts = range(0, inputs["pixel_values"].shape[1], _TILES_AT_ONCE)
+        return [{name: x[:, start : start + _TILES_AT_ONCE] for name, x in inputs.items()} for start in starts]
 
     @property
     def _per_tile(self) -> int:
