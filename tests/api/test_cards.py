@@ -186,7 +186,11 @@ def assert_undisturbed(task, fields, count, model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("task", "fields"), [("sft", {"quantize": "nf4", "lora_dropout": 0.2}), ("dpo", {"tune": "full"})]
+    ("task", "fields"),
+    [
+        ("sft", {"quantize": "nf4", "lora_dropout": 0.2}),
+        pytest.param("dpo", {"tune": "full"}, marks=pytest.mark.exhaustive),
+    ],
 )
 def test_running_out_of_memory_once_or_twice_leaves_an_undisturbed_runs_weights(
     task, fields, simulate, model, tmp_path

@@ -166,7 +166,10 @@ def faults(binary, abilities):
     return [fault for fault, present in found.items() if present]
 
 
-@pytest.mark.parametrize("architecture", CASES)
+@pytest.mark.parametrize(
+    "architecture",
+    [pytest.param(name, marks=[pytest.mark.exhaustive] * (name in ("sm_80", "sm_86", "sm_120"))) for name in CASES],
+)
 def test_every_kernel_that_a_card_would_use_compiles_well(architecture):
     abilities = abilities_of(architecture)
     binaries = compiled(BENCHMARKS / "kernel_report.py", "--json", architecture, *CASES[architecture])

@@ -231,7 +231,7 @@ def test_only_a_job_long_enough_to_repay_it_is_timed_and_its_winners_run(tiny_mo
         ("gemma2", "dpo", {"quantize": "fp8"}, None),
         ("llama", "grpo", {"quantize": "int8"}, None),
         ("qwen2", "sft", {"lora_dropout": 0.1}, Plan(256, kernels=True, captured=True)),
-        ("qwen3", "ppo", {"tune": "full", "optimizer": "adamw_8bit"}, None),
+        pytest.param("qwen3", "ppo", {"tune": "full", "optimizer": "adamw_8bit"}, None, marks=pytest.mark.exhaustive),
         ("falcon", "classify", {"quantize": "nf4"}, None),
     ],
 )
