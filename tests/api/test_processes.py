@@ -111,9 +111,7 @@ def alone(tiny_model, tmp_path_factory):
         pytest.param(torchrun, 2, 1, [{}, {"shards": 2} | RUNGS], list(JOBS), id="two"),
         # Three do not divide a weight evenly. These jobs have whole weights, quantized ones, and sampling.
         pytest.param(forked, 3, 1, [{}, {"shards": 3}], ["qlora", "grpo"], id="three", marks=EXHAUSTIVE),
-        pytest.param(
-            forked, 2, 2, [{"shards": 2}], ["sft", "reward"], id="sharded on each of two machines", marks=EXHAUSTIVE
-        ),
+        pytest.param(forked, 2, 2, [{"shards": 2}], ["sft", "reward"], id="two machines", marks=EXHAUSTIVE),
         pytest.param(torchrun, 3, 1, [{}, {"shards": 3}], list(JOBS), id="every task on three", marks=EXHAUSTIVE),
         pytest.param(forked, 2, 1, [{}, {"shards": 2}], list(MORE_JOBS), id="more tasks", marks=EXHAUSTIVE),
         pytest.param(
