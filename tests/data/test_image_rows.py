@@ -68,10 +68,12 @@ def test_every_form_gives_the_same_row(model, tmp_path):
     sources += [[{"texts": [{"user": "What?", "assistant": "A cat."}], "images": [data], "image_path": "gone.png"}]]
     examples = [example for source in sources for example in opened(model, source).whole]
     examples += opened(model, written(tmp_path, plain | {"file_name": "a.png"})).whole
+    for as_text in ('["a.png"]', "['a.png']"):  # as a table holds a list
+        examples += opened(model, written(tmp_path, plain | {"images": as_text})).whole
     for template in ("What?", "{image}What?"):
         captions = [{"image": PICTURE, "caption": "A cat."}]
         examples += opened(model, captions, prompt_template=template, answer_column="caption").whole
-    assert len(examples) == len(rows) + 7
+    assert len(examples) == len(rows) + 9
     for example in examples:
         text = transformers.AutoTokenizer.from_pretrained(model).decode(example.trunk.tokens)
         assert (

@@ -14,7 +14,7 @@ from typing import Any
 from snugtune.data.chats import Chat, as_chat
 from snugtune.data.images.image import Image, encoded, read_image
 from snugtune.data.images.marks import CLOSE, OPEN, TAG, keys_in, mark
-from snugtune.data.reading.cells import Cells, Fields, decoded, field_key, fields, is_empty, structured
+from snugtune.data.reading.cells import Cells, Fields, field_key, fields, is_empty
 from snugtune.data.reading.image_columns import (
     BASE64,
     FILE,
@@ -23,6 +23,7 @@ from snugtune.data.reading.image_columns import (
     found_in,
     has_pixels,
     is_blank,
+    items_in,
     looks_like_images,
 )
 from snugtune.data.records import BadRow, Reading, column_key, kind_of, listed, plain_value, quoted
@@ -142,9 +143,7 @@ class Gallery:
             cell = cells[key]
             if getattr(cell, "ndim", 0) > 1:
                 raise BadRow(f"the {quoted(key)} cell is an array of pixels", "Make it a PIL image or a file")
-            is_list = isinstance(cell, str) and re.fullmatch(r"""\s*\[\s*["'{].*\]\s*""", cell, re.DOTALL)
-            value = decoded(cell, f"the {quoted(key)} cell") if is_list else structured(cell)
-            images += value if isinstance(value, list) else [value]
+            images += items_in(cell, f"the {quoted(key)} cell")
         if len(images) > MAX_IMAGES:
             raise _too_many()
         return images

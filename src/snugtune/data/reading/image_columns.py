@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from snugtune.data.reading.cells import Cells, is_empty, structured
+from snugtune.data.reading.cells import Cells, decoded, is_empty, structured
 from snugtune.data.reading.meaning import is_number
+from snugtune.data.records import BadRow
 
 NAMED = re.compile(r"(image|img)s?(_?(path|url|file|file_?name|bytes|\d+)s?)?")
 BASE64 = re.compile(r"data:image/[^,]{0,100};base64,|(?=(/9j/|iVBORw0KGg|R0lGOD|UklGR[\w+/]{6}XRUJQ)[\w+/]{20})")
@@ -93,7 +94,16 @@ def _name_in(cell: Any) -> str:
     return str(name).strip() if isinstance(name, str | os.PathLike) else ""
 
 
+def items_in(cell: Any, what: str) -> list[Any]:
+    """What stands for each of a cell's images. A table holds a list of them as text."""
+    is_list = isinstance(cell, str) and re.fullmatch(r"""\s*\[\s*["'{].*\]\s*""", cell, re.DOTALL)
+    value = decoded(cell, what) if is_list else structured(cell)
+    return value if isinstance(value, list) else [value]
+
+
 def _each(cell: Any) -> list[Any]:
-    is_list = isinstance(cell, str) and cell.startswith("['") and cell.endswith("']")  # as pandas writes one
-    value = cell[2:-2].split("', '") if is_list else structured(cell)
-    return (value or [None]) if isinstance(value, list) else [value]
+    """For any cell, which may well be no list of images."""
+    try:
+        return items_in(cell, "") or [None]
+    except BadRow:
+        return [cell]
